@@ -1,0 +1,34 @@
+"""What daemon and client agree on besides the messages: names, limits and default paths."""
+
+import os
+
+VERSION = "0.1.0"
+SERVICE = "tierd.v1.BlockStore"
+
+TENANT_METADATA = "tierd-tenant"
+REASON_METADATA = "tierd-reason"
+COUNT_METADATA = "tierd-count"
+DEFAULT_TENANT = "default"
+
+MIN_KEY_BYTES = 16
+MAX_KEY_BYTES = 64
+MAX_KEYS = 16_384
+MAX_BLOCK_BYTES = 256 << 20
+MAX_INLINE_BYTES = MAX_BLOCK_BYTES
+MAX_MESSAGE_BYTES = MAX_INLINE_BYTES + (4 << 20)
+MAX_NAME_BYTES = 1024
+MAX_LABEL_BYTES = 253  # the longest Kubernetes name
+MAX_NAMESPACES_PER_CALL = 256
+MAX_WINDOW_BYTES = 64 << 30
+
+ATTACH_SUFFIX = ".attach"
+MAX_ATTACH_BYTES = 4096
+CONTROL_BYTES = 4096
+
+# Indexed by the Tier enum.
+TIER_NAMES = (None, "gpu", "ram", "disk", "peer", "shared")
+
+
+def default_socket() -> str:
+    # Not XDG_RUNTIME_DIR: a service and a login shell of one user disagree about it.
+    return f"/tmp/tierd-{os.getuid()}/tierd.sock"
