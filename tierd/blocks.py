@@ -1,0 +1,77 @@
+"""The words that every layer shares."""
+
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE = 4096
+
+# Blocks travel through the daemon in batches, as arrays of index handles. Handle 0 is no block.
+Handles = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+# (offset, length) in bytes. A plain tuple, because a batch can make thousands.
+Extent = tuple[int, int]
+
+
+class Tier(IntEnum):
+    """Numbered as in the API."""
+
+    NONE = 0
+    GPU = 1
+    RAM = 2
+    DISK = 3
+    PEER = 4
+    SHARED = 5
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+class NamespaceId(NamedTuple):
+    tenant: str
+    name: str
+    block_bytes: int
+
+
+def padded(size: int) -> int:
+    """The room that `size` bytes take in RAM or on disk."""
+    return -(-size // PAGE) * PAGE
+
+
+def leading(mask: Mask) -> int:
+    """The length of the leading run of True."""
+    return len(mask) if mask.all() else int(mask.argmin())
+
+
+def distinct(handles: Handles) -> Mask:
+    """Marks the first appearance of each handle."""
+    if (handles[1:] > handles[:-1]).all():
+        return np.ones(len(handles), bool)
+    first = np.zeros(len(handles), bool)
+    first[np.unique(handles, return_index=True)[1]] = True
+    return first
+
+
+def runs(joined: Mask) -> list[tuple[int, int]]:
+    """Cuts len(joined) + 1 items into (start, stop) runs; joined[i] ties item i to the next."""
+    cuts = (np.flatnonzero(~joined) + 1).tolist()
+    return list(zip([0, *cuts], [*cuts, len(joined) + 1]))
+
+
+def pair(left: Iterable[Extent], right: Iterable[Extent]) -> Iterator[tuple[int, int, int]]:
+    """Lines up two extent lists of equal total length: (left offset, right offset, length)."""
+    others = iter(right)
+    other = other_length = 0
+    for offset, length in left:
+        while length:
+            if not other_length:
+                other, other_length = next(others)
+            step = min(length, other_length)
+            yield offset, other, step
+            offset, length = offset + step, length - step
+            other, other_length = other + step, other_length - step

@@ -1,0 +1,83 @@
+"""Changes to the index, queued for watchers."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import NamedTuple
+
+from tierd.blocks import NamespaceId, Tier
+from tierd.errors import OverLimit
+from tierd.tasks import Signal
+
+MAX_WATCHERS = 64
+MAX_QUEUED_KEYS = 262_144
+_EVENT_WEIGHT = 4  # an event's own memory, in keys
+
+
+class Change(IntEnum):
+    """Numbered as in the API."""
+
+    STORED = 1
+    REMOVED = 2
+    PURGED = 3
+    SYNCED = 4
+
+
+class Event(NamedTuple):
+    change: Change
+    namespace: NamespaceId | None = None
+    tier: Tier = Tier.NONE
+    keys: Sequence[bytes] = ()
+    pod: str = ""
+
+
+class Watcher:
+    def __init__(self, tenant: str, namespaces: Collection[NamespaceId]) -> None:
+        self._tenant = tenant
+        self._namespaces = namespaces
+        self._queue: deque[Event] = deque()
+        self._weight = 0
+        self._arrived = Signal()
+
+    def wants(self, id: NamespaceId) -> bool:
+        return id.tenant == self._tenant and (not self._namespaces or id in self._namespaces)
+
+    def offer(self, event: Event) -> None:
+        self._weight += len(event.keys) + _EVENT_WEIGHT
+        if self._weight > MAX_QUEUED_KEYS:
+            self._queue.clear()
+        else:
+            self._queue.append(event)
+        self._arrived.fire()
+
+    async def next(self) -> Event:
+        while self._weight <= MAX_QUEUED_KEYS:
+            if self._queue:
+                event = self._queue.popleft()
+                self._weight -= len(event.keys) + _EVENT_WEIGHT
+                return event
+            await self._arrived.wait()
+        raise OverLimit(f"this watcher fell {MAX_QUEUED_KEYS} keys behind: watch again")
+
+
+class Events:
+    def __init__(self) -> None:
+        self.watchers: set[Watcher] = set()
+
+    @contextmanager
+    def watch(self, tenant: str, namespaces: Collection[NamespaceId]) -> Iterator[Watcher]:
+        if len(self.watchers) >= MAX_WATCHERS:
+            raise OverLimit(f"the daemon has {MAX_WATCHERS} watchers already")
+        watcher = Watcher(tenant, namespaces)
+        self.watchers.add(watcher)
+        try:
+            yield watcher
+        finally:
+            self.watchers.remove(watcher)
+
+    def publish(self, event: Event) -> None:
+        assert event.namespace
+        for watcher in self.watchers:
+            if watcher.wants(event.namespace):
+                watcher.offer(event)

@@ -1,0 +1,206 @@
+"""The node's index: key to tier, parent and owner.
+
+A block is an integer handle into columns, found through its namespace's sharded dicts. An object
+per block would take twice the memory, and one large dict would stall the loop as it resizes.
+
+An entry lives while it is on a tier, a call retains it, or a child names it as its parent. So a
+handle that the caller retains, and the parent of a stored block, are never reused.
+"""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from tierd.blocks import Handles, Mask, NamespaceId, Tier, distinct, padded
+from tierd.columns import column
+from tierd.errors import OverLimit
+from tierd.index.owners import Owners
+from tierd.v1 import wire
+
+MAX_NAMESPACES = 4096
+SHARDS = 64
+_SCAN_KEYS = 1024
+
+# Bits of NodeIndex.flags.
+IN_RAM, ON_DISK = 1, 2
+STORED = IN_RAM | ON_DISK
+READING = 4  # on its way up to RAM
+UNWRITTEN = 8  # queued for the disk
+CUT_FROM_RAM, CUT_FROM_DISK = 16, 32  # this tier evicted it, or stores it below such a block
+
+
+class Namespace:
+    """One life of a namespace. After a purge, the same name gets a new one with a new salt."""
+
+    def __init__(self, id: NamespaceId, number: int, salt: int) -> None:
+        self.id = id
+        self.number = number
+        self.salt = salt
+        self.block_bytes = id.block_bytes
+        self.stride = padded(id.block_bytes)
+        self.model = self.key_scheme = ""
+        self.last_use = time.time()
+        self.purged = False
+        self.blocks = dict.fromkeys((Tier.RAM, Tier.DISK), 0)
+        self.shards: list[dict[bytes, int]] = [{} for _ in range(SHARDS)]
+        self.uses = 0  # entries, and calls that may add some
+
+    def find(self, keys: Sequence[bytes]) -> Handles:
+        shards, mask = self.shards, SHARDS - 1
+        return np.array([shards[hash(key) & mask].get(key, 0) for key in keys], np.int64)
+
+    def scan(self) -> Iterator[list[bytes]]:
+        """All keys, in batches. The index may change between two of them."""
+        keys: list[bytes] = []
+        for shard in self.shards:
+            keys += shard
+            while len(keys) >= _SCAN_KEYS:
+                yield keys[-_SCAN_KEYS:]
+                del keys[-_SCAN_KEYS:]
+        yield keys
+
+
+class NodeIndex:
+    def __init__(self, max_blocks: int) -> None:
+        self.max_blocks = max_blocks
+        # `enter` borrows a handle for every key, known or not.
+        self.length = length = max_blocks + wire.MAX_KEYS + 2
+        self.count = 0
+        self.flags = column(np.uint16, length)
+        self.parent = column(np.int32, length)
+        self.stride = column(np.int32, length)
+        self.owners = Owners(length)
+        self.namespaces: dict[NamespaceId, Namespace] = {}
+        self._numbered: dict[int, Namespace] = {}  # purged ones too, until they are empty
+        self._number = column(np.uint16, length)
+        self._retains = column(np.int64, length)
+        self._children = column(np.int32, length)
+        self._keys = [b""]
+        self._free = column(np.int32, length)
+        self._free_count = 0
+
+    @contextmanager
+    def open(self, id: NamespaceId, salt: int | None = None) -> Iterator[Namespace]:
+        """The namespace, created if need be. It lasts while it is open or has entries."""
+        namespace = self.namespaces.get(id)
+        if namespace is None:
+            if len(self._numbered) >= MAX_NAMESPACES:
+                raise OverLimit(f"the daemon holds {MAX_NAMESPACES} namespaces: purge some")
+            number = next(n for n in range(MAX_NAMESPACES) if n not in self._numbered)
+            namespace = Namespace(id, number, secrets.randbits(64) if salt is None else salt)
+            self.namespaces[id] = self._numbered[number] = namespace
+        namespace.uses += 1
+        try:
+            yield namespace
+        finally:
+            self._leave(namespace, 1)
+
+    def find(self, id: NamespaceId, keys: Sequence[bytes]) -> Handles:
+        namespace = self.namespaces.get(id)
+        return namespace.find(keys) if namespace else np.zeros(len(keys), np.int64)
+
+    def retire(self, namespace: Namespace) -> None:
+        """Makes the namespace unreachable at once. Its blocks can be dropped at leisure."""
+        namespace.purged = True
+        del self.namespaces[namespace.id]
+
+    def enter(self, namespace: Namespace, keys: Sequence[bytes]) -> Handles:
+        """Finds or adds the keys, and retains them. The caller has made room."""
+        offered = self._take(len(keys))
+        shards, mask, known = namespace.shards, SHARDS - 1, self._keys
+        found = []
+        for key, spare in zip(keys, offered.tolist()):
+            known[spare] = key
+            found.append(shards[hash(key) & mask].setdefault(key, spare))
+        handles = np.array(found, np.int64)
+        is_new = handles == offered
+        new = handles[is_new]
+        self._give_back(offered[~is_new])
+        self._number[new] = namespace.number
+        self.stride[new] = namespace.stride
+        self.count += len(new)
+        namespace.uses += len(new)
+        self.retain(handles)
+        return handles
+
+    def link(self, handles: Handles, parents: Handles) -> None:
+        """Gives parents to blocks that have none. A stored block's is fixed: policies count it."""
+        unset = (self.parent[handles] == 0) & ~self.has(handles, STORED)
+        chosen = unset & distinct(handles) & (handles != parents)
+        self.parent[handles[chosen]] = parents[chosen]
+        np.add.at(self._children, parents[chosen], np.int32(1))
+
+    def retain(self, handles: Handles) -> None:
+        np.add.at(self._retains, handles, 1)
+
+    def release(self, handles: Handles) -> None:
+        np.subtract.at(self._retains, handles, 1)
+        self.collect(handles)
+
+    def collect(self, handles: Handles) -> None:
+        """Removes those entries that nothing needs any more."""
+        idle = handles[self._idle(handles)]
+        if not len(idle):
+            return
+        idle = np.unique(idle)
+        parents = self.parent[idle].astype(np.int64)
+        parents = parents[parents != 0]
+        self.parent[idle] = 0
+        np.subtract.at(self._children, parents, np.int32(1))
+        gone = np.union1d(idle, parents[self._idle(parents)])
+        gone = gone[self._children[gone] == 0]
+        for namespace, mine in self.by_namespace(gone):
+            for key in self.keys(mine):
+                del namespace.shards[hash(key) & (SHARDS - 1)][key]
+            self._leave(namespace, len(mine))
+        self.flags[gone] = 0
+        self.count -= len(gone)
+        self._give_back(gone)
+
+    def has(self, handles: Handles, bits: int) -> Mask:
+        mask: Mask = self.flags[handles] & bits != 0
+        return mask
+
+    def mark(self, handles: Handles, bits: int) -> None:
+        self.flags[handles] |= bits
+
+    def unmark(self, handles: Handles, bits: int) -> None:
+        self.flags[handles] &= 0xFFFF ^ bits
+
+    def keys(self, handles: Handles) -> list[bytes]:
+        """The key of handle 0 is empty."""
+        keys = self._keys
+        return [keys[handle] for handle in handles.tolist()]
+
+    def by_namespace(self, handles: Handles) -> Iterator[tuple[Namespace, Handles]]:
+        numbers = self._number[handles]
+        for number in np.unique(numbers).tolist():
+            yield self._numbered[number], handles[numbers == number]
+
+    def _idle(self, handles: Handles) -> Mask:
+        mask: Mask = ~self.has(handles, STORED) & (self._retains[handles] == 0)
+        return mask
+
+    def _leave(self, namespace: Namespace, uses: int) -> None:
+        namespace.uses -= uses
+        if not namespace.uses:
+            del self._numbered[namespace.number]
+            if not namespace.purged:
+                del self.namespaces[namespace.id]
+
+    def _take(self, count: int) -> Handles:
+        reused = min(count, self._free_count)
+        self._free_count -= reused
+        first_new = len(self._keys)
+        self._keys.extend([b""] * (count - reused))
+        old = self._free[self._free_count : self._free_count + reused]
+        return np.concatenate((old, np.arange(first_new, len(self._keys))))
+
+    def _give_back(self, handles: Handles) -> None:
+        for handle in handles.tolist():
+            self._keys[handle] = b""
+        self._free[self._free_count : self._free_count + len(handles)] = handles
+        self._free_count += len(handles)

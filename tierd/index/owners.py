@@ -1,0 +1,31 @@
+"""Which pod last stored or loaded each block."""
+
+import numpy as np
+
+from tierd.blocks import Handles
+from tierd.columns import column
+
+MAX_PODS = 4096
+
+
+class Owners:
+    """Pods come and go for weeks, so only the latest are remembered. Older blocks have no owner."""
+
+    def __init__(self, length: int) -> None:
+        self._number = column(np.uint32, length)
+        self._numbers: dict[str, int] = {}  # least recently seen first
+        self._names: dict[int, str] = {}
+        self._last = 0
+
+    def set(self, handles: Handles, pod: str) -> None:
+        number = self._numbers.pop(pod, None)
+        if number is None:
+            number = self._last = (self._last + 1) % (1 << 32)
+            self._names[number] = pod
+            if len(self._numbers) >= MAX_PODS:
+                del self._names[self._numbers.pop(next(iter(self._numbers)))]
+        self._numbers[pod] = number
+        self._number[handles] = number
+
+    def get(self, handles: Handles) -> list[str]:
+        return [self._names.get(number, "") for number in self._number[handles].tolist()]

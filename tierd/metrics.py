@@ -1,0 +1,136 @@
+"""Every metric. Each is there at zero from the start, and no label holds a key or a pod."""
+
+from collections.abc import Iterable
+from itertools import product
+from typing import Any, TypeVar
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+from tierd.errors import Refusal
+
+M = TypeVar("M", Counter, Gauge, Histogram)
+
+disable_created_metrics()
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+MAX_MODELS = 32
+_TIERS = ("ram", "disk", "peer", "shared")
+_RPCS = "put get lookup promote demote pin unpin purge report locate status".split()  # noqa: SIM905
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10)
+_BYTES = tuple(4096 * 4**step for step in range(10))
+
+
+def _metric(
+    kind: type[M], /, name: str, help: str, buckets: Iterable[float] = (), **labels: Iterable[str]
+) -> M:
+    extra: dict[str, Any] = {"buckets": buckets} if buckets else {}
+    metric = kind(f"tierd_{name}", help, list(labels), registry=REGISTRY, **extra)
+    if labels:
+        for values in product(*labels.values()):
+            metric.labels(*values)
+    return metric
+
+
+LOOKUP_BLOCKS = _metric(
+    Counter,
+    "lookup_blocks_total",
+    'Blocks looked up, by the best tier that has them; "none" is a miss.',
+    tier=(*_TIERS, "none"),
+)
+LOOKUP_MISSES = _metric(
+    Counter,
+    "lookup_misses_total",
+    "Blocks looked up and missed. The 33rd model and later ones count as other.",
+    reason=("absent", "unknown_namespace", "partial", "tier_failed"),
+    model=("other",),
+)
+SERVED_BLOCKS = _metric(
+    Counter,
+    "served_blocks_total",
+    "Blocks loaded. A promoted block's first get counts for the tier that it came from.",
+    tier=_TIERS,
+)
+USED_BYTES = _metric(Gauge, "used_bytes", "Bytes of blocks held.", tier=("gpu", *_TIERS))
+CAPACITY_BYTES = _metric(
+    Gauge, "capacity_bytes", "The tier's size; 0 if it is off.", tier=("gpu", *_TIERS)
+)
+CORRUPT_BLOCKS = _metric(
+    Counter, "corrupt_blocks_total", "Blocks found damaged or unreadable, and dropped.", tier=_TIERS
+)
+TIER_FAILED = _metric(Gauge, "tier_failed", "1 while the tier is marked failed.", tier=_TIERS)
+CALL_SECONDS = _metric(Histogram, "call_seconds", "Time to answer a call.", _SECONDS, op=_RPCS)
+TRANSFER_SECONDS = _metric(
+    Histogram,
+    "transfer_seconds",
+    "Time to move one batch out of a tier (read) or into it (write).",
+    _SECONDS,
+    op=("read", "write"),
+    tier=_TIERS,
+)
+TRANSFER_BYTES = _metric(
+    Histogram, "transfer_bytes", "Size of those batches.", _BYTES, op=("read", "write"), tier=_TIERS
+)
+PROMOTIONS = _metric(
+    Counter, "promoted_blocks_total", "Blocks raised to RAM, by source.", tier=_TIERS[1:]
+)
+DEMOTIONS = _metric(
+    Counter,
+    "demoted_blocks_total",
+    "Blocks that left RAM and stay on a lower tier.",
+    reason=("full", "requested"),
+)
+EVICTIONS = _metric(
+    Counter,
+    "evicted_blocks_total",
+    "Blocks that left a tier, demoted or not.",
+    tier=("ram", "disk", "shared"),
+    reason=("full", "index_full", "requested", "purged", "damaged"),
+)
+REFUSALS = _metric(
+    Counter,
+    "refusals_total",
+    "Calls refused.",
+    reason=[kind.reason for kind in Refusal.__subclasses__()],
+)
+QUEUE_DEPTH = _metric(
+    Gauge,
+    "queue_depth",
+    "Jobs waiting or running.",
+    queue=("calls", "copy", "disk_read", "disk_write", "shared_read", "shared_write"),
+)
+UNWRITTEN_BYTES = _metric(
+    Gauge,
+    "unwritten_bytes",
+    "Bytes accepted and not yet safe on the tier.",
+    tier=("disk", "shared"),
+)
+PINNED_BYTES = _metric(Gauge, "pinned_bytes", "RAM kept by pins.")
+HELD_BYTES = _metric(Gauge, "held_bytes", "RAM kept for the gets of promoted blocks.")
+INDEX_BLOCKS = _metric(Gauge, "index_blocks", "Entries in the index.")
+INDEX_MAX_BLOCKS = _metric(Gauge, "index_max_blocks", "The most that it may hold.")
+CLIENTS = _metric(Gauge, "clients", "Attached clients.")
+WINDOWS = _metric(Gauge, "windows", "Attached windows.", kind=("host", "cuda"))
+LOOP_LAG = _metric(
+    Histogram, "event_loop_lag_seconds", "How late the event loop ran a timer.", _SECONDS
+)
+
+_models: set[str] = set()
+
+
+def model_label(model: str) -> str:
+    if model and len(_models) < MAX_MODELS:
+        _models.add(model)
+    return model if model in _models else "other"
+
+
+def observe_transfer(op: str, tier: str, size: int, seconds: float) -> None:
+    TRANSFER_BYTES.labels(op, tier).observe(size)
+    TRANSFER_SECONDS.labels(op, tier).observe(seconds)

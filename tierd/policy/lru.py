@@ -1,0 +1,118 @@
+"""Leaf-first LRU.
+
+Blocks form a linked list, oldest first. Eviction sets aside those that it may not take: a trunk
+until its last child goes, a held block until its release. They then return to the old end, where
+they were, so no block is scanned twice for one use.
+"""
+
+import numpy as np
+
+from tierd.blocks import Handles, distinct, runs
+from tierd.columns import column
+from tierd.policy.base import Facts
+
+_ABSENT, _LISTED, _TRUNK, _HELD = range(4)
+_MAX_STEPS = 2048
+
+
+class Lru:
+    def __init__(self, facts: Facts) -> None:
+        length = len(facts.parent)
+        self._facts = facts
+        self._list, self._trunks = 0, length  # the two lists' sentinels
+        self._older = column(np.int32, length + 1)
+        self._newer = column(np.int32, length + 1)
+        self._state = column(np.uint8, length)
+        self._children = column(np.int32, length)
+        # One element at a time, a memoryview is three times as fast as an array.
+        self._older_of, self._newer_of = self._older.data, self._newer.data
+        self._older[self._trunks] = self._newer[self._trunks] = self._trunks
+
+    def add(self, handles: Handles, stranded: bool) -> None:
+        np.add.at(self._children, self._facts.parent[handles], np.int32(1))
+        self._insert(handles, oldest=stranded)
+
+    def use(self, handles: Handles) -> None:
+        self._unlink(handles)
+        self._insert(handles, oldest=False)
+
+    def remove(self, handles: Handles) -> None:
+        self._unlink(handles)
+        self._state[handles] = _ABSENT
+        parents = self._facts.parent[handles].astype(np.int64)
+        np.subtract.at(self._children, parents, np.int32(1))
+        leaves = parents[(self._state[parents] == _TRUNK) & (self._children[parents] == 0)]
+        leaves = leaves[distinct(leaves)]
+        self._unlink(leaves)
+        self._insert(leaves, oldest=True)
+
+    def released(self, handles: Handles) -> None:
+        aside = handles[self._state[handles] == _HELD]
+        if len(aside):
+            self._insert(aside[distinct(aside) & (self._facts.holds[aside] == 0)], oldest=True)
+
+    def evict(self, size: int, count: int) -> Handles | None:
+        parent_of, size_of, holds_of = (fact.data for fact in self._facts)
+        state, children = self._state.data, self._children.data
+        victims: list[int] = []
+        for _ in range(_MAX_STEPS):
+            block = self._newer_of[self._list]
+            last_resort = block == self._list
+            if last_resort and not (block := self._deep_trunk()):
+                if not victims:
+                    return None
+                break
+            self._cut(block, block)
+            if children[block] and not last_resort:
+                state[block] = _TRUNK
+                self._splice(block, block, self._older_of[self._trunks])
+            elif holds_of[block]:
+                state[block] = _HELD
+                self._older_of[block] = self._newer_of[block] = block
+            else:
+                state[block] = _ABSENT
+                victims.append(block)
+                parent = parent_of[block]
+                children[parent] -= 1
+                if state[parent] == _TRUNK and not children[parent]:
+                    state[parent] = _LISTED
+                    self._cut(parent, parent)
+                    self._splice(parent, parent, self._list)
+                size -= size_of[block]
+                if size <= 0 or len(victims) >= count:
+                    break
+        return np.array(victims, np.int64)
+
+    def _deep_trunk(self) -> int:
+        """When every leaf is held: the far end of the newest run of trunks, or 0."""
+        parent_of, block = self._facts.parent.data, self._older_of[self._trunks]
+        if block == self._trunks:
+            return 0
+        while (child := self._older_of[block]) != self._trunks and parent_of[child] == block:
+            block = child
+        return block
+
+    def _insert(self, handles: Handles, oldest: bool) -> None:
+        """Links a chain with its tail older than its head."""
+        if len(handles):
+            self._state[handles] = _LISTED
+            self._older[handles[:-1]] = handles[1:]
+            self._newer[handles[1:]] = handles[:-1]
+            after = self._list if oldest else self._older_of[self._list]
+            self._splice(int(handles[-1]), int(handles[0]), after)
+
+    def _unlink(self, handles: Handles) -> None:
+        # A chain that was last used whole is still one run, and leaves in one step.
+        if len(handles):
+            each = handles.tolist()
+            for start, stop in runs(self._older[handles[:-1]] == handles[1:]):
+                self._cut(each[stop - 1], each[start])
+
+    def _cut(self, oldest: int, newest: int) -> None:
+        before, after = self._older_of[oldest], self._newer_of[newest]
+        self._newer_of[before], self._older_of[after] = after, before
+
+    def _splice(self, oldest: int, newest: int, before: int) -> None:
+        after = self._newer_of[before]
+        self._newer_of[before], self._older_of[oldest] = oldest, before
+        self._newer_of[newest], self._older_of[after] = after, newest

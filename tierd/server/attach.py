@@ -1,0 +1,137 @@
+"""The attach socket: takes windows, and is each client's lifeline. See attach.proto."""
+
+import asyncio
+import logging
+import os
+import socket
+from contextlib import suppress
+
+from google.protobuf.message import DecodeError
+
+from tierd import metrics
+from tierd.errors import Invalid, NotAttached, OverLimit, Refusal
+from tierd.server import requests
+from tierd.server.clients import Attached, Clients
+from tierd.tasks import spawn
+from tierd.transfer.windows import Windows
+from tierd.v1 import attach_pb2 as pb
+from tierd.v1 import wire
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 1024
+_HELLO_SECONDS = 30
+
+
+class AttachServer:
+    def __init__(self, path: str, clients: Clients, windows: Windows) -> None:
+        self._clients = clients
+        self._windows = windows
+        self._connections: dict[socket.socket, asyncio.Task[None]] = {}
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.setblocking(False)
+        self._listener.bind(path)
+        self._listener.listen(256)
+        self._accepting = spawn(self._accept())
+
+    async def stop(self) -> None:
+        """Each lifeline closes once its copies have drained."""
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._listener.close()
+        for connection in self._connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RD)
+        if self._connections:
+            await asyncio.wait(self._connections.values(), timeout=5)
+
+    async def _accept(self) -> None:
+        while True:
+            await _readable(self._listener)
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:
+                log.warning("cannot accept a client: %s", error)
+                await asyncio.sleep(1)
+            else:
+                connection.setblocking(False)
+                self._connections[connection] = spawn(self._serve(connection))
+
+    async def _serve(self, connection: socket.socket) -> None:
+        client = None
+        try:
+            async with asyncio.timeout(_HELLO_SECONDS):
+                await _readable(connection)
+            while True:
+                data, fds, flags, _ = socket.recv_fds(connection, wire.MAX_ATTACH_BYTES, 1)
+                try:
+                    if not data:
+                        return
+                    request = _parse(data, flags)
+                    if client:
+                        response = await self._answer(client, request, fds)
+                    else:
+                        client = self._hello(request)
+                        response = pb.AttachResponse(
+                            id=client.id, open_gpus=self._windows.open_gpus
+                        )
+                except Refusal as refusal:
+                    metrics.REFUSALS.labels(refusal.reason).inc()
+                    response = pb.AttachResponse(error=str(refusal), reason=refusal.reason)
+                finally:
+                    for fd in fds:
+                        os.close(fd)
+                connection.send(response.SerializeToString())
+                if not client:
+                    return
+                await _readable(connection)
+        except OSError:
+            pass  # the client died, never said hello, or does not read its responses
+        finally:
+            if client:
+                await self._clients.detach(client)
+            del self._connections[connection]
+            connection.close()
+
+    def _hello(self, request: pb.AttachRequest) -> Attached:
+        if not request.HasField("hello"):
+            raise Invalid("the first message must be a Hello")
+        if len(self._connections) > MAX_CONNECTIONS:
+            raise OverLimit(f"the daemon has {MAX_CONNECTIONS} clients already")
+        tenant = requests.tenant(request.hello.tenant)
+        return self._clients.attach(tenant, requests.label("pod", request.hello.pod))
+
+    async def _answer(
+        self, client: Attached, request: pb.AttachRequest, fds: list[int]
+    ) -> pb.AttachResponse:
+        if request.HasField("add_window"):
+            if len(fds) != 1:
+                raise Invalid("AddWindow must come with one memfd")
+            client.check_room()
+            return pb.AttachResponse(
+                id=client.add(await self._windows.open(request.add_window, fds[0]))
+            )
+        if request.HasField("release_window"):
+            if (window := client.windows.pop(request.release_window.window_id, None)) is None:
+                raise NotAttached("unknown window")
+            await window.close()
+            return pb.AttachResponse(id=request.release_window.window_id)  # never an empty packet
+        raise Invalid("expected AddWindow or ReleaseWindow")
+
+
+def _parse(data: bytes, flags: int) -> pb.AttachRequest:
+    if flags & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
+        raise Invalid(f"a message has at most {wire.MAX_ATTACH_BYTES} bytes and one descriptor")
+    try:
+        return pb.AttachRequest.FromString(data)
+    except DecodeError:
+        raise Invalid("the message is not an AttachRequest") from None
+
+
+async def _readable(connection: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection.fileno(), ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(connection.fileno())

@@ -1,0 +1,113 @@
+"""Starts the parts in order, runs until a signal, and stops them in order."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from urllib.parse import quote
+
+import uvloop
+
+from tierd import metrics
+from tierd.errors import StartError
+from tierd.server import sockets
+from tierd.server.attach import AttachServer
+from tierd.server.clients import Clients
+from tierd.server.http import HttpServer, Probes
+from tierd.server.rpc import RpcServer
+from tierd.server.service import Service
+from tierd.server.status import Node, bind_gauges
+from tierd.settings.memory import index_capacity
+from tierd.settings.schema import DEFAULT_HTTP, Settings
+from tierd.store.store import Store
+from tierd.store.tiers import Tiers
+from tierd.tasks import spawn
+from tierd.tiers.ram import Arena
+from tierd.transfer.host import Copier
+from tierd.transfer.windows import Windows
+from tierd.units import format_size
+from tierd.v1 import wire
+from tierd.workers import Workers
+
+log = logging.getLogger(__name__)
+
+READY_BYTES = 4 << 30  # faulting all of a large arena would take a quarter of an hour
+
+
+def run(settings: Settings) -> None:
+    max_blocks = index_capacity(settings)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # A copy thread needs the interpreter between two copies, and must not wait 5 ms for it.
+    sys.setswitchinterval(0.0005)
+    with sockets.claim(settings.socket):
+        probes = Probes()
+        _serve_http(settings, probes)
+        # Not uvloop.run, which would cancel work that threads still depend on.
+        uvloop.new_event_loop().run_until_complete(_serve(settings, max_blocks, probes))
+
+
+def _serve_http(settings: Settings, probes: Probes) -> None:
+    if settings.http:
+        try:
+            server = HttpServer(settings.http, probes)
+        except OSError as error:
+            problem = f"cannot listen on {settings.http} (http): {error.strerror}"
+            if settings.http is not DEFAULT_HTTP:
+                raise StartError(problem) from None
+            log.warning("%s; set http to serve metrics and probes", problem)
+        else:
+            log.info(
+                "metrics at http://%s/metrics",
+                settings.http._replace(port=server.server_address[1]),
+            )
+
+
+async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    tiers = await _open_tiers(settings, max_blocks)
+    store = Store(tiers)
+    clients, node = Clients(store), Node(settings.cluster.node, f"unix://{settings.socket}")
+    threads = settings.ram.copy_threads or min(4, len(os.sched_getaffinity(0)))
+    copier = Copier(tiers.arena.address, threads)
+    rpc = RpcServer(Service(store, clients, copier, node), clients, tiers.changed)
+    if settings.grpc:
+        address = settings.grpc._replace(port=rpc.listen("grpc", str(settings.grpc)))
+        anywhere = address.host in ("0.0.0.0", "::")
+        node.address = str(address._replace(host=node.name) if anywhere else address)
+    attach = AttachServer(f"{settings.socket}{wire.ATTACH_SUFFIX}", clients, Windows(copier))
+    rpc.listen("socket", f"unix://{quote(str(settings.socket))}")
+    sockets.open_to_all(settings.socket)
+    bind_gauges(tiers, clients)
+    metrics.QUEUE_DEPTH.labels("calls").set_function(rpc.calls.__len__)
+    metrics.QUEUE_DEPTH.labels("copy").set_function(lambda: copier.workers.pending)
+    gc.freeze()  # or every full collection would walk the index's list of keys
+    await rpc.start()
+    spawn(probes.watch_loop())
+    probes.ready = True
+    log.info(
+        "tierd %s is ready on %s: %s of RAM, %d blocks on disk",
+        *(wire.VERSION, settings.socket, format_size(tiers.arena.size), tiers.disk.level.blocks),
+    )
+
+    await stop.wait()
+    probes.ready = False
+    await rpc.stop()
+    await attach.stop()
+    await tiers.flush(settings.flush_timeout)
+    log.info("stopped")
+
+
+async def _open_tiers(settings: Settings, max_blocks: int) -> Tiers:
+    arena, faulter = Arena(settings.ram.size), Workers("fault", 1)
+    faulted = faulter.run(arena.fault, 0, READY_BYTES)
+    faulter.run(arena.fault, READY_BYTES, arena.size)
+    tiers = Tiers(settings, arena, max_blocks)
+    await tiers.start()
+    await faulted
+    return tiers

@@ -1,0 +1,88 @@
+"""/metrics, /healthz and /readyz, on a thread of their own so that they answer during start-up."""
+
+import asyncio
+import logging
+import socket
+import socketserver
+import threading
+import time
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from prometheus_client import generate_latest
+
+from tierd import metrics
+from tierd.units import Address
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.02
+_DEAD_SECONDS = 30
+_MAX_CONNECTIONS = 64
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.ready = False
+        self._last_tick: float | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self._last_tick is None or time.monotonic() < self._last_tick + _DEAD_SECONDS
+
+    async def watch_loop(self) -> None:
+        while True:
+            self._last_tick = time.monotonic()
+            await asyncio.sleep(_TICK_SECONDS)
+            metrics.LOOP_LAG.observe(max(0, time.monotonic() - self._last_tick - _TICK_SECONDS))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: "HttpServer"
+    timeout = 5
+
+    def do_GET(self) -> None:
+        probes = self.server.probes
+        match self.path.partition("?")[0]:
+            case "/metrics":
+                status, body = 200, generate_latest(metrics.REGISTRY)
+            case "/healthz":
+                status, body = (
+                    (200, b"ok\n") if probes.alive else (503, b"the event loop is stuck\n")
+                )
+            case "/readyz":
+                status, body = (200, b"ok\n") if probes.ready else (503, b"starting or stopping\n")
+            case _:
+                status, body = 404, b"try /metrics, /healthz or /readyz\n"
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+class HttpServer(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = _MAX_CONNECTIONS
+
+    def __init__(self, address: Address, probes: Probes) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        super().__init__(tuple(address), _Handler)  # type: ignore[arg-type]
+        self.probes = probes
+        self._slots = threading.Semaphore(_MAX_CONNECTIONS)
+        threading.Thread(target=self.serve_forever, name="http", daemon=True).start()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._slots.acquire()
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        super().shutdown_request(request)
+        self._slots.release()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.debug("an HTTP request failed", exc_info=True)

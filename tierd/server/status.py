@@ -1,0 +1,122 @@
+"""What the daemon says about itself: the Status reply and the gauges."""
+
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from prometheus_client import Gauge
+
+from tierd import metrics
+from tierd.blocks import Tier
+from tierd.server.clients import Clients
+from tierd.store.tiers import Tiers
+from tierd.v1 import block_store_pb2 as pb
+from tierd.v1 import wire
+
+
+@dataclass
+class Node:
+    name: str
+    address: str = ""
+    boot_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    started: float = field(default_factory=time.monotonic)
+
+
+def describe(node: Node, tiers: Tiers, clients: Clients, tenant: str) -> pb.StatusResponse:
+    namespaces = [
+        pb.NamespaceStatus(
+            namespace=pb.Namespace(
+                name=id.name,
+                block_bytes=id.block_bytes,
+                model=each.model,
+                key_scheme=each.key_scheme,
+            ),
+            tenant=tenant,
+            ram_bytes=each.blocks[Tier.RAM] * each.stride,
+            disk_bytes=each.blocks[Tier.DISK] * each.stride,
+            last_use=each.last_use,
+        )
+        for id, each in tiers.index.namespaces.items()
+        if id.tenant == tenant
+    ]
+    return pb.StatusResponse(
+        version=wire.VERSION,
+        boot_id=node.boot_id,
+        node=node.name,
+        uptime_seconds=time.monotonic() - node.started,
+        tiers=_tiers(tiers),
+        tenants=[
+            pb.TenantStatus(
+                name=tenant,
+                ram_bytes=sum(each.ram_bytes for each in namespaces),
+                disk_bytes=sum(each.disk_bytes for each in namespaces),
+            )
+        ],
+        clients=[
+            pb.ClientStatus(
+                pod=client.engine.pod,
+                windows=len(client.windows),
+                window_bytes=sum(window.size for window in client.windows.values()),
+                gpu_blocks=sum(map(len, client.engine.blocks.values())),
+            )
+            for client in clients.attached.values()
+            if client.engine.tenant == tenant
+        ],
+        namespaces=namespaces,
+        index_blocks=tiers.index.count + tiers.engines.count,
+        index_max_blocks=tiers.index.max_blocks,
+        pinned_bytes=tiers.pins.pinned_bytes,
+        held_bytes=tiers.leases.held_bytes,
+    )
+
+
+def _tiers(tiers: Tiers) -> list[pb.TierStatus]:
+    engines, ram, disk = tiers.engines, tiers.ram, tiers.disk
+    found = [
+        pb.TierStatus(tier=pb.TIER_GPU, used_bytes=engines.used_bytes, blocks=engines.count),
+        pb.TierStatus(
+            tier=pb.TIER_RAM,
+            capacity_bytes=ram.space.capacity,
+            used_bytes=ram.used_bytes,
+            blocks=ram.blocks,
+        ),
+    ]
+    if disk.settings.path:
+        io = "" if not disk.opened else ", O_DIRECT" if disk.drive.files.direct else ", buffered"
+        found.append(
+            pb.TierStatus(
+                tier=pb.TIER_DISK,
+                capacity_bytes=disk.settings.size,
+                used_bytes=disk.level.used_bytes,
+                blocks=disk.level.blocks,
+                error=disk.health.error,
+                detail=f"{disk.settings.path}{io}",
+                unwritten_bytes=tiers.writer.unwritten_bytes,
+            )
+        )
+    return found
+
+
+def bind_gauges(tiers: Tiers, clients: Clients) -> None:
+    """The HTTP thread reads these, so each only reads a number."""
+    used, capacity, queue = metrics.USED_BYTES, metrics.CAPACITY_BYTES, metrics.QUEUE_DEPTH
+    gauges: dict[Gauge, Callable[[], float]] = {
+        used.labels("gpu"): lambda: tiers.engines.used_bytes,
+        used.labels("ram"): lambda: tiers.ram.used_bytes,
+        used.labels("disk"): lambda: tiers.disk.level.used_bytes,
+        capacity.labels("ram"): lambda: tiers.ram.space.capacity,
+        capacity.labels("disk"): lambda: tiers.disk.settings.size,
+        queue.labels("disk_read"): lambda: tiers.disk.readers.pending,
+        queue.labels("disk_write"): lambda: len(tiers.writer.queue) + tiers.disk.writers.pending,
+        metrics.UNWRITTEN_BYTES.labels("disk"): lambda: tiers.writer.unwritten_bytes,
+        metrics.PINNED_BYTES: lambda: tiers.pins.pinned_bytes,
+        metrics.HELD_BYTES: lambda: tiers.leases.held_bytes,
+        metrics.INDEX_BLOCKS: lambda: tiers.index.count + tiers.engines.count,
+        metrics.INDEX_MAX_BLOCKS: lambda: tiers.index.max_blocks,
+        metrics.CLIENTS: lambda: len(clients.attached),
+        metrics.WINDOWS.labels("host"): lambda: clients.windows("host"),
+        metrics.WINDOWS.labels("cuda"): lambda: clients.windows("cuda"),
+    }
+    for gauge, read in gauges.items():
+        gauge.set_function(read)

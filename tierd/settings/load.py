@@ -1,0 +1,120 @@
+"""Reads settings: flags beat the environment, which beats the file."""
+
+import difflib
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple
+
+import yaml
+
+from tierd.errors import StartError
+from tierd.settings.schema import SETTINGS, Settings
+
+log = logging.getLogger(__name__)
+
+MAX_FILE_BYTES = 256 << 10
+_SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
+_CLIENT_VARIABLES = {"TIERD_ADDRESS", "TIERD_POD", "TIERD_TENANT", "TIERD_TOKEN_FILE"}
+
+
+class _Given(NamedTuple):
+    text: str
+    origin: str
+
+
+def load(config: str | None, environment: Mapping[str, str], flags: Mapping[str, str]) -> Settings:
+    """`flags` maps setting names to the text that was typed."""
+    given = _from_file(config) if config is not None else {}
+    given |= _from_environment(environment)
+    given |= {name: _Given(text, SETTINGS[name].flag) for name, text in flags.items()}
+    values = {name: _parse(name, value) for name, value in given.items()}
+    settings: Settings = _build(Settings, values)
+    return settings
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {near[0]}?" if near else ""
+
+
+def _parse(name: str, given: _Given) -> Any:
+    text = given.text.strip()
+    try:
+        if not text:
+            raise ValueError("give it a value or leave it out")
+        return SETTINGS[name].parse(text)
+    except ValueError as error:
+        shown = re.sub(r"//.*@", "//***@", text)  # a URL may hold a password
+        raise StartError(f"{name} is {shown!r} ({given.origin}): {error}") from None
+
+
+def _build(section: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
+    arguments = {}
+    for item in fields(section):
+        if is_dataclass(item.default):
+            arguments[item.name] = _build(type(item.default), values, f"{item.name}.")
+        elif prefix + item.name in values:
+            arguments[item.name] = values[prefix + item.name]
+    return section(**arguments)
+
+
+def _from_environment(environment: Mapping[str, str]) -> dict[str, _Given]:
+    names = {setting.variable: setting.name for setting in SETTINGS.values()}
+    given = {}
+    for variable, text in environment.items():
+        if variable in names:
+            if text.strip():
+                given[names[variable]] = _Given(text, variable)
+        elif variable.startswith("TIERD_") and variable not in _CLIENT_VARIABLES:
+            # Only a warning: Kubernetes injects TIERD_PORT and others for a Service called tierd.
+            log.warning("ignoring the unknown variable %s%s", variable, suggestion(variable, names))
+    return given
+
+
+def _from_file(path: str) -> dict[str, _Given]:
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise StartError(f"cannot read the --config file {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise StartError(f"{path} is over the limit of 256Ki for a settings file")
+    try:
+        # Nodes, not objects: they keep their line, their repeats and their text as typed.
+        root = yaml.compose(content, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise StartError(f"{path}, line {line}: broken YAML: {cause}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise StartError(f"{path} is not YAML in UTF-8: {error}") from None
+    given: dict[str, _Given] = {}
+    _collect(root, "", path, given)
+    return given
+
+
+def _collect(node: yaml.Node | None, prefix: str, path: str, given: dict[str, _Given]) -> None:
+    if node is None or node.tag.endswith(":null"):
+        return
+    if not isinstance(node, yaml.MappingNode):
+        inner = ", ".join(name for name in SETTINGS if name.startswith(prefix))
+        what = (
+            f"{prefix[:-1]} holds the settings {inner}" if prefix else "write `name: value` lines"
+        )
+        raise StartError(f"{path}, line {node.start_mark.line + 1}: {what}")
+    for key, value in node.value:
+        name = prefix + str(key.value).strip().lower()
+        origin = f"{path}, line {key.start_mark.line + 1}"
+        if name in _SECTIONS:
+            _collect(value, f"{name}.", path, given)
+        elif name not in SETTINGS:
+            hint = suggestion(name, [*SETTINGS, *_SECTIONS])
+            raise StartError(f"{origin}: unknown setting {name!r}{hint}")
+        elif name in given:
+            raise StartError(f"{origin}: {name} is set twice (also {given[name].origin})")
+        elif not isinstance(value, yaml.ScalarNode):
+            raise StartError(f"{origin}: {name} takes one value; quote it if it starts with [")
+        elif not value.tag.endswith(":null"):
+            given[name] = _Given(value.value, origin)

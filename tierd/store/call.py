@@ -1,0 +1,18 @@
+"""Who is asking, and for how long the store may make them wait."""
+
+from dataclasses import dataclass
+
+from tierd.index.engines import Engine
+
+MAX_WAIT = 60.0  # for a call with a later deadline, or none
+
+
+@dataclass
+class Call:
+    tenant: str
+    deadline: float  # monotonic; a little before the caller's own
+    pod: str = ""
+    request_id: str = ""
+    model: str = ""
+    key_scheme: str = ""
+    engine: Engine | None = None  # if the caller is attached

@@ -1,0 +1,67 @@
+"""The disk tier as the store sees it: what is on it, and reads from it."""
+
+import numpy as np
+
+from tierd import metrics
+from tierd.blocks import Handles, Mask, Tier
+from tierd.columns import column
+from tierd.index.events import Events
+from tierd.index.node import Namespace, NodeIndex
+from tierd.policy.lru import Lru
+from tierd.settings.schema import DiskSettings
+from tierd.store.health import Health
+from tierd.store.level import Level
+from tierd.store.meter import Meter
+from tierd.tasks import Signal
+from tierd.tiers.checksum import namespace_seed
+from tierd.tiers.disk.drive import Drive
+from tierd.tiers.places import Places
+from tierd.tiers.space import Space
+from tierd.workers import Workers
+
+
+class DiskTier:
+    drive: Drive  # once opened
+
+    def __init__(
+        self, settings: DiskSettings, index: NodeIndex, events: Events, changed: Signal
+    ) -> None:
+        self.settings = settings
+        self.level = Level(Tier.DISK, Space(0, []), Lru, index, events, changed)
+        self.health = Health(Tier.DISK, changed)
+        self.checksums = column(np.uint64, index.length)
+        self.meter = Meter("read", Tier.DISK, guess=1e9)
+        self.readers = Workers("disk-read", settings.read_threads)
+        self.writers = Workers("disk-write", 4)
+        self.work = Signal()  # for the writer
+        self.opened = False
+        self._index = index
+
+    @property
+    def writable(self) -> bool:
+        return self.opened and not self.health.error
+
+    def is_stuck(self) -> bool:
+        return max(self.readers.longest_job(), self.writers.longest_job()) > self.settings.timeout
+
+    async def read(self, namespace: Namespace, handles: Handles, target: Places) -> Mask:
+        """Reads blocks that the caller holds into the arena, and says which arrived intact.
+
+        It ends those holds, and drops the damaged blocks.
+        """
+        try:
+            with self.meter.moving(target.size):
+                intact = await self.readers.run(
+                    self.drive.read,
+                    namespace_seed(namespace.id, namespace.salt),
+                    self._index.keys(handles),
+                    self.checksums[handles].tolist(),
+                    self.level.places(namespace, handles),
+                    target,
+                )
+        finally:
+            self.level.release(handles)
+        if not intact.all():
+            metrics.CORRUPT_BLOCKS.labels("disk").inc(int((~intact).sum()))
+            self.level.drop(handles[~intact], "damaged")
+        return intact

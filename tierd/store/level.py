@@ -1,0 +1,168 @@
+"""The bookkeeping of one local tier: which block lies where, what is held, and what goes next."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from tierd import metrics
+from tierd.blocks import Extent, Handles, Tier, distinct
+from tierd.columns import column
+from tierd.index import node
+from tierd.index.events import Change, Event, Events
+from tierd.index.node import Namespace, NodeIndex
+from tierd.policy.base import Facts, Policy
+from tierd.tasks import Signal
+from tierd.tiers.places import Places
+from tierd.tiers.space import Space
+
+_BITS = {Tier.RAM: (node.IN_RAM, node.CUT_FROM_RAM), Tier.DISK: (node.ON_DISK, node.CUT_FROM_DISK)}
+_SLACK = 0.06  # of the tier may stay free so that holes can merge, instead of being shredded
+_EVICT_SECONDS = 0.005  # before other calls get a turn
+
+
+class Level:
+    def __init__(
+        self,
+        tier: Tier,
+        space: Space,
+        policy: Callable[[Facts], Policy],
+        index: NodeIndex,
+        events: Events,
+        changed: Signal,
+    ) -> None:
+        self.tier = tier
+        self.space = space
+        self.bit, self._cut_bit = _BITS[tier]
+        self.blocks = self.used_bytes = 0
+        self.holds = column(np.int32, index.length)
+        self.policy = policy(Facts(index.parent, index.stride, self.holds))
+        self.on_removed: Callable[[Namespace, Places], None] = lambda *_: None
+        self.on_all_held: Callable[[], bool] = lambda: False  # says whether it ended some holds
+        self._index = index
+        self._events = events
+        self._changed = changed
+        self._offset = column(np.int64, index.length)
+        self._splits: dict[int, list[Extent]] = {}
+
+    def places(self, namespace: Namespace, handles: Handles) -> Places:
+        return Places.among(namespace.stride, self._offset[handles], self._splits)
+
+    def hold(self, handles: Handles) -> None:
+        """Keeps blocks on this tier, including those that have yet to arrive."""
+        np.add.at(self.holds, handles, np.int32(1))
+        self._index.retain(handles)
+
+    def release(self, handles: Handles, quietly: bool = False) -> None:
+        """`quietly` undoes a hold from this same turn, which gives waiters nothing new."""
+        np.subtract.at(self.holds, handles, np.int32(1))
+        self.policy.released(handles)
+        self._index.release(handles)
+        if not quietly:
+            self._changed.fire()
+
+    def use(self, handles: Handles) -> None:
+        handles = handles[self._index.has(handles, self.bit)]
+        if len(handles):
+            self._index.unmark(handles, self._cut_bit)
+            self.policy.use(handles[distinct(handles)])
+
+    def reserve(self, namespace: Namespace, count: int) -> Places | None:
+        """Evicts as needed. After None, wait for a change and ask again."""
+        size, space = count * namespace.stride, self.space
+        plenty = size + int(space.capacity * _SLACK)
+        stop = time.monotonic() + _EVICT_SECONDS
+        while space.free_bytes < plenty and not space.fits_well(size):
+            if time.monotonic() > stop:
+                if space.free_bytes >= size:
+                    break
+                asyncio.get_running_loop().call_soon(self._changed.fire)
+                return None
+            short = size - space.free_bytes
+            wanted = short if short > 0 else min(size, space.chunk, plenty - space.free_bytes)
+            if self.evict(wanted, sys.maxsize, "full") is None:
+                if short <= 0:
+                    break
+                if not self.on_all_held():
+                    return None
+        return Places.over(space.take(size), namespace.stride)
+
+    def cancel(self, places: Places) -> None:
+        """Gives back reserved space."""
+        if len(places):
+            self.space.free(places.extents())
+            self._changed.fire()
+
+    def admit(
+        self, namespace: Namespace, handles: Handles, places: Places, wanted: bool = False
+    ) -> Handles:
+        """Makes distinct blocks visible at their reserved places, and returns the new ones.
+
+        A chain that outgrows the tier must not go on to evict its own head. So unless they are
+        `wanted` now, blocks past one that the tier evicted are the first to go.
+        """
+        new = ~self._index.has(handles, self.bit) & (not namespace.purged)
+        if not new.all():
+            self.cancel(places[~new])
+            handles, places = handles[new], places[new]
+        if len(handles):
+            parent = self._index.parent[handles[0]]
+            stranded = not wanted and bool(self._index.flags[parent] & self._cut_bit)
+            (self._index.mark if stranded else self._index.unmark)(handles, self._cut_bit)
+            self._index.mark(handles, self.bit)
+            self._place(handles, places)
+            self.policy.add(handles, stranded)
+            self._count(Change.STORED, namespace, handles)
+        return handles
+
+    def relocate(self, namespace: Namespace, handles: Handles, places: Places) -> None:
+        self._vacate(namespace, handles)
+        self._place(handles, places)
+
+    def evict(self, size: int, count: int, reason: str) -> Handles | None:
+        """Drops what the policy picks. None if every block is held."""
+        victims = self.policy.evict(size, count)
+        if victims is not None:
+            self._index.mark(victims, self._cut_bit)
+            self._forget(victims, reason)
+        return victims
+
+    def drop(self, handles: Handles, reason: str) -> None:
+        """Drops those of the blocks that are here and not held."""
+        handles = handles[self._index.has(handles, self.bit) & (self.holds[handles] == 0)]
+        if len(handles):
+            handles = handles[distinct(handles)]
+            self.policy.remove(handles)
+            self._forget(handles, reason)
+
+    def _place(self, handles: Handles, places: Places) -> None:
+        self._offset[handles] = places.offsets
+        self._splits.update(places.splits)
+
+    def _vacate(self, namespace: Namespace, handles: Handles) -> Places:
+        places = Places.among(namespace.stride, np.sort(self._offset[handles]), self._splits)
+        for offset in places.splits:
+            del self._splits[offset]
+        self.on_removed(namespace, places)
+        return places
+
+    def _forget(self, handles: Handles, reason: str) -> None:
+        for namespace, mine in self._index.by_namespace(handles):
+            self._count(Change.REMOVED, namespace, mine)
+            self.space.free(self._vacate(namespace, mine).extents())
+        self._index.unmark(handles, self.bit)
+        metrics.EVICTIONS.labels(self.tier.label, reason).inc(len(handles))
+        if self.tier is Tier.RAM and reason in ("full", "requested"):
+            metrics.DEMOTIONS.labels(reason).inc(int(self._index.has(handles, node.ON_DISK).sum()))
+        self._index.collect(handles)
+
+    def _count(self, change: Change, namespace: Namespace, handles: Handles) -> None:
+        step = len(handles) if change is Change.STORED else -len(handles)
+        self.blocks += step
+        self.used_bytes += step * namespace.stride
+        namespace.blocks[self.tier] += step
+        self._changed.fire()
+        if self._events.watchers and not namespace.purged:
+            self._events.publish(Event(change, namespace.id, self.tier, self._index.keys(handles)))

@@ -1,0 +1,41 @@
+"""Measures how fast a tier delivers, to estimate how long a load will take."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tierd import metrics
+from tierd.blocks import Tier
+
+_MEMORY_BYTES = 1 << 30  # older transfers fade
+
+
+class Meter:
+    def __init__(self, op: str, tier: Tier, guess: float) -> None:
+        """`guess`, in bytes per second, stands until the first transfers outweigh it."""
+        self.in_flight = 0
+        self._labels = op, tier.label
+        self._bytes = float(16 << 20)
+        self._seconds = self._bytes / guess
+        self._since = 0.0
+
+    def estimate(self, size: int) -> float:
+        """Seconds until `size` more bytes would have arrived."""
+        return (self.in_flight + size) * self._seconds / self._bytes if size else 0.0
+
+    @contextmanager
+    def moving(self, size: int) -> Iterator[None]:
+        start = time.monotonic()
+        if not self.in_flight:
+            self._since = start
+        self.in_flight += size
+        try:
+            yield
+        finally:
+            # Transfers overlap, so speed is bytes over the time in which any was running.
+            now, keep = time.monotonic(), _MEMORY_BYTES / (_MEMORY_BYTES + size)
+            self.in_flight -= size
+            self._bytes = (self._bytes + size) * keep
+            self._seconds = (self._seconds + now - self._since) * keep
+            self._since = now
+            metrics.observe_transfer(*self._labels, size, now - start)

@@ -1,0 +1,97 @@
+"""Pins keep blocks in RAM, under a label, for a time or until unpinned."""
+
+import math
+import time
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierd.blocks import Handles, Mask
+from tierd.columns import column
+from tierd.errors import OverLimit
+from tierd.index.node import Namespace, NodeIndex
+from tierd.store.level import Level
+from tierd.units import format_size
+
+MAX_GROUPS = 4096  # of label and namespace
+MAX_PINS = 1 << 22
+
+
+class _Group(NamedTuple):
+    handles: Handles
+    expiries: NDArray[np.float64]
+
+
+class Pins:
+    def __init__(self, ram: Level, index: NodeIndex, percent: int) -> None:
+        self.pinned_bytes = 0
+        self._limit = ram.space.capacity * percent // 100
+        self._ram = ram
+        self._index = index
+        self._labels = column(np.int32, index.length)  # how many pin each block
+        self._groups: dict[tuple[Namespace, str], _Group] = {}
+        self._total = 0
+        self._next_expiry = math.inf
+
+    def has(self, handles: Handles) -> Mask:
+        mask: Mask = self._labels[handles] > 0
+        return mask
+
+    def check_room(self, label: str, batches: list[tuple[Namespace, Handles]]) -> None:
+        """Raises unless all of these can be pinned."""
+        size = sum(ns.stride * len(np.unique(batch[~self.has(batch)])) for ns, batch in batches)
+        if self.pinned_bytes + size > self._limit:
+            raise OverLimit(
+                f"pinning {format_size(size)} beside {format_size(self.pinned_bytes)} passes the "
+                f"limit of {format_size(self._limit)}: unpin something, or raise ram.pin_percent"
+            )
+        groups = len(self._groups) + sum((ns, label) not in self._groups for ns, _ in batches)
+        if groups > MAX_GROUPS or self._total + sum(len(batch) for _, batch in batches) > MAX_PINS:
+            raise OverLimit(f"there are at most {MAX_PINS} pins, under {MAX_GROUPS} labels")
+
+    def add(self, namespace: Namespace, label: str, handles: Handles, ttl: float) -> None:
+        handles = np.unique(handles)
+        if not len(handles):
+            return
+        self._ram.hold(handles)
+        self.pinned_bytes += namespace.stride * int((~self.has(handles)).sum())
+        self._labels[handles] += 1
+        self._total += len(handles)
+        self.remove(namespace, label, handles)  # the new time replaces the old
+        expiry = time.monotonic() + ttl
+        group = _Group(handles, np.full(len(handles), expiry))
+        if old := self._groups.get((namespace, label)):
+            group = _Group(np.append(old.handles, handles), np.append(old.expiries, group.expiries))
+        self._groups[namespace, label] = group
+        self._next_expiry = min(self._next_expiry, expiry)
+
+    def remove(self, namespace: Namespace, label: str, handles: Handles) -> Mask:
+        """Says which of the blocks had this label's pin."""
+        if not (group := self._groups.get((namespace, label))):
+            return np.zeros(len(handles), bool)
+        return np.isin(handles, self._end(namespace, label, np.isin(group.handles, handles)))
+
+    def remove_all(self, namespace: Namespace) -> None:
+        for (owner, label), group in list(self._groups.items()):
+            if owner is namespace:
+                self._end(namespace, label, np.ones(len(group.handles), bool))
+
+    def expire(self) -> None:
+        if (now := time.monotonic()) >= self._next_expiry:
+            for (namespace, label), group in list(self._groups.items()):
+                if (over := group.expiries <= now).any():
+                    self._end(namespace, label, over)
+            soonest = (float(group.expiries.min()) for group in self._groups.values())
+            self._next_expiry = min(soonest, default=math.inf)
+
+    def _end(self, namespace: Namespace, label: str, chosen: Mask) -> Handles:
+        group = self._groups.pop((namespace, label))
+        if not chosen.all():
+            self._groups[namespace, label] = _Group(group.handles[~chosen], group.expiries[~chosen])
+        handles = group.handles[chosen]
+        self._labels[handles] -= 1
+        self._total -= len(handles)
+        self.pinned_bytes -= namespace.stride * int((~self.has(handles)).sum())
+        self._ram.release(handles)
+        return handles

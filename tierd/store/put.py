@@ -1,0 +1,125 @@
+"""Stores blocks, piece by piece: make room, copy, and only then make them visible."""
+
+import time
+from collections.abc import Sequence
+
+from tierd.blocks import Extent, Handles, Mask, Tier, distinct, pair, runs
+from tierd.errors import DiskBehind, NoRoom, Purged, Refusal
+from tierd.index.node import Namespace
+from tierd.store.call import Call
+from tierd.store.tiers import Tiers
+from tierd.tiers.places import Places
+from tierd.transfer.base import Span
+from tierd.units import format_size
+
+_PIECE_BYTES = 64 << 20
+_PIECE_BLOCKS = 2048
+
+
+class Putter:
+    def __init__(self, tiers: Tiers) -> None:
+        self._tiers, self._index, self._ram = tiers, tiers.index, tiers.ram
+        self._copying = 0  # bytes that will soon be unwritten
+
+    async def put(
+        self, call: Call, namespace: Namespace, keys: Sequence[bytes], parent: bytes, source: Span
+    ) -> None:
+        namespace.last_use = time.time()
+        step = self._piece_blocks(namespace)
+        for start in range(0, len(keys), step):
+            before = keys[start - 1] if start else parent
+            span = source.after(start * namespace.block_bytes)
+            try:
+                await self._put_piece(call, namespace, keys[start : start + step], before, span)
+            except Refusal as refusal:
+                refusal.count = start
+                raise
+
+    def _piece_blocks(self, namespace: Namespace) -> int:
+        capacity, pinned = self._ram.space.capacity, self._tiers.pins.pinned_bytes
+        if namespace.stride > capacity - pinned:
+            raise NoRoom(
+                f"a block of {format_size(namespace.block_bytes)} does not fit in ram.size of "
+                f"{format_size(capacity)}, of which {format_size(pinned)} is pinned"
+            )
+        blocks = min(_PIECE_BYTES, (capacity - pinned) // 8) // namespace.stride
+        return max(1, min(blocks, _PIECE_BLOCKS, self._index.max_blocks // 8))
+
+    async def _put_piece(
+        self, call: Call, namespace: Namespace, keys: Sequence[bytes], parent: bytes, source: Span
+    ) -> None:
+        tiers, index = self._tiers, self._index
+        chain = [parent, *keys] if parent else keys
+        if index.count + tiers.engines.count + len(chain) > index.max_blocks:
+            await self._make_index_room(call, namespace, chain)
+        entered = index.enter(namespace, chain)
+        try:
+            index.link(entered[1:], entered[:-1])
+            handles = entered[-len(keys) :]
+            index.owners.set(handles, call.pod)
+            missing = tiers.best(handles) == Tier.NONE
+            if not missing.all():
+                tiers.use(handles)
+            if (missing := missing & distinct(handles)).any():
+                await self._copy_in(call, namespace, handles[missing], source, missing)
+        finally:
+            index.release(entered)
+        if namespace.purged:
+            raise Purged("the namespace was purged during this put")
+
+    async def _make_index_room(
+        self, call: Call, namespace: Namespace, chain: Sequence[bytes]
+    ) -> None:
+        found = namespace.find(chain)
+        known = found[found != 0]
+        self._index.retain(known)
+        self._tiers.use(known)
+        try:
+            if not await self._tiers.make_index_room(len(chain) - len(known), call.deadline):
+                raise NoRoom("the index is full of held blocks: raise index.max_blocks")
+        finally:
+            self._index.release(known)
+
+    async def _copy_in(
+        self, call: Call, namespace: Namespace, handles: Handles, source: Span, chosen: Mask
+    ) -> None:
+        places = await self._reserve(call, namespace, len(handles))
+        size = namespace.block_bytes
+        self._copying += places.size
+        try:
+            with self._tiers.ram_writes.moving(len(handles) * size):
+                moves = pair(_extents(source.offset, size, chosen), places.payload(size))
+                await source.window.copy(moves, to_arena=True)
+        except BaseException:
+            self._ram.cancel(places)
+            raise
+        finally:
+            self._copying -= places.size
+        new = self._ram.admit(namespace, handles, places)
+        self._tiers.origin[new] = Tier.RAM
+        self._tiers.writer.save(namespace, new)
+
+    async def _reserve(self, call: Call, namespace: Namespace, count: int) -> Places:
+        while True:
+            behind = self._disk_is_behind(count * namespace.stride)
+            if not behind and (places := self._ram.reserve(namespace, count)) is not None:
+                return places
+            if await self._tiers.changed.wait(call.deadline):
+                continue
+            if behind:
+                raise DiskBehind("the disk is behind: half of RAM is waiting to be written")
+            raise NoRoom("RAM is full of blocks that are pinned or in use")
+
+    def _disk_is_behind(self, size: int) -> bool:
+        """Unwritten blocks get half of RAM, so a flood cannot push out what is hot."""
+        unwritten = self._tiers.writer.unwritten_bytes + self._copying
+        too_much = unwritten > 0 and unwritten + size > self._ram.space.capacity // 2
+        return too_much and self._tiers.disk.writable
+
+
+def _extents(offset: int, size: int, chosen: Mask) -> list[Extent]:
+    """Where the chosen ones lie, of blocks that are back to back from `offset`."""
+    spans = runs(chosen[1:] == chosen[:-1])
+    return [
+        (offset + start * size, (stop - start) * size) for start, stop in spans if chosen[start]
+    ]

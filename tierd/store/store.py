@@ -1,0 +1,167 @@
+"""The operations on blocks.
+
+None of them may be cancelled: a copy or a read runs on in its thread, and the memory that it uses
+must stay held until it ends. To end one early, move its call's deadline.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, aclosing
+from typing import Any
+
+import numpy as np
+
+from tierd import metrics
+from tierd.blocks import Handles, NamespaceId, Tier, leading, padded, pair
+from tierd.errors import NoLowerTier, OverLimit, TierFailed
+from tierd.index.engines import Engine
+from tierd.index.node import IN_RAM, ON_DISK, UNWRITTEN, Namespace
+from tierd.store.call import Call
+from tierd.store.lookups import Lookups
+from tierd.store.promoter import Promoter
+from tierd.store.put import Putter
+from tierd.store.tiers import Tiers
+from tierd.transfer.base import Span
+
+Keys = Sequence[bytes]
+Ids = Sequence[NamespaceId]
+
+
+class Store:
+    def __init__(self, tiers: Tiers) -> None:
+        self.tiers = tiers
+        self.lookups = Lookups(tiers)
+        self._index, self._ram = tiers.index, tiers.ram
+        self._putter = Putter(tiers)
+        self._promoter = Promoter(tiers)
+
+    async def put(
+        self, call: Call, id: NamespaceId, keys: Keys, parent: bytes, source: Span
+    ) -> None:
+        with self._index.open(id) as namespace:
+            namespace.model = call.model or namespace.model
+            namespace.key_scheme = call.key_scheme or namespace.key_scheme
+            await self._putter.put(call, namespace, keys, parent, source)
+
+    async def get(self, call: Call, id: NamespaceId, keys: Keys, target: Span) -> list[Any]:
+        """Copies the leading run into `target`, promoting as needed. Returns their sources."""
+        sources: list[int] = []
+        if namespace := self._index.namespaces.get(id):
+            async with aclosing(self._promoter.read_ahead(call, namespace, keys)) as pieces:
+                async for piece in pieces:
+                    await self._copy_out(
+                        namespace, piece, target.after(len(sources) * id.block_bytes)
+                    )
+                    sources += self._served(call, piece)
+        return sources
+
+    async def promote(self, call: Call, ids: Ids, keys: Keys) -> int:
+        # More than RAM holds would only push out the head.
+        room = self._ram.space.capacity - self.tiers.pins.pinned_bytes
+        keys = keys[: await self.lookups.prefix(ids, keys)]
+        keys = keys[: self._fitting(ids, keys, room)]
+        for id in ids:
+            if namespace := self._index.namespaces.get(id):
+                async with aclosing(self._promoter.read_ahead(call, namespace, keys)) as pieces:
+                    async for piece in pieces:
+                        self.tiers.leases.add(piece, call.engine)
+        return self._in_ram(ids, keys)
+
+    async def demote(self, call: Call, ids: Ids, keys: Keys) -> int:
+        safe = np.ones(len(keys), bool)
+        with ExitStack() as stack:
+            batches = [self._index.find(id, keys) for id in ids]
+            for id, found in zip(ids, batches):
+                if len(handles := found[found != 0]):
+                    self._index.retain(handles)
+                    stack.callback(self._index.release, handles)
+                    self.tiers.writer.save(self._index.namespaces[id], handles)
+            for handles in batches:
+                await self._leave_ram(call, handles)
+            for handles in batches:
+                safe &= self._index.flags[handles] & (IN_RAM | ON_DISK) == ON_DISK
+        return int(safe.sum())
+
+    def check_lower_tier(self) -> None:
+        if not self.tiers.disk.settings.path:
+            raise NoLowerTier("there is no tier below RAM to demote to: set disk.path")
+        if error := self.tiers.disk.health.error:
+            raise TierFailed(f"the tier below RAM is marked failed: {error}")
+
+    async def pin(self, call: Call, ids: Ids, keys: Keys, label: str, ttl: float) -> int:
+        pins = self.tiers.pins
+        keys = keys[: await self.lookups.prefix(ids, keys)]
+        pins.check_room(label, self._batches(ids, keys))
+        batches = self._batches(ids, keys[: await self.promote(call, ids, keys)])
+        pins.check_room(label, batches)  # again, since others may have pinned meanwhile
+        for namespace, handles in batches:
+            pins.add(namespace, label, handles, ttl or math.inf)
+            self.tiers.leases.end(handles)
+        return len(batches[0][1]) if batches else 0
+
+    def unpin(self, ids: Ids, keys: Keys, label: str) -> int:
+        unpinned = np.zeros(len(keys), bool)
+        for namespace, handles in self._batches(ids, keys):
+            unpinned |= self.tiers.pins.remove(namespace, label, handles)
+        return int(unpinned.sum())
+
+    async def report_held(self, call: Call, engine: Engine, ids: Ids, keys: Keys) -> None:
+        engines = self.tiers.engines
+        for id in ids:
+            new = len(set(keys).difference(engine.blocks.get(id, set())))
+            fits = engines.count + new <= self._index.max_blocks // 2
+            if not (fits and await self.tiers.make_index_room(new, call.deadline)):
+                raise OverLimit("gpu entries may take half of the index: raise index.max_blocks")
+            engines.add(engine, id, keys)
+
+    def report_used(self, ids: Ids, keys: Keys) -> None:
+        for _, handles in self._batches(ids, keys):
+            self.tiers.use(handles)
+
+    def detach(self, engine: Engine) -> None:
+        self.tiers.leases.end_all_of(engine)
+        self.tiers.engines.leave(engine)
+
+    async def _copy_out(self, namespace: Namespace, piece: Handles, target: Span) -> None:
+        size = len(piece) * namespace.block_bytes
+        source = self._ram.places(namespace, piece).payload(namespace.block_bytes)
+        with self.tiers.ram_reads.moving(size):
+            await target.window.copy(pair([(target.offset, size)], source), to_arena=False)
+
+    def _served(self, call: Call, piece: Handles) -> list[Any]:
+        sources = self.tiers.origin[piece]
+        self.tiers.origin[piece] = Tier.RAM
+        self.tiers.leases.end(piece)
+        if call.pod:
+            self._index.owners.set(piece, call.pod)
+        for tier, count in enumerate(np.bincount(sources).tolist()):
+            if count:
+                metrics.SERVED_BLOCKS.labels(Tier(tier).label).inc(count)
+        return list(sources.tolist())
+
+    async def _leave_ram(self, call: Call, handles: Handles) -> None:
+        index = self._index
+        self.tiers.leases.end(handles)
+        while True:
+            self._ram.drop(handles[index.has(handles, ON_DISK)], "requested")
+            staying = self.tiers.pins.has(handles) | ~index.has(handles, IN_RAM)
+            leaving = index.has(handles, ON_DISK) & ~staying | index.has(handles, UNWRITTEN)
+            if not leaving.any() or not self.tiers.disk.writable:
+                return
+            if not await self.tiers.changed.wait(call.deadline):
+                return
+            self.tiers.leases.end(handles)
+
+    def _batches(self, ids: Ids, keys: Keys) -> list[tuple[Namespace, Handles]]:
+        namespaces = filter(None, map(self._index.namespaces.get, ids))
+        return [(namespace, namespace.find(keys)) for namespace in namespaces]
+
+    def _fitting(self, ids: Ids, keys: Keys, room: int) -> int:
+        """How many leading keys fit in `room`, beside the pinned ones."""
+        sizes = np.zeros(len(keys), np.int64)
+        for id in ids:
+            sizes += ~self.tiers.pins.has(self._index.find(id, keys)) * padded(id.block_bytes)
+        return leading(sizes.cumsum() <= room)
+
+    def _in_ram(self, ids: Ids, keys: Keys) -> int:
+        return min(leading(self._index.has(self._index.find(id, keys), IN_RAM)) for id in ids)

@@ -1,0 +1,115 @@
+"""The node's tiers and index, wired together: the state that every operation works on."""
+
+import asyncio
+import errno
+import logging
+import sys
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierd.blocks import Handles, Tier
+from tierd.columns import column
+from tierd.errors import StartError
+from tierd.index.engines import Engines
+from tierd.index.events import Events
+from tierd.index.node import STORED, NodeIndex
+from tierd.policy.lru import Lru
+from tierd.settings.schema import Settings
+from tierd.store.disk.recovery import Recovery
+from tierd.store.disk.tier import DiskTier
+from tierd.store.disk.writer import DiskWriter
+from tierd.store.leases import Leases
+from tierd.store.level import Level
+from tierd.store.meter import Meter
+from tierd.store.pins import Pins
+from tierd.tasks import Signal, spawn
+from tierd.tiers.disk.drive import DiskError, Drive
+from tierd.tiers.ram import Arena
+from tierd.tiers.space import Space
+
+log = logging.getLogger(__name__)
+
+POLICIES = {"lru": Lru}
+
+# By the index's IN_RAM and ON_DISK bits.
+_BEST = np.array([Tier.NONE, Tier.RAM, Tier.DISK, Tier.RAM], np.uint8)
+_BEST_WITHOUT_DISK = np.array([Tier.NONE, Tier.RAM, Tier.NONE, Tier.RAM], np.uint8)
+
+
+class Tiers:
+    def __init__(self, settings: Settings, arena: Arena, max_blocks: int) -> None:
+        self.changed = Signal()  # space, holds or a tier's health
+        self.arena = arena
+        self.index = index = NodeIndex(max_blocks)
+        self.events = Events()
+        self.engines = Engines(self.events)
+        space, policy = Space(arena.size, [(0, arena.size)]), POLICIES[settings.ram.policy]
+        self.ram = Level(Tier.RAM, space, policy, index, self.events, self.changed)
+        self.ram_reads = Meter("read", Tier.RAM, guess=8e9)
+        self.ram_writes = Meter("write", Tier.RAM, guess=8e9)
+        self.origin = column(np.uint8, index.length)  # the tier credited with a block's next get
+        self.pins = Pins(self.ram, index, settings.ram.pin_percent)
+        self.leases = Leases(self.ram, index, settings.ram.hold)
+        # With no disk.path the disk tier has no space, and so never gets a block.
+        self.disk = DiskTier(settings.disk, index, self.events, self.changed)
+        self.writer = DiskWriter(self.disk, self.ram, index, self.changed)
+
+    async def start(self) -> None:
+        if path := self.disk.settings.path:
+            try:
+                self.disk.drive = Drive(
+                    path, self.disk.settings.size, self.index.max_blocks, self.arena.view
+                )
+                await Recovery(self.disk, self.writer.ledger, self.index, self.arena.size).run()
+            except DiskError as error:
+                if getattr(error, "errno", 0) in (errno.EACCES, errno.EEXIST, errno.ENOTDIR):
+                    raise StartError(f"cannot use disk.path {path}: {error}") from None
+                advice = "restart tierd once it is fixed"
+                self.disk.health.fail(f"cannot open {path}: {error}; {advice}", readable=False)
+            else:
+                self.disk.opened = True
+                spawn(self.writer.run())
+                spawn(self.writer.watch())
+        spawn(self._expire())
+
+    async def flush(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.disk.writable and not self.writer.settled:
+            if not await self.changed.wait(deadline):
+                log.warning("exiting with %d bytes unwritten", self.writer.unwritten_bytes)
+                return
+
+    def best(self, handles: Handles) -> NDArray[np.uint8]:
+        """The fastest local tier that a get could load each block from."""
+        table = _BEST if self.disk.health.readable else _BEST_WITHOUT_DISK
+        tiers: NDArray[np.uint8] = table[self.index.flags[handles] & STORED]
+        return tiers
+
+    def use(self, handles: Handles) -> None:
+        self.ram.use(handles)
+        if self.disk.level.blocks:
+            self.disk.level.use(handles)
+
+    async def make_index_room(self, count: int, deadline: float) -> bool:
+        """Evicts whole blocks, from the bottom, until `count` more entries fit."""
+        index = self.index
+        while (excess := index.count + self.engines.count + count - index.max_blocks) > 0:
+            victims = self.disk.level.evict(sys.maxsize, excess, "index_full")
+            if victims is not None:
+                self.ram.drop(victims, "index_full")
+            else:
+                victims = self.ram.evict(sys.maxsize, excess, "index_full")
+            all_held = victims is None and not self.ram.on_all_held()
+            if all_held and not await self.changed.wait(deadline):
+                return False
+            if excess > 1024:
+                await asyncio.sleep(0)
+        return True
+
+    async def _expire(self) -> None:
+        while True:
+            await asyncio.sleep(0.05)
+            self.pins.expire()
+            self.leases.expire()

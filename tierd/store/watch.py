@@ -1,0 +1,37 @@
+"""A snapshot of the index, then its changes."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Collection, Iterator
+
+from tierd.blocks import NamespaceId, Tier
+from tierd.index.events import Change, Event, Watcher
+from tierd.store.tiers import Tiers
+
+
+async def watch(
+    tiers: Tiers, tenant: str, ids: Collection[NamespaceId]
+) -> AsyncGenerator[Event, None]:
+    """Changes queue from before the snapshot starts, so replaying them mends what it missed."""
+    with tiers.events.watch(tenant, ids) as watcher:
+        for event in _snapshot(tiers, tenant, watcher):
+            if event.keys:
+                yield event
+            await asyncio.sleep(0)
+        yield Event(Change.SYNCED)
+        while True:
+            yield await watcher.next()
+
+
+def _snapshot(tiers: Tiers, tenant: str, watcher: Watcher) -> Iterator[Event]:
+    index = tiers.index
+    for namespace in [each for id, each in index.namespaces.items() if watcher.wants(id)]:
+        for keys in namespace.scan():
+            for level in (tiers.ram, tiers.disk.level):
+                handles = namespace.find(keys)
+                stored = index.keys(handles[index.has(handles, level.bit)])
+                yield Event(Change.STORED, namespace.id, level.tier, stored)
+    for engine in tiers.engines.of(tenant):
+        for id in list(filter(watcher.wants, engine.blocks)):
+            keys = list(engine.blocks.get(id, ()))
+            for start in range(0, len(keys), 2048):
+                yield Event(Change.STORED, id, Tier.GPU, keys[start : start + 2048], engine.pod)

@@ -1,0 +1,61 @@
+"""Small asyncio tools."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from tierd.errors import Refusal
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_running: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Starts a task that runs to its end even if nobody waits for it, and logs its bugs."""
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_ended)
+    return task
+
+
+def _ended(task: asyncio.Task[Any]) -> None:
+    _running.discard(task)
+    if not task.cancelled() and (error := task.exception()) and not isinstance(error, Refusal):
+        log.error("internal error", exc_info=error)
+
+
+class Signal:
+    """Wakes whoever waits for some state to change. A waiter checks the state again itself."""
+
+    def __init__(self) -> None:
+        self._waiters: dict[asyncio.Future[None], None] = {}
+
+    def fire(self) -> None:
+        for waiter in self._waiters:
+            _wake(waiter)
+
+    async def wait(self, deadline: float = math.inf) -> bool:
+        """False, at once, if the monotonic `deadline` has passed."""
+        left = deadline - time.monotonic()
+        if left <= 0:
+            return False
+        loop = asyncio.get_running_loop()
+        waiter = loop.create_future()
+        timer = loop.call_later(min(left, 3600), _wake, waiter)
+        self._waiters[waiter] = None
+        try:
+            await waiter
+        finally:
+            timer.cancel()
+            del self._waiters[waiter]
+        return True
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -1,0 +1,84 @@
+"""Where a batch of equal blocks lies in the arena or on disk."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierd.blocks import Extent, Mask, runs
+
+
+@dataclass
+class Places:
+    stride: int  # each block's size, padded to a page
+    offsets: NDArray[np.int64]  # where each block starts
+    splits: dict[int, list[Extent]] = field(default_factory=dict)  # the few in several extents
+
+    @classmethod
+    def over(cls, extents: list[Extent], stride: int) -> Self:
+        """Lays blocks back to back over `extents`."""
+        offsets: list[int] = []
+        splits: dict[int, list[Extent]] = {}
+        owed = 0  # by the last block
+        for start, length in extents:
+            end = start + length
+            if owed:
+                part = min(owed, length)
+                splits[offsets[-1]].append((start, part))
+                start, owed = start + part, owed - part
+            offsets.extend(range(start, end, stride))
+            if part := (end - start) % stride:
+                splits[offsets[-1]] = [(offsets[-1], part)]
+                owed = stride - part
+        return cls(stride, np.array(offsets, np.int64), splits)
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __getitem__(self, chosen: Mask | slice) -> "Places":
+        return self.among(self.stride, self.offsets[chosen], self.splits)
+
+    @classmethod
+    def among(
+        cls, stride: int, offsets: NDArray[np.int64], splits: dict[int, list[Extent]]
+    ) -> Self:
+        """Keeps the part of `splits`, which is keyed by a block's offset, that concerns these."""
+        mine = splits.keys() & offsets.tolist() if splits else ()
+        return cls(stride, offsets, {offset: splits[offset] for offset in mine})
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets) * self.stride
+
+    def each(self) -> list[list[Extent]]:
+        """Every block's own extents."""
+        return [self.splits.get(at) or [(at, self.stride)] for at in self.offsets.tolist()]
+
+    def extents(self) -> list[Extent]:
+        """All extents in block order, with neighbours merged."""
+        if not len(self):
+            return []
+        joined = self.offsets[1:] - self.offsets[:-1] == self.stride
+        if self.splits:
+            whole = ~np.isin(self.offsets, list(self.splits))
+            joined &= whole[1:] & whole[:-1]
+        merged: list[Extent] = []
+        for first, stop in runs(joined):
+            at = int(self.offsets[first])
+            for start, length in self.splits.get(at) or [(at, (stop - first) * self.stride)]:
+                if merged and sum(merged[-1]) == start:
+                    merged[-1] = merged[-1][0], merged[-1][1] + length
+                else:
+                    merged.append((start, length))
+        return merged
+
+    def payload(self, block_bytes: int) -> list[Extent]:
+        """The extents less each block's padding."""
+        padding = self.stride - block_bytes
+        if not padding:
+            return self.extents()
+        trimmed = []
+        for *first, (start, length) in self.each():
+            trimmed += [*first, (start, length - padding)]
+        return trimmed

@@ -1,0 +1,91 @@
+"""Windows in host memory, and the threads that copy through them."""
+
+import asyncio
+import ctypes
+import mmap
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierd.transfer.base import Move, Window
+from tierd.v1 import wire
+from tierd.workers import Workers
+
+_INLINE_BYTES = 256 << 10  # copied on the loop: handing it to a thread would take longer
+_SHARE_BYTES = 1 << 20  # the least that is worth another thread
+_STEP_BYTES = 8 << 20  # between two looks at the revoked word
+
+
+class Copier:
+    def __init__(self, arena_address: int, threads: int) -> None:
+        self.arena_address = arena_address
+        self.workers = Workers("copy", threads)
+
+
+class _MemoryWindow(Window):
+    kind = "host"
+
+    def __init__(self, copier: Copier, memory: NDArray[np.uint8]) -> None:
+        super().__init__(len(memory))
+        self._copier = copier
+        self._address = memory.ctypes.data
+
+    async def _copy(self, moves: list[Move], to_arena: bool) -> None:
+        size, workers = sum(move.length for move in moves), self._copier.workers
+        if size <= _INLINE_BYTES:
+            self._move(moves, to_arena)
+            return
+        threads = max(1, min(workers.threads, size // _SHARE_BYTES))
+        shares = _share_out(moves, -(-size // threads))
+        await asyncio.gather(*(workers.run(self._move, share, to_arena) for share in shares))
+
+    def _move(self, moves: list[Move], to_arena: bool) -> None:
+        for window, arena, length in moves:
+            if self._revoked():
+                return
+            here, there = self._copier.arena_address + arena, self._address + window
+            ctypes.memmove(*((here, there) if to_arena else (there, here)), length)
+
+
+def _share_out(moves: list[Move], share_bytes: int) -> Iterator[list[Move]]:
+    share: list[Move] = []
+    room = share_bytes
+    for window, arena, length in moves:
+        while length:
+            step = min(length, room, _STEP_BYTES)
+            share.append(Move(window, arena, step))
+            window, arena, length, room = window + step, arena + step, length - step, room - step
+            if not room:
+                yield share
+                share, room = [], share_bytes
+    if share:
+        yield share
+
+
+class HostWindow(_MemoryWindow):
+    """A client's memfd."""
+
+    def __init__(self, copier: Copier, mapping: mmap.mmap) -> None:
+        super().__init__(copier, np.frombuffer(mapping, np.uint8, offset=wire.CONTROL_BYTES))
+        self._mapping = mapping
+
+    def _revoked(self) -> bool:
+        return self._mapping[0] != 0
+
+    async def _unmap(self) -> None:
+        await asyncio.to_thread(self._mapping.close)
+
+
+class InlineWindow(_MemoryWindow):
+    """The bytes inside one message."""
+
+    def __init__(self, copier: Copier, memory: NDArray[np.uint8]) -> None:
+        super().__init__(copier, memory)
+        self.memory = memory
+
+    def _revoked(self) -> bool:
+        return False
+
+    async def _unmap(self) -> None:
+        pass

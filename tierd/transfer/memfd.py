@@ -1,0 +1,28 @@
+"""Maps a client's memfd, after checking that it cannot hurt the daemon."""
+
+import fcntl
+import mmap
+import os
+
+from tierd.errors import Invalid
+from tierd.v1 import wire
+
+
+def map_memfd(fd: int, size: int) -> mmap.mmap:
+    """Maps the control page and `size` bytes, and faults them in. It blocks."""
+    length = wire.CONTROL_BYTES + size
+    try:
+        # Shrinking the file, or punching a hole in huge pages, would SIGBUS the daemon.
+        if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            raise Invalid("the memfd is not sealed against shrinking: add F_SEAL_SHRINK")
+        if os.fstatvfs(fd).f_bsize != mmap.PAGESIZE:
+            raise Invalid("the memfd is on huge pages: create it without MFD_HUGETLB")
+        stat = os.fstat(fd)
+        if stat.st_size < length:
+            raise Invalid(f"the memfd has {stat.st_size} bytes, but the window needs {length}")
+        # Pages are billed to the container that first touches them.
+        if stat.st_blocks * 512 < length:
+            raise Invalid("the memfd's pages are not allocated: map it with MAP_POPULATE first")
+        return mmap.mmap(fd, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    except OSError as error:
+        raise Invalid(f"the descriptor is not a writable, sealed memfd: {error}") from None
