@@ -1,0 +1,32 @@
+"""The tierd client. The engine adapters are in the modules named after their engines."""
+
+from tierd_client.blocks import Blocks, Found, Holder
+from tierd_client.client import Client
+from tierd_client.errors import (
+    InvalidArgument,
+    Refused,
+    TierdError,
+    Timeout,
+    Unavailable,
+    Unsupported,
+    WindowRevoked,
+)
+from tierd_client.keys import block_keys, namespace_name
+from tierd_client.window import Window
+
+__all__ = [
+    "Blocks",
+    "Client",
+    "Found",
+    "Holder",
+    "InvalidArgument",
+    "Refused",
+    "TierdError",
+    "Timeout",
+    "Unavailable",
+    "Unsupported",
+    "Window",
+    "WindowRevoked",
+    "block_keys",
+    "namespace_name",
+]

@@ -1,0 +1,252 @@
+"""The blocks of one namespace."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tierd.v1 import block_store_pb2 as pb
+from tierd.v1 import wire
+from tierd_client.batch import Batch, Bytes
+from tierd_client.connection import Connection
+from tierd_client.errors import InvalidArgument, TierdError
+from tierd_client.staging import Staging
+from tierd_client.window import Window
+
+_WINDOW_BATCH_BYTES = 128 << 20
+_INLINE_BATCH_BYTES = 4 << 20
+
+Buffer = Any  # whatever offers the buffer protocol
+
+
+class Found(NamedTuple):
+    prefix: int  # the leading run of hits
+    tiers: list[str | None]  # for each key
+    load_seconds: float  # an estimate, for the leading run
+
+
+class Holder(NamedTuple):
+    node: str
+    pod: str
+    tier: str | None
+    prefix: int
+    address: str
+    attached_pods: list[str]
+    load_seconds: float
+
+
+class Blocks:
+    """Get one from `Client.namespace`.
+
+    Where a method takes `also`, those are the model's other shards or KV groups, and a key counts
+    only if all of them have it. Calls with the same `request_id` count as one use.
+    """
+
+    def __init__(self, connection: Connection, staging: Staging, namespace: pb.Namespace) -> None:
+        self.connection = connection
+        self.namespace = namespace
+        self.name = namespace.name
+        self.block_bytes = namespace.block_bytes
+        self._staging = staging
+
+    def put(
+        self,
+        keys: Iterable[bytes],
+        data: Buffer,
+        parent: bytes | None = None,
+        *,
+        request_id: str | None = None,
+    ) -> int:
+        """Returns len(keys), or raises with `.count`, the leading blocks that were kept."""
+        batch, source = self.batch(keys, parent, request_id), _bytes(data, "data")
+        if len(source) != len(batch.keys) * self.block_bytes:
+            raise self._wrong_length("data", source, batch)
+        session = self.connection.session()
+        if not session.lifeline:
+            return self._in_turn(
+                batch, _INLINE_BATCH_BYTES, lambda part, a, b: part.put_inline(session, source[a:b])
+            )
+        if lent := self._staging.find(source):
+            window, offset = lent
+            return self._in_turn(
+                batch, _WINDOW_BATCH_BYTES, lambda part, a, _: part.put(session, window, offset + a)
+            )
+
+        def gather(slot: Window, start: int, stop: int) -> None:
+            part = source[start * self.block_bytes : stop * self.block_bytes]
+            np.frombuffer(slot.buffer, np.uint8, len(part))[:] = part
+
+        return self._staging.pipeline(self.block_bytes).store(batch, gather, here=True).result()
+
+    def get(self, keys: Iterable[bytes], out: Buffer, *, request_id: str | None = None) -> int:
+        """Writes the leading run of hits to `out`, and returns its length."""
+        batch, target = self.batch(keys, None, request_id), _bytes(out, "out")
+        if not target.flags.writeable:
+            raise InvalidArgument("out is read-only")
+        if len(target) < len(batch.keys) * self.block_bytes:
+            raise self._wrong_length("out", target, batch)
+        session = self.connection.session()
+        if not session.lifeline:
+            return self._in_turn(
+                batch, _INLINE_BATCH_BYTES, lambda part, a, b: part.get_inline(session, target[a:b])
+            )
+        if lent := self._staging.find(target):
+            window, offset = lent
+            return self._in_turn(
+                batch, _WINDOW_BATCH_BYTES, lambda part, a, _: part.get(session, window, offset + a)
+            )
+
+        def scatter(slot: Window, start: int, stop: int) -> None:
+            part = target[start * self.block_bytes : stop * self.block_bytes]
+            part[:] = np.frombuffer(slot.buffer, np.uint8, len(part))
+
+        return self._staging.pipeline(self.block_bytes).load(batch, scatter, here=True).result()
+
+    def lookup(
+        self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), request_id: str | None = None
+    ) -> Found:
+        prefix, seconds, tiers = 0, 0.0, list[str | None]()
+        for _, response in self._each("Lookup", keys, also, request_id):
+            if prefix == len(tiers):
+                prefix, seconds = prefix + response.prefix, seconds + response.load_seconds
+            tiers += [wire.TIER_NAMES[tier] for tier in response.tiers[:]]
+        return Found(prefix, tiers, seconds)
+
+    def promote(
+        self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), wait: bool = True
+    ) -> int:
+        """Raises the leading run to RAM and returns its length, or 0 at once without `wait`."""
+        responses = self._each("Promote", keys, also, no_wait=not wait)
+        return _leading(responses) if wait else _total(responses)
+
+    def demote(
+        self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), wait: bool = True
+    ) -> int:
+        """Returns how many of the keys are now safe on a lower tier, and out of RAM."""
+        return _total(self._each("Demote", keys, also, no_wait=not wait))
+
+    def pin(
+        self,
+        keys: Iterable[bytes],
+        ttl: float | None = None,
+        *,
+        label: str | None = None,
+        also: Sequence["Blocks"] = (),
+    ) -> int:
+        """Keeps the leading run in RAM for `ttl` seconds, or until `unpin`. Returns its length."""
+        if ttl is not None and not ttl > 0:
+            raise InvalidArgument(f"ttl must be above 0, or None to pin until unpinned, not {ttl}")
+        return _leading(self._each("Pin", keys, also, ttl_seconds=ttl, label=label))
+
+    def unpin(
+        self, keys: Iterable[bytes], *, label: str | None = None, also: Sequence["Blocks"] = ()
+    ) -> int:
+        """Removes the pins of `label`, which is this pod's name by default."""
+        return _total(self._each("Unpin", keys, also, label=label))
+
+    def purge(self) -> int:
+        """Removes the namespace from every tier, for good. Returns how many blocks it had."""
+        request = pb.PurgeRequest(namespace=self.namespace)
+        return int(self.connection.session().call("Purge", request).count)
+
+    def report(
+        self, kind: Literal["holds", "uses", "dropped", "cleared"], keys: Iterable[bytes] = ()
+    ) -> None:
+        """Tells the daemon about the engine's own memory, for `locate` and for eviction."""
+        for _ in self._each("Report", keys, (), kind=f"KIND_{kind.upper()}"):
+            pass
+
+    def locate(self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = ()) -> list[Holder]:
+        """Who holds the start of this chain, best first. It looks at the first 16,384 keys."""
+        request = pb.LocateRequest(
+            namespace=self.namespace,
+            keys=_checked(keys)[: wire.MAX_KEYS],
+            also=[other.namespace for other in also],
+        )
+        return [
+            Holder(
+                *(each.node, each.pod, wire.TIER_NAMES[each.tier], each.prefix),
+                *(each.address, list(each.attached_pods), each.load_seconds),
+            )
+            for each in self.connection.session().call("Locate", request).holders
+        ]
+
+    def batch(self, keys: Iterable[bytes], parent: bytes | None, request_id: str | None) -> Batch:
+        """Checks a whole call before any part of it is sent."""
+        if parent:
+            _checked([parent])
+        return Batch(self.namespace, _checked(keys), parent, request_id)
+
+    def _in_turn(
+        self, batch: Batch, batch_bytes: int, move: Callable[[Batch, int, int], int]
+    ) -> int:
+        """Calls `move` with each part and its range of bytes, until one falls short."""
+        size, done = self.block_bytes, 0
+        step = max(1, min(wire.MAX_KEYS, batch_bytes // size))
+        for start in range(0, len(batch.keys), step):
+            part = batch.part(start, start + step)
+            try:
+                done += move(part, start * size, (start + len(part.keys)) * size)
+            except TierdError as error:
+                error.count += done
+                raise
+            if done < start + step:
+                break
+        return done
+
+    def _each(
+        self,
+        method: str,
+        keys: Iterable[bytes],
+        also: Sequence["Blocks"],
+        request_id: str | None = None,
+        **fields: Any,
+    ) -> Iterator[tuple[int, Any]]:
+        """Calls `method` batch by batch, and yields each batch's length and response."""
+        checked, session = _checked(keys), self.connection.session()
+        for start in range(0, len(checked) or 1, wire.MAX_KEYS):
+            request = getattr(pb, f"{method}Request")(
+                namespace=self.namespace,
+                keys=checked[start : start + wire.MAX_KEYS],
+                also=[other.namespace for other in also],
+                caller=session.caller(request_id),
+                **fields,
+            )
+            yield len(request.keys), session.call(method, request)
+
+    def _wrong_length(self, name: str, buffer: Bytes, batch: Batch) -> InvalidArgument:
+        count = len(batch.keys)
+        return InvalidArgument(
+            f"{name} has {len(buffer)} bytes, but {count} blocks of {self.block_bytes} "
+            f"need {count * self.block_bytes}"
+        )
+
+
+def _checked(keys: Iterable[bytes]) -> list[bytes]:
+    checked = list(keys)
+    if wrong := set(map(type, checked)) - {bytes}:
+        raise InvalidArgument(f"keys must be a list of bytes, but one is {wrong.pop().__name__}")
+    for length in set(map(len, checked)):
+        if not wire.MIN_KEY_BYTES <= length <= wire.MAX_KEY_BYTES:
+            raise InvalidArgument(f"a key has {length} bytes; it must have 16 to 64")
+    return checked
+
+
+def _bytes(buffer: Buffer, name: str) -> Bytes:
+    try:
+        return np.frombuffer(buffer, np.uint8)
+    except (TypeError, ValueError, BufferError) as error:
+        raise InvalidArgument(f"{name} must be a contiguous buffer: {error}") from None
+
+
+def _total(responses: Iterable[tuple[int, Any]]) -> int:
+    return sum(response.count for _, response in responses)
+
+
+def _leading(responses: Iterable[tuple[int, Any]]) -> int:
+    total = 0
+    for length, response in responses:
+        total += response.count
+        if response.count < length:
+            break
+    return total

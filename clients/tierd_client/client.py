@@ -1,0 +1,135 @@
+"""The way in."""
+
+import os
+import socket
+import weakref
+from collections.abc import Generator
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import grpc
+
+from tierd.v1 import block_store_pb2 as pb
+from tierd.v1 import wire
+from tierd_client.blocks import Blocks
+from tierd_client.connection import Connection
+from tierd_client.errors import InvalidArgument, Unavailable
+from tierd_client.session import Options
+from tierd_client.staging import Staging
+from tierd_client.window import Window
+
+
+class Client:
+    """A thread-safe connection to the node's daemon. It connects when it is first used.
+
+    `address` is `unix:///path`, a plain path, or `host:port`. Over TCP, bytes travel inside the
+    messages, which is slow. `timeout` is in seconds, for each batch of a call. After one timeout,
+    calls fail at once until the daemon answers again.
+    """
+
+    def __init__(
+        self,
+        address: str | os.PathLike[str] | None = None,
+        pod: str | None = None,
+        tenant: str | None = None,
+        token: str | None = None,
+        timeout: float = 5.0,
+    ) -> None:
+        options = Options(
+            address=os.fspath(address or _variable("ADDRESS") or wire.default_socket()),
+            pod=pod or _variable("POD") or socket.gethostname(),
+            tenant=tenant or _variable("TENANT") or wire.DEFAULT_TENANT,
+            token=(token or _token_from_file()).strip(),
+            timeout=timeout,
+        )
+        _check(options)
+        self.address, self.pod, self.tenant = options.address, options.pod, options.tenant
+        self._connection = Connection(options)
+        self._staging = Staging(self._connection)
+        # Blocks keep the staging, and may outlive this object.
+        weakref.finalize(self._staging, self._connection.close).atexit = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._staging.close()
+        self._connection.close()
+
+    def namespace(
+        self, name: str, block_bytes: int, *, model: str = "", key_scheme: str = ""
+    ) -> Blocks:
+        """`name` must change with anything that changes the bytes. The rest are labels."""
+        if not 0 < len(name.encode()) <= wire.MAX_NAME_BYTES:
+            raise InvalidArgument(f"a namespace's name has 1 to {wire.MAX_NAME_BYTES} bytes")
+        if not 0 < block_bytes <= wire.MAX_BLOCK_BYTES:
+            raise InvalidArgument(f"block_bytes is {block_bytes}; it must be from 1 to 256Mi")
+        namespace = pb.Namespace(
+            name=name, block_bytes=block_bytes, model=model, key_scheme=key_scheme
+        )
+        return Blocks(self._connection, self._staging, namespace)
+
+    def window(self, size: int) -> Window:
+        """Shared memory that lives until it or the client is closed, whatever the daemon does."""
+        window = Window(size)
+        self._staging.lend(window)
+        try:
+            with suppress(Unavailable):  # its first call will attach it
+                if (session := self._connection.session()).lifeline:
+                    window.attach(session)
+        except BaseException:
+            window.close()
+            raise
+        return window
+
+    def status(self) -> pb.StatusResponse:
+        response: pb.StatusResponse = self._connection.session().call("Status", pb.StatusRequest())
+        return response
+
+    def purge_tenant(self) -> int:
+        """Removes all of this tenant's blocks from every tier, for good."""
+        return int(
+            self._connection.session().call("Purge", pb.PurgeRequest(whole_tenant=True)).count
+        )
+
+    def watch(self, *namespaces: Blocks) -> Generator[pb.WatchResponse, None, None]:
+        """A snapshot of the index, then its changes. It ends only by raising."""
+        session = self._connection.session()
+        request = pb.WatchRequest(namespaces=[blocks.namespace for blocks in namespaces])
+        stream = session.stream("Watch", request)
+        try:
+            yield from stream
+        except grpc.RpcError as failure:
+            raise session.explain(failure)[0] from None
+        finally:
+            stream.cancel()
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(f"TIERD_{name}", "").strip()
+
+
+def _token_from_file() -> str:
+    if not (path := _variable("TOKEN_FILE")):
+        return ""
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InvalidArgument(f"cannot read TIERD_TOKEN_FILE: {error}") from None
+
+
+def _check(options: Options) -> None:
+    if not 0 < options.timeout <= 86_400:
+        raise InvalidArgument(f"timeout must be above 0 and at most a day, not {options.timeout}")
+    for name, text in (("tenant", options.tenant), ("token", options.token)):
+        if not (text.isascii() and text.isprintable()):
+            raise InvalidArgument(
+                f"the {name} must be printable ASCII: it travels as gRPC metadata"
+            )
+    for name, text in (("tenant", options.tenant), ("pod", options.pod)):
+        if len(text.encode()) > wire.MAX_LABEL_BYTES:
+            raise InvalidArgument(f"the {name} is over the limit of {wire.MAX_LABEL_BYTES} bytes")

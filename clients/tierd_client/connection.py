@@ -1,0 +1,77 @@
+"""Keeps a session with whichever daemon is at the address now."""
+
+import os
+import threading
+import weakref
+from contextlib import suppress
+
+from tierd_client.errors import TierdError, Unavailable
+from tierd_client.session import Options, Session
+
+_RETRY_SECONDS = 0.25
+_GRACE_SECONDS = 0.05  # for the probe, if the daemon has only just woken up
+
+_all: weakref.WeakSet["Connection"] = weakref.WeakSet()
+
+
+class Connection:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.pid = os.getpid()
+        self.current: Session | None = None
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._keeper: threading.Thread | None = None
+        _all.add(self)
+
+    def session(self, grace: bool = True) -> Session:
+        """Raises at once if the daemon is absent, or has been silent since a timeout."""
+        session = self._connect()
+        if not session.responsive.wait(_GRACE_SECONDS if grace else 0):
+            raise Unavailable(f"tierd at {self.options.address} has not answered since a timeout")
+        return self._connect() if session.closing else session
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            if self.current:
+                self.current.close()
+
+    def _connect(self) -> Session:
+        with self._lock:
+            if self._closed.is_set():
+                raise Unavailable("the client is closed")
+            if not self._keeper and self.options.socket_path:
+                self._keeper = threading.Thread(target=self._keep, name="tierd-attach", daemon=True)
+                self._keeper.start()
+            if not self.current or self.current.closing:
+                self.current = Session(self.options)
+            return self.current
+
+    def _keep(self) -> None:
+        """Attaches again by itself, so that an idle engine shows up in a restarted daemon."""
+        while not self._closed.wait(_RETRY_SECONDS):
+            with suppress(TierdError):
+                self._connect().ended.wait()
+
+    def _after_fork(self) -> None:
+        """A child must not keep its parent attached. It connects by itself if it makes a call."""
+        if self.current and self.current.lifeline:
+            self.current.lifeline.abandon()
+        _inherited.append(self.current)
+        closed = self._closed.is_set()
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self.pid, self.current, self._keeper = os.getpid(), None, None
+        if closed:
+            self._closed.set()
+
+
+_inherited: list[Session | None] = []  # destroying a parent's channel in a child can hang
+
+
+def _after_fork() -> None:
+    for connection in _all:
+        connection._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,49 @@
+"""A client's windows: those that the caller opened, and those that stage all other buffers."""
+
+import threading
+from functools import partial
+
+from tierd_client.batch import Bytes
+from tierd_client.connection import Connection
+from tierd_client.pipeline import Pipeline
+from tierd_client.window import Window
+
+_SLOT_BYTES = 8 << 20
+
+
+class Staging:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._lent: list[Window] = []
+        self._pipelines: dict[int, Pipeline[Window]] = {}
+
+    def lend(self, window: Window) -> None:
+        with self._lock:
+            self._lent = [*(each for each in self._lent if each.usable), window]
+
+    def find(self, buffer: Bytes) -> tuple[Window, int] | None:
+        """The caller's window that `buffer` lies in, and its offset there."""
+        address = buffer.ctypes.data
+        for window in self._lent:
+            if window.usable and 0 <= address - window.address <= window.size - len(buffer):
+                return window, address - window.address
+        return None
+
+    def pipeline(self, block_bytes: int) -> Pipeline[Window]:
+        size = max(_SLOT_BYTES, 1 << (block_bytes - 1).bit_length())
+        pipeline = self._pipelines.get(size)
+        if pipeline is None or pipeline.inherited:
+            with self._lock:
+                if self._pipelines.get(size) is pipeline:
+                    slots = 4 if size == _SLOT_BYTES else 2
+                    self._pipelines[size] = Pipeline(
+                        self._connection, partial(Window, size), size, slots
+                    )
+        return self._pipelines[size]
+
+    def close(self) -> None:
+        for pipeline in list(self._pipelines.values()):
+            pipeline.close()
+        for window in self._lent:
+            window.close()

@@ -1,0 +1,121 @@
+"""Memory that the client lends the daemon."""
+
+import fcntl
+import mmap
+import os
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Self
+
+import numpy as np
+
+from tierd.v1 import attach_pb2 as pb
+from tierd.v1 import wire
+from tierd_client.errors import InvalidArgument, TierdError, Unavailable, WindowRevoked
+from tierd_client.session import Session
+
+_MAP_BYTES_PER_SECOND = 500e6  # well below what a daemon manages
+
+
+class Window:
+    """Shared memory. Puts from `buffer` and gets into it take one copy in all."""
+
+    def __init__(self, size: int) -> None:
+        if not 0 < size <= wire.MAX_WINDOW_BYTES:
+            raise InvalidArgument(f"a window has 1 byte to 64Gi, not {size} bytes")
+        self.size = size
+        self.revoked = False
+        self.freed: Future[None] = Future()  # after `close`, once the daemon has let go
+        self._pid = os.getpid()
+        self._closed = False
+        self._lock = threading.Lock()
+        self._attachment: tuple[Session, Future[pb.AttachResponse]] | None = None
+        self._fd, self._mapping = _shared_memory(wire.CONTROL_BYTES + self._host_bytes())
+        self.buffer = memoryview(self._mapping)[wire.CONTROL_BYTES :]
+        self.address: int = np.frombuffer(self._mapping, np.uint8).ctypes.data + wire.CONTROL_BYTES
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def usable(self) -> bool:
+        """Open, and not inherited through a fork: the parent still uses that memory."""
+        return not self._closed and self._pid == os.getpid()
+
+    def attach(self, session: Session) -> str:
+        """The window's id in this session."""
+        assert session.lifeline
+        with self._lock:
+            if self.revoked or self._closed:
+                raise WindowRevoked("the window is closed, or a call through it timed out")
+            if not self._attachment or self._attachment[0] is not session:
+                if self._attachment and not self._attachment[0].ended.wait(0.5):
+                    self.revoke()
+                    raise WindowRevoked("a daemon that stopped answering still has this window")
+                request = pb.AttachRequest(add_window=self._offer())
+                self._attachment = session, session.lifeline.ask(request, [self._fd])
+            answer = self._attachment[1]
+        try:
+            return session.wait(answer, self.size / _MAP_BYTES_PER_SECOND).id
+        except TierdError as error:
+            if not isinstance(error, Unavailable):
+                self._attachment = None  # refused, so the next call may ask again
+            raise
+
+    def revoke(self) -> None:
+        """Tells the daemon, wherever it is in a call, to leave this window alone."""
+        self.revoked = True
+        with suppress(ValueError):  # unmapped already
+            self._mapping[0] = 1
+
+    def close(self) -> None:
+        if not self.usable:
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self.revoke()
+            os.close(self._fd)
+        if self._attachment:
+            session, answer = self._attachment
+            answer.add_done_callback(lambda _: self._release(session, answer))
+        else:
+            self._free()
+
+    def _host_bytes(self) -> int:
+        return self.size
+
+    def _offer(self) -> pb.AddWindow:
+        return pb.AddWindow(size=self.size)
+
+    def _release(self, session: Session, answer: Future[pb.AttachResponse]) -> None:
+        if answer.exception():
+            self._free()
+        else:
+            assert session.lifeline
+            request = pb.AttachRequest(
+                release_window=pb.ReleaseWindow(window_id=answer.result().id)
+            )
+            session.lifeline.ask(request).add_done_callback(lambda _: self._free())
+
+    def _free(self) -> None:
+        with suppress(BufferError):  # the caller still has a view, and the mapping goes with it
+            self.buffer.release()
+            self._mapping.close()
+        self.freed.set_result(None)
+
+
+def _shared_memory(size: int) -> tuple[int, mmap.mmap]:
+    fd = os.memfd_create("tierd-window", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        return fd, mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    except OSError as error:
+        os.close(fd)
+        raise TierdError(f"cannot allocate a window of {size} bytes: {error}") from None

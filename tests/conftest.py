@@ -1,0 +1,45 @@
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon import Daemon
+
+for name in [name for name in os.environ if name.startswith("TIERD_")]:
+    del os.environ[name]
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def _daemons():
+    with ExitStack() as stack:
+
+        def start(started=True, **settings):
+            # Not tmp_path: a socket's path must be short, and O_DIRECT wants a real disk.
+            folder = Path(tempfile.mkdtemp(prefix="tierd-", dir="/var/tmp"))
+            stack.callback(shutil.rmtree, folder)
+            daemon = Daemon(folder, **settings)
+            stack.callback(daemon.close)
+            return daemon.start() if started else daemon
+
+        yield start
+
+
+start_daemon = pytest.fixture(_daemons, name="start_daemon")
+start_shared_daemon = pytest.fixture(_daemons, scope="session", name="start_shared_daemon")
+
+
+@pytest.fixture(scope="session")
+def roomy_daemon(start_shared_daemon):
+    """For tests that neither fill nor harm it."""
+    return start_shared_daemon(ram_size="256Mi", disk_size="1Gi")
+
+
+@pytest.fixture
+def client(roomy_daemon, request):
+    """A tenant of its own on the roomy daemon."""
+    with roomy_daemon.client(tenant=ascii(request.node.nodeid)[-200:], pod="pod-a") as client:
+        yield client
+        client.purge_tenant()

@@ -1,0 +1,140 @@
+"""A real daemon process, and ways to look at it from outside."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tierd_client import Client
+
+TIERD = (sys.executable, "-m", "tierd")
+
+
+def eventually(check, seconds=10):
+    """Returns the first true result of `check`."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still false after {seconds}s"
+        time.sleep(0.01)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def tierd(*arguments, env=None, **options):
+    """Runs a command to its end."""
+    options = {"text": True, "timeout": 60, **options}
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run(
+        [*TIERD, *map(str, arguments)], capture_output=True, env=environment, **options
+    )
+
+
+class Daemon:
+    """Settings are flags as keywords: `ram_size="8Mi"`. A `disk_size` brings a `disk_path`."""
+
+    def __init__(self, folder, command=TIERD, env=None, **settings):
+        self.folder, self.command, self.env = folder, command, env or {}
+        self.disk_path = folder / "disk"
+        self.settings = {
+            "socket": folder / "tierd.sock",
+            "http": f"127.0.0.1:{free_port()}",
+            "ram_size": "32Mi",
+            **({"disk_path": self.disk_path} if "disk_size" in settings else {}),
+            **settings,
+        }
+        self.address = f"unix://{self.settings['socket']}"
+        self.process = None
+        self._clients = []
+
+    @property
+    def flags(self):
+        return [f"--{name.replace('_', '-')}={value}" for name, value in self.settings.items()]
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def start(self, wait=True, **settings):
+        self.settings.update(settings)
+        with (self.folder / "log").open("a") as log:
+            command = [*self.command, "serve", *self.flags]
+            self.process = subprocess.Popen(command, stderr=log, env={**os.environ, **self.env})
+        if wait:
+            eventually(self._ready, 60)
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def crash_and_restart(self, **settings):
+        self.kill()
+        self.start(**settings)
+
+    @contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def client(self, **options):
+        self._clients.append(Client(**{"address": self.address, "timeout": 20, **options}))
+        return self._clients[-1]
+
+    def http(self, path):
+        """The status and the body; status 0 if nothing listens."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(f"http://{self.settings['http']}{path}", timeout=10) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return 0, ""
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the matching series, of which there must be one at least."""
+        values = [
+            sample.value
+            for sample in self.samples()
+            if sample.name == f"tierd_{name}" and labels.items() <= sample.labels.items()
+        ]
+        assert values, f"no series tierd_{name}{labels}"
+        return sum(values)
+
+    def wait_until_written(self):
+        eventually(lambda: self.metric("unwritten_bytes") == 0, 30)
+
+    def close(self):
+        for client in self._clients:
+            client.close()
+        if self.process:
+            self.kill()
+            assert "Traceback" not in self.log, self.log
+
+    def _ready(self):
+        assert self.process.poll() is None, self.log
+        return self.http("/readyz")[0] == 200

@@ -1,0 +1,61 @@
+"""A real daemon in a child process, for the demo and the benchmarks."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Self
+
+from tierd.errors import StartError
+from tierd_client import Client, Unavailable
+
+
+class ChildDaemon:
+    def __init__(self, ram: int, disk: int = 0, folder: Path | None = None, *flags: str) -> None:
+        """The disk tier goes in a temporary folder inside `folder`."""
+        # Not /tmp by default for the blocks: it is often RAM in disguise.
+        self._data = tempfile.TemporaryDirectory(prefix="tierd-", dir=folder or "/var/tmp")
+        self._run = tempfile.TemporaryDirectory(prefix="tierd-", dir="/tmp")
+        self.folder = Path(self._data.name)
+        self.address = f"unix://{self._run.name}/tierd.sock"
+        self._command = [sys.executable, "-m", "tierd", "serve", "--socket", self.address]
+        self._command += [
+            "--http",
+            "off",
+            "--log-level",
+            "warning",
+            "--ram-size",
+            f"{ram}B",
+            *flags,
+        ]
+        if disk:
+            self._command += ["--disk-path", str(self.folder / "disk"), "--disk-size", f"{disk}B"]
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        self._data.cleanup()
+        self._run.cleanup()
+
+    def start(self) -> None:
+        environment = {
+            name: text for name, text in os.environ.items() if not name.startswith("TIERD_")
+        }
+        self.process = subprocess.Popen(self._command, env=environment)
+        with Client(self.address) as client:
+            while self.process.poll() is None:
+                try:
+                    client.status()
+                    return
+                except Unavailable:
+                    time.sleep(0.05)
+        raise StartError("the daemon did not start")
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()

@@ -1,0 +1,19 @@
+import argparse
+
+from tierd.cli import arguments, output
+from tierd_client import InvalidArgument
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    arguments.add_namespace(parser, required=False)
+    parser.add_argument("--whole-tenant", action="store_true", help="instead of one namespace")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.whole_tenant == (args.namespace is not None):
+        raise InvalidArgument("give either --namespace or --whole-tenant")
+    with arguments.connect(args) as client:
+        count = (
+            client.purge_tenant() if args.whole_tenant else arguments.blocks(client, args).purge()
+        )
+    output.report(args, {"count": count}, f"purged {count} blocks")
