@@ -153,6 +153,8 @@ class Blocks:
         self, kind: Literal["holds", "uses", "dropped", "cleared"], keys: Iterable[bytes] = ()
     ) -> None:
         """Tells the daemon about the engine's own memory, for `locate` and for eviction."""
+        if kind not in ("holds", "uses", "dropped", "cleared"):
+            raise InvalidArgument(f"kind is {kind!r}; it must be holds, uses, dropped or cleared")
         for _ in self._each("Report", keys, (), kind=f"KIND_{kind.upper()}"):
             pass
 

@@ -17,7 +17,10 @@ def block_keys(
     token_ids: ArrayLike, block_tokens: int = 16, salt: bytes | str | None = None
 ) -> list[bytes]:
     """A key for each full block of tokens. Each covers all the tokens before it, and the salt."""
-    tokens = np.asarray(token_ids)
+    try:
+        tokens = np.asarray(token_ids)
+    except (TypeError, ValueError) as error:  # ragged, or on a GPU
+        raise InvalidArgument(f"token_ids must be one row of integers: {error}") from None
     if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
         raise InvalidArgument(
             f"token_ids must be one row of integers, not {tokens.dtype}{tokens.shape}"

@@ -1,8 +1,9 @@
 """Moves a call of any length through a few slots at once, so that staging and RPCs overlap."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Generic
 
 from tierd.v1 import wire
@@ -29,11 +30,21 @@ class _Transfer:
         self.future.set_running_or_notify_cancel()  # so that it cannot be cancelled
         self.end = len(batch.keys)  # no block from here on will be done
         self._error: BaseException | None = None
+        self._has_slot = [threading.Event() for _ in self.parts]  # or needs none
         self._answered = [threading.Event() for _ in self.parts]
         self._left = len(self.parts)
         self._lock = threading.Lock()
         if not self.parts:
             self.future.set_result(0)
+
+    @contextmanager
+    def slot(self, part: int, slots: Slots[W]) -> Iterator[W]:
+        """In order: a part keeps its slot while it waits for earlier ones, which need theirs."""
+        if part:
+            self._has_slot[part - 1].wait()
+        with slots.borrow() as window:
+            self._has_slot[part].set()
+            yield window
 
     def wait_for_turn(self, part: int) -> bool:
         """Waits until the daemon has answered every earlier part. False if one fell short."""
@@ -46,6 +57,7 @@ class _Transfer:
         with self._lock:
             if start + count < min(stop, self.end):
                 self.end, self._error = start + count, error
+        self._has_slot[part].set()
         self._answered[part].set()
 
     def part_ended(self) -> None:
@@ -150,7 +162,9 @@ class Pipeline(Generic[W]):
 
     def _store_part(self, transfer: _Transfer, part: int, gather: Stage[W]) -> None:
         session, count = self._connection.session(grace=False), 0
-        with self.slots.borrow() as window:
+        with transfer.slot(part, self.slots) as window:
+            if session.lifeline:
+                window.attach(session)  # first, since attaching a GPU window writes to it
             gather(window, *transfer.parts[part])
             if self._overlap_puts or transfer.wait_for_turn(part):
                 count = transfer.batch.part(*transfer.parts[part]).put(session, window)
@@ -158,7 +172,7 @@ class Pipeline(Generic[W]):
 
     def _load_part(self, transfer: _Transfer, part: int, scatter: Stage[W]) -> None:
         session, (start, stop) = self._connection.session(grace=False), transfer.parts[part]
-        with self.slots.borrow() as window:
+        with transfer.slot(part, self.slots) as window:
             count = transfer.batch.part(start, stop).get(session, window)
             transfer.answered(part, count)
             if count and transfer.wait_for_turn(part):

@@ -36,7 +36,7 @@ class Options:
 
     @property
     def socket_path(self) -> str | None:
-        if self.address.startswith(("unix:", "/", ".")):
+        if self.address.startswith(("unix:", "/", ".")) or ":" not in self.address:
             return self.address.removeprefix("unix://").removeprefix("unix:")
         return None
 
@@ -94,7 +94,10 @@ class Session:
                 revoke()
 
     def stream(self, name: str, request: Any) -> Any:
-        return self.method(name)(request, None, self._metadata)
+        try:
+            return self.method(name)(request, None, self._metadata)
+        except ValueError:  # another thread has closed the channel
+            raise Unavailable("the daemon has gone") from None
 
     def method(self, name: str) -> Any:
         if name not in self._methods:

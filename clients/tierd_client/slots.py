@@ -35,7 +35,7 @@ class Slots(Generic[W]):
                     self._retiring += 1
                 else:
                     self._idle.append(window)
-                self._changed.notify()
+                self._changed.notify_all()
             if retire:
                 window.freed.add_done_callback(lambda _: self._forget(retiring=1))
                 window.close()

@@ -52,6 +52,8 @@ class Window:
         with self._lock:
             if self.revoked or self._closed:
                 raise WindowRevoked("the window is closed, or a call through it timed out")
+            if session.closing:  # another thread may have attached the window to its successor
+                raise Unavailable("the daemon has gone")
             if not self._attachment or self._attachment[0] is not session:
                 if self._attachment and not self._attachment[0].ended.wait(0.5):
                     self.revoke()
