@@ -20,6 +20,7 @@ from tierd.tiers.space import Space
 
 _BITS = {Tier.RAM: (node.IN_RAM, node.CUT_FROM_RAM), Tier.DISK: (node.ON_DISK, node.CUT_FROM_DISK)}
 _SLACK = 0.06  # of the tier may stay free so that holes can merge, instead of being shredded
+_MOST_FREE = 0.1  # of a full tier, counting the last victim, which may be larger than was needed
 _EVICT_SECONDS = 0.005  # before other calls get a turn
 
 
@@ -46,6 +47,7 @@ class Level:
         self._changed = changed
         self._offset = column(np.int64, index.length)
         self._splits: dict[int, list[Extent]] = {}
+        self._largest = 0  # of the blocks so far
 
     def places(self, namespace: Namespace, handles: Handles) -> Places:
         return Places.among(namespace.stride, self._offset[handles], self._splits)
@@ -72,7 +74,8 @@ class Level:
     def reserve(self, namespace: Namespace, count: int) -> Places | None:
         """Evicts as needed. After None, wait for a change and ask again."""
         size, space = count * namespace.stride, self.space
-        plenty = size + int(space.capacity * _SLACK)
+        slack = min(space.capacity * _SLACK, space.capacity * _MOST_FREE - self._largest)
+        plenty = size + max(0, int(slack))
         stop = time.monotonic() + _EVICT_SECONDS
         while space.free_bytes < plenty and not space.fits_well(size):
             if time.monotonic() > stop:
@@ -113,6 +116,7 @@ class Level:
             (self._index.mark if stranded else self._index.unmark)(handles, self._cut_bit)
             self._index.mark(handles, self.bit)
             self._place(handles, places)
+            self._largest = max(self._largest, namespace.stride)
             self.policy.add(handles, stranded)
             self._count(Change.STORED, namespace, handles)
         return handles

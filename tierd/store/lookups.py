@@ -67,7 +67,9 @@ class Lookups:
         for id in ids:
             if rows:
                 await asyncio.sleep(0)
-            rows.append(self._tiers.best(self._index.find(id, keys)))
+            # The disk may hold blocks from when RAM was larger, and a get goes through RAM.
+            loadable = id.block_bytes <= self._tiers.ram.space.capacity
+            rows.append(self._tiers.best(self._index.find(id, keys)) * loadable)
         return np.stack(rows)
 
     def _combine(self, ids: Sequence[NamespaceId], each: NDArray[np.uint8]) -> Found:

@@ -32,6 +32,7 @@ async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -
         if tiers.disk.opened:
             tiers.writer.ledger.purged(namespace)
         sweeps.append(_Sweep(tiers, namespace))
+    tiers.writer.ledger.purge_emptied(doomed)
     await _until_durable(tiers, call)
     while not all(sweep.done for sweep in sweeps) and await tiers.changed.wait(call.deadline):
         pass

@@ -32,7 +32,7 @@ class Putter:
             try:
                 await self._put_piece(call, namespace, keys[start : start + step], before, span)
             except Refusal as refusal:
-                refusal.count = start
+                refusal.count = 0 if namespace.purged else start
                 raise
 
     def _piece_blocks(self, namespace: Namespace) -> int:

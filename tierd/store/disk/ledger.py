@@ -1,9 +1,9 @@
 """Keeps the catalog in step with the disk tier. One task at a time may await its methods."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from tierd.blocks import Handles, Tier
+from tierd.blocks import Handles, NamespaceId, Tier
 from tierd.index.node import Namespace, NodeIndex
 from tierd.store.disk.tier import DiskTier
 from tierd.tasks import Signal
@@ -32,6 +32,12 @@ class Ledger:
     def purged(self, namespace: Namespace) -> None:
         self._stale_namespaces.add(namespace)
         self._disk.work.fire()
+
+    def purge_emptied(self, doomed: Callable[[NamespaceId], bool]) -> None:
+        """A namespace that eviction took out of the index may still have rows in the catalog."""
+        for namespace in self._stale_namespaces:
+            if not namespace.uses and doomed(namespace.id):
+                namespace.purged = True
 
     def removed(self, namespace: Namespace, places: Places) -> None:
         self.stale_places += places.offsets.tolist()

@@ -115,13 +115,14 @@ class DiskWriter:
     def _next_jobs(self) -> list[_Job]:
         jobs: list[_Job] = []
         # A batch evicts before it writes, so a small disk gets small batches and stays full.
-        room, blocks = min(_BATCH_BYTES, self._disk.level.space.capacity // 32), _BATCH_BLOCKS
+        room = min(_BATCH_BYTES, self._disk.level.space.capacity // 32)
+        blocks = min(_BATCH_BLOCKS, self._index.max_blocks // 4)  # a hung disk keeps its batch
         while self.queue and room > 0 and blocks > 0:
             namespace, handles = self.queue[0]
             if namespace.purged:
                 self._done(*self.queue.popleft())
                 continue
-            count = min(len(handles), max(1, min(room, _JOB_BYTES) // namespace.stride))
+            count = min(len(handles), blocks, max(1, min(room, _JOB_BYTES) // namespace.stride))
             if (target := self._disk.level.reserve(namespace, count)) is None:
                 break
             jobs.append(_Job(namespace, handles[:count], target))

@@ -85,8 +85,19 @@ class Catalog:
             mode=0o600,
             lib_version=0,
         )
-        self._namespaces = self._environment.open_db(b"namespaces")
-        self._blocks = self._environment.open_db(b"blocks")
+        try:
+            self._cover_pages()
+            self._namespaces = self._environment.open_db(b"namespaces")
+            self._blocks = self._environment.open_db(b"blocks")
+        except BaseException:
+            self.close()
+            raise
+
+    def _cover_pages(self) -> None:
+        """A page past the end of a truncated file is a SIGBUS. As zeros, it is only damage."""
+        pages = self._environment.info()["last_pgno"] + 1
+        if self._path.stat().st_size < (size := pages * self._environment.stat()["psize"]):
+            os.truncate(self._path, size)
 
     def _rows(self, table: "lmdb._Database") -> Iterator[tuple[int, bytes]]:
         with self._environment.begin(table) as transaction:
