@@ -43,6 +43,8 @@ def main() -> int:
     if unknown:
         from tierd.settings.load import suggestion
 
+        if sys.argv[1] not in COMMANDS:
+            parser.error(f"the command comes first, before {sys.argv[1]}")
         flags = commands.choices[sys.argv[1]]._option_string_actions
         flag = unknown[0].partition("=")[0]
         parser.exit(2, f"tierd: unknown argument {flag}{suggestion(flag, flags)}\n")

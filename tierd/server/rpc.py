@@ -4,14 +4,16 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
+from functools import partial
 from typing import Any, NoReturn
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tierd import metrics
-from tierd.errors import Refusal, StartError
+from tierd.errors import Invalid, Refusal, StartError
 from tierd.server import requests
 from tierd.server.clients import Clients
 from tierd.server.service import Service
@@ -39,7 +41,7 @@ class RpcServer:
         for method in pb.DESCRIPTOR.services_by_name["BlockStore"].methods:
             work = getattr(service, method.name.lower())
             codecs = (
-                getattr(pb, method.input_type.name).FromString,
+                partial(_decode, getattr(pb, method.input_type.name)),
                 getattr(pb, method.output_type.name).SerializeToString,
             )
             if method.server_streaming:
@@ -107,6 +109,8 @@ class RpcServer:
         return handle
 
     def _call(self, request: Any, context: Context) -> Call:
+        if isinstance(request, Invalid):
+            raise request
         metadata = dict(context.invocation_metadata() or ())
         tenant = requests.tenant(metadata.get(wire.TENANT_METADATA, ""))
         call = Call(tenant, requests.deadline(context.time_remaining()))
@@ -124,6 +128,14 @@ class RpcServer:
     def _hurry(self, call: Call) -> None:
         call.deadline = 0
         self._changed.fire()
+
+
+def _decode(kind: type[Message], data: bytes) -> Message | Invalid:
+    """Returns its error: if raised here, gRPC would log a traceback and answer UNKNOWN."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        return Invalid(f"the message is not a {kind.__name__}")
 
 
 async def _abort(context: Context, refusal: Refusal) -> NoReturn:

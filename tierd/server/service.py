@@ -17,19 +17,20 @@ from tierd.store.store import Store
 from tierd.store.watch import watch
 from tierd.tasks import spawn
 from tierd.transfer.base import Span
-from tierd.transfer.host import Copier, InlineWindow
+from tierd.transfer.host import InlineWindow
+from tierd.transfer.windows import Windows
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
 MAX_BACKGROUND_CALLS = 1024
-MAX_INLINE_GET_BYTES = 2 * wire.MAX_INLINE_BYTES  # all running gets together
+MAX_RUNNING_INLINE_BYTES = 2 * wire.MAX_INLINE_BYTES
 
 
 class Service:
-    def __init__(self, store: Store, clients: Clients, copier: Copier, node: Node) -> None:
+    def __init__(self, store: Store, clients: Clients, windows: Windows, node: Node) -> None:
         self._store = store
         self._clients = clients
-        self._copier = copier
+        self._windows = windows
         self._node = node
         self._background: set[object] = set()
         self._inline_bytes = 0
@@ -51,8 +52,9 @@ class Service:
                 f"but {len(keys)} blocks of {id.block_bytes} need {size}"
             )
         else:
-            source = Span(InlineWindow(self._copier, np.frombuffer(data, np.uint8)), 0)
-        await self._store.put(call, id, keys, parent, source)
+            source = Span(InlineWindow(self._windows.copier, np.frombuffer(data, np.uint8)), 0)
+        with self._inline(len(data)):
+            await self._store.put(call, id, keys, parent, source)
         return pb.PutResponse(count=len(keys))
 
     async def get(self, call: Call, request: pb.GetRequest) -> pb.GetResponse:
@@ -61,7 +63,8 @@ class Service:
         if request.HasField("span"):
             tiers = await self._store.get(call, id, keys, self._span(call, request, size))
             return pb.GetResponse(count=len(tiers), tiers=tiers)
-        with self._inline(size) as window:
+        with self._inline(size):
+            window = InlineWindow(self._copier, np.empty(size, np.uint8))
             tiers = await self._store.get(call, id, keys, Span(window, 0))
             data = window.memory[: len(tiers) * id.block_bytes].tobytes()
         return pb.GetResponse(count=len(tiers), tiers=tiers, data=data)
@@ -152,21 +155,23 @@ class Service:
                 )
 
     async def status(self, call: Call, request: pb.StatusRequest) -> pb.StatusResponse:
-        return describe(self._node, self._store.tiers, self._clients, call.tenant)
+        status = describe(self._node, self._store.tiers, self._clients, call.tenant)
+        status.page_locked_bytes = self._windows.page_lock.locked_bytes
+        return status
 
     def _span(self, call: Call, request: pb.PutRequest | pb.GetRequest, size: int) -> Span:
         client = self._clients.find(call.tenant, request.caller.client_id)
         return client.span(request.span.window_id, request.span.offset, size)
 
     @contextmanager
-    def _inline(self, size: int) -> Iterator[InlineWindow]:
+    def _inline(self, size: int) -> Iterator[None]:
         if size > wire.MAX_INLINE_BYTES:
             raise Invalid(f"the batch has {size} bytes, over the inline limit of 256Mi: split it")
-        if self._inline_bytes + size > MAX_INLINE_GET_BYTES:
-            raise OverLimit("too many inline gets are running: retry, or use a window")
+        if self._inline_bytes + size > MAX_RUNNING_INLINE_BYTES:
+            raise OverLimit("too many inline calls are running: retry, or use a window")
         self._inline_bytes += size
         try:
-            yield InlineWindow(self._copier, np.empty(size, np.uint8))
+            yield InlineWindow(self._windows.copier, np.empty(size, np.uint8))
         finally:
             self._inline_bytes -= size
 

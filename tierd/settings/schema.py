@@ -1,5 +1,6 @@
 """Every setting, with its default and its help. Flags, variables and the docs follow from it."""
 
+import os
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -55,7 +56,7 @@ def _or_off(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def _socket(text: str) -> Path:
