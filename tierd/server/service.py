@@ -64,7 +64,7 @@ class Service:
             tiers = await self._store.get(call, id, keys, self._span(call, request, size))
             return pb.GetResponse(count=len(tiers), tiers=tiers)
         with self._inline(size):
-            window = InlineWindow(self._copier, np.empty(size, np.uint8))
+            window = InlineWindow(self._windows.copier, np.empty(size, np.uint8))
             tiers = await self._store.get(call, id, keys, Span(window, 0))
             data = window.memory[: len(tiers) * id.block_bytes].tobytes()
         return pb.GetResponse(count=len(tiers), tiers=tiers, data=data)
@@ -171,7 +171,7 @@ class Service:
             raise OverLimit("too many inline calls are running: retry, or use a window")
         self._inline_bytes += size
         try:
-            yield InlineWindow(self._windows.copier, np.empty(size, np.uint8))
+            yield
         finally:
             self._inline_bytes -= size
 
