@@ -5,23 +5,22 @@ which hash keys would scatter over the whole file.
 """
 
 import os
+import signal
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import lmdb
 
+from tierd.tiers.disk import inspect_catalog
 from tierd.tiers.disk.records import BlockRow, NamespaceRow
 
 Error = lmdb.Error
-Damaged = (
-    lmdb.CorruptedError,
-    lmdb.IncompatibleError,
-    lmdb.InvalidError,
-    lmdb.PageNotFoundError,
-    lmdb.VersionMismatchError,
-)
+Damaged = inspect_catalog.DAMAGE
 FILE_NAME = "catalog.mdb"
+_DAMAGED_ENDS = (inspect_catalog.DAMAGED, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGSEGV)
 _MAP_BYTES = 1 << 40  # the map cannot grow, and a huge one costs nothing
 
 
@@ -31,6 +30,7 @@ class Catalog:
         self._budget = budget
         # A commit copies each page that it touches, and the file never shrinks.
         self.rows_per_commit = min(8192, max(4, budget >> 16))
+        self._inspect()
         self._open()
 
     def namespaces(self) -> Iterator[NamespaceRow]:
@@ -85,19 +85,14 @@ class Catalog:
             mode=0o600,
             lib_version=0,
         )
-        try:
-            self._cover_pages()
-            self._namespaces = self._environment.open_db(b"namespaces")
-            self._blocks = self._environment.open_db(b"blocks")
-        except BaseException:
-            self.close()
-            raise
+        self._namespaces = self._environment.open_db(b"namespaces")
+        self._blocks = self._environment.open_db(b"blocks")
 
-    def _cover_pages(self) -> None:
-        """A page past the end of a truncated file is a SIGBUS. As zeros, it is only damage."""
-        pages = self._environment.info()["last_pgno"] + 1
-        if self._path.stat().st_size < (size := pages * self._environment.stat()["psize"]):
-            os.truncate(self._path, size)
+    def _inspect(self) -> None:
+        if self._path.exists():
+            command = [sys.executable, "-P", inspect_catalog.__file__, str(self._path)]
+            if subprocess.run(command, capture_output=True).returncode in _DAMAGED_ENDS:
+                raise lmdb.CorruptedError(f"{self._path} is damaged")
 
     def _rows(self, table: "lmdb._Database") -> Iterator[tuple[int, bytes]]:
         with self._environment.begin(table) as transaction:
