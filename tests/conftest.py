@@ -2,11 +2,13 @@ import os
 import shutil
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.support.daemon import Daemon
+from tests.support.faulty import FaultyDaemon
 
 for name in [name for name in os.environ if name.startswith("TIERD_")]:
     del os.environ[name]
@@ -16,11 +18,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 def _daemons():
     with ExitStack() as stack:
 
-        def start(started=True, **settings):
+        def start(started=True, kind=Daemon, **settings):
             # Not tmp_path: a socket's path must be short, and O_DIRECT wants a real disk.
             folder = Path(tempfile.mkdtemp(prefix="tierd-", dir="/var/tmp"))
             stack.callback(shutil.rmtree, folder)
-            daemon = Daemon(folder, **settings)
+            daemon = kind(folder, **settings)
             stack.callback(daemon.close)
             return daemon.start() if started else daemon
 
@@ -29,6 +31,11 @@ def _daemons():
 
 start_daemon = pytest.fixture(_daemons, name="start_daemon")
 start_shared_daemon = pytest.fixture(_daemons, scope="session", name="start_shared_daemon")
+
+
+@pytest.fixture
+def start_faulty_daemon(start_daemon):
+    return partial(start_daemon, kind=FaultyDaemon)
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +50,14 @@ def client(roomy_daemon, request):
     with roomy_daemon.client(tenant=ascii(request.node.nodeid)[-200:], pod="pod-a") as client:
         yield client
         client.purge_tenant()
+
+
+@pytest.fixture
+def device():
+    """tests/gpu runs the adapters' tests again with its own device and modes."""
+    return "cpu"
+
+
+@pytest.fixture
+def mode():
+    return "auto"

@@ -5,10 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
+import textwrap
 import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -39,6 +41,13 @@ def tierd(*arguments, env=None, **options):
     return subprocess.run(
         [*TIERD, *map(str, arguments)], capture_output=True, env=environment, **options
     )
+
+
+def python(script, *arguments, **options):
+    """Starts a script, with a pipe for each direction."""
+    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes, **options)
 
 
 class Daemon:
@@ -74,6 +83,16 @@ class Daemon:
         if wait:
             eventually(self._ready, 60)
         return self
+
+    def refusal(self, **settings):
+        """What another daemon with these settings says as it refuses to start."""
+        other = Daemon(self.folder, self.command, **{**self.settings, "http": "off", **settings})
+        command, environment = [*other.command, "serve", *other.flags], {**os.environ, **self.env}
+        result = subprocess.run(
+            command, capture_output=True, text=True, timeout=60, env=environment
+        )
+        assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
+        return result.stderr
 
     def kill(self):
         self.process.kill()
@@ -124,6 +143,16 @@ class Daemon:
         ]
         assert values, f"no series tierd_{name}{labels}"
         return sum(values)
+
+    def proc(self, name):
+        return Path(f"/proc/{self.process.pid}/{name}")
+
+    def resident_bytes(self):
+        return int(self.proc("statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    def disk_bytes(self):
+        """What the file system has allocated to the folder."""
+        return sum(file.stat().st_blocks * 512 for file in self.disk_path.iterdir())
 
     def wait_until_written(self):
         eventually(lambda: self.metric("unwritten_bytes") == 0, 30)

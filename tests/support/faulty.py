@@ -1,0 +1,31 @@
+"""A real daemon on the stand-in for bad hardware."""
+
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.daemon import Daemon, eventually
+
+_COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("stand_in.py")))
+
+
+class FaultyDaemon(Daemon):
+    def __init__(self, folder, fault="", **settings):
+        super().__init__(folder, _COMMAND, {"STAND_IN_FOLDER": str(folder)}, **settings)
+        self.set_fault(fault)
+
+    def set_fault(self, name):
+        (self.folder / "hanging").unlink(missing_ok=True)
+        (self.folder / "next").write_text(name)
+        (self.folder / "next").replace(self.folder / "fault")
+
+    @contextmanager
+    def fault(self, name):
+        self.set_fault(name)
+        try:
+            yield
+        finally:
+            self.set_fault("")
+
+    def wait_until_hanging(self):
+        eventually((self.folder / "hanging").exists, 30)

@@ -1,0 +1,78 @@
+import socket
+
+import pytest
+
+from tests.support.daemon import eventually, free_port
+from tests.support.data import KI, chain, get, put
+
+
+def test_long_socket_path_is_refused_with_the_limit(start_daemon):
+    daemon = start_daemon(started=False)
+    assert "107" in daemon.refusal(socket=daemon.folder / ("s" * 150))
+
+
+def test_file_in_the_way_of_the_socket_is_left_alone(start_daemon):
+    daemon = start_daemon(started=False)
+    daemon.settings["socket"].write_text("mine")
+    assert "is not a socket" in daemon.refusal()
+    assert daemon.settings["socket"].read_text() == "mine"
+
+
+def test_second_daemon_is_refused_and_the_first_is_unharmed(start_daemon):
+    daemon = start_daemon(disk_size="16Mi", grpc=f"127.0.0.1:{free_port()}")
+    put(daemon.client().namespace("m", KI), keys := chain("a", 2))
+    apart = {"socket": daemon.folder / "second.sock"}
+    assert "another tierd is running" in daemon.refusal()
+    assert "locked by another tierd" in daemon.refusal(**apart)
+    assert "(http)" in daemon.refusal(**apart, http=daemon.settings["http"])
+    assert "(grpc)" in daemon.refusal(**apart, disk_path="off")
+    blocks = daemon.client().namespace("m", KI)
+    assert blocks.demote(keys) == get(blocks, keys) == 2
+
+
+def test_disk_folder_needs_its_parent(start_daemon):
+    daemon = start_daemon(started=False, disk_size="16Mi")
+    assert "is it mounted?" in daemon.refusal(disk_path=daemon.folder / "mount" / "tierd")
+
+
+def test_awkward_socket_path_works(start_daemon, monkeypatch):
+    daemon = start_daemon(started=False)
+    daemon.start(socket=daemon.folder / "a b%40?#.sock")
+    monkeypatch.chdir(daemon.folder)
+    for address in (f"unix://{daemon.settings['socket']}", "a b%40?#.sock"):
+        assert daemon.client(address=address).status().version
+
+
+def test_healthz_answers_while_the_disk_is_still_opening(start_faulty_daemon):
+    daemon = start_faulty_daemon(started=False, fault="hung", disk_size="16Mi").start(wait=False)
+    daemon.wait_until_hanging()
+    statuses = [daemon.http(path)[0] for path in ("/healthz", "/metrics", "/readyz", "/other")]
+    assert statuses == [200, 200, 503, 404]
+    daemon.set_fault("")
+    eventually(lambda: daemon.http("/readyz")[0] == 200)
+
+
+@pytest.mark.parametrize(
+    ("membership", "limit"),
+    [("0::/pod/tierd", "pod/memory.max"), ("4:memory:/pod", "memory/memory.limit_in_bytes")],
+)
+def test_arena_over_the_cgroup_limit_is_refused_with_both_numbers(
+    start_faulty_daemon, membership, limit
+):
+    daemon = start_faulty_daemon(started=False, ram_size="1Gi")
+    for name, text in {"proc/self/cgroup": membership, f"sys/fs/cgroup/{limit}": 512 << 20}.items():
+        (daemon.folder / name).parent.mkdir(parents=True)
+        (daemon.folder / name).write_text(f"{text}\n")
+    assert "ram.size is 1Gi but the container's limit is 512Mi" in daemon.refusal()
+
+
+def test_ipv6_addresses_work(start_daemon):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("no IPv6 loopback")
+    address = f"[::1]:{free_port()}"
+    daemon = start_daemon(grpc=address, http=f"[::1]:{free_port()}")
+    put(blocks := daemon.client(address=address).namespace("m", KI), keys := chain("a", 2))
+    assert get(blocks, keys) == daemon.metric("served_blocks_total") == 2
+    assert blocks.locate(keys)[0].address == address
