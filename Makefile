@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo bench test test-install lint stubs
+.PHONY: demo bench test test-install test-gpu lint stubs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -22,6 +22,11 @@ test: $(VENV)/.installed
 # Builds the wheel and uses it outside the checkout. Needs grpcurl on PATH.
 test-install: $(VENV)/.installed
 	$(BIN)/pytest --quiet --timeout 900 tests/install/test_*.py
+
+# Installs nothing, so that it runs with no network. PYTHON needs a CUDA build of torch,
+# transformers, cuda-bindings, pytest, pytest-timeout and tierd's dependencies.
+test-gpu:
+	PYTHONPATH=$(CURDIR):$(CURDIR)/clients:$$PYTHONPATH $(PYTHON) -m pytest --quiet tests/gpu/test_*.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check

@@ -104,7 +104,7 @@ QUEUE_DEPTH = _metric(
     Gauge,
     "queue_depth",
     "Jobs waiting or running.",
-    queue=("calls", "copy", "disk_read", "disk_write", "shared_read", "shared_write"),
+    queue=("calls", "copy", "gpu_copy", "disk_read", "disk_write", "shared_read", "shared_write"),
 )
 UNWRITTEN_BYTES = _metric(
     Gauge,
@@ -118,6 +118,14 @@ INDEX_BLOCKS = _metric(Gauge, "index_blocks", "Entries in the index.")
 INDEX_MAX_BLOCKS = _metric(Gauge, "index_max_blocks", "The most that it may hold.")
 CLIENTS = _metric(Gauge, "clients", "Attached clients.")
 WINDOWS = _metric(Gauge, "windows", "Attached windows.", kind=("host", "cuda"))
+FALLBACK_REASONS = ("export", "daemon", "pattern", "memory", "other")
+FALLBACK_WINDOWS = _metric(
+    Gauge,
+    "cuda_fallback_windows",
+    "Host windows of GPU clients whose mode auto could not use CUDA IPC.",
+    reason=FALLBACK_REASONS,
+)
+PAGE_LOCKED_BYTES = _metric(Gauge, "page_locked_bytes", "RAM that GPUs reach at full speed.")
 LOOP_LAG = _metric(
     Histogram, "event_loop_lag_seconds", "How late the event loop ran a timer.", _SECONDS
 )

@@ -3,6 +3,7 @@
 from tierd_client.blocks import Blocks, Found, Holder
 from tierd_client.client import Client
 from tierd_client.errors import (
+    CudaUnavailable,
     InvalidArgument,
     Refused,
     TierdError,
@@ -17,6 +18,7 @@ from tierd_client.window import Window
 __all__ = [
     "Blocks",
     "Client",
+    "CudaUnavailable",
     "Found",
     "Holder",
     "InvalidArgument",

@@ -36,6 +36,12 @@ class Refused(TierdError):
     """The daemon answered, and said no."""
 
 
+class CudaUnavailable(TierdError):
+    """The transfer mode that was asked for does not work here. `tierd doctor` says why."""
+
+    reason = "cuda"
+
+
 class WindowRevoked(TierdError):
     """A call through this window timed out, so the daemon may still touch it. Open a new one."""
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from tierd import metrics
 from tierd.transfer.base import Move, Window
 from tierd.v1 import wire
 from tierd.workers import Workers
@@ -66,15 +67,22 @@ def _share_out(moves: list[Move], share_bytes: int) -> Iterator[list[Move]]:
 class HostWindow(_MemoryWindow):
     """A client's memfd."""
 
-    def __init__(self, copier: Copier, mapping: mmap.mmap) -> None:
+    def __init__(self, copier: Copier, mapping: mmap.mmap, fallback: str) -> None:
         super().__init__(copier, np.frombuffer(mapping, np.uint8, offset=wire.CONTROL_BYTES))
         self._mapping = mapping
+        self._fallback = fallback if fallback in ("", *metrics.FALLBACK_REASONS) else "other"
+        self._count(1)
 
     def _revoked(self) -> bool:
         return self._mapping[0] != 0
 
     async def _unmap(self) -> None:
+        self._count(-1)
         await asyncio.to_thread(self._mapping.close)
+
+    def _count(self, step: int) -> None:
+        if self._fallback:
+            metrics.FALLBACK_WINDOWS.labels(self._fallback).inc(step)
 
 
 class InlineWindow(_MemoryWindow):

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tierd/v1/attach.proto\x12\x08tierd.v1\"\x9a\x01\n\rAttachRequest\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.tierd.v1.HelloH\x00\x12)\n\nadd_window\x18\x02 \x01(\x0b\x32\x13.tierd.v1.AddWindowH\x00\x12\x31\n\x0erelease_window\x18\x03 \x01(\x0b\x32\x17.tierd.v1.ReleaseWindowH\x00\x42\t\n\x07request\"3\n\x05Hello\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03pod\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\t\"=\n\tAddWindow\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\"\n\x04\x63uda\x18\x02 \x01(\x0b\x32\x14.tierd.v1.CudaMemory\"C\n\nCudaMemory\x12\x10\n\x08gpu_uuid\x18\x01 \x01(\x0c\x12\x12\n\nipc_handle\x18\x02 \x01(\x0c\x12\x0f\n\x07pattern\x18\x03 \x01(\x0c\"\"\n\rReleaseWindow\x12\x11\n\twindow_id\x18\x01 \x01(\t\"N\n\x0e\x41ttachResponse\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x11\n\topen_gpus\x18\x04 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tierd/v1/attach.proto\x12\x08tierd.v1\"\x9a\x01\n\rAttachRequest\x12 \n\x05hello\x18\x01 \x01(\x0b\x32\x0f.tierd.v1.HelloH\x00\x12)\n\nadd_window\x18\x02 \x01(\x0b\x32\x13.tierd.v1.AddWindowH\x00\x12\x31\n\x0erelease_window\x18\x03 \x01(\x0b\x32\x17.tierd.v1.ReleaseWindowH\x00\x42\t\n\x07request\"3\n\x05Hello\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0b\n\x03pod\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\t\"O\n\tAddWindow\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\"\n\x04\x63uda\x18\x02 \x01(\x0b\x32\x14.tierd.v1.CudaMemory\x12\x10\n\x08\x66\x61llback\x18\x03 \x01(\t\"C\n\nCudaMemory\x12\x10\n\x08gpu_uuid\x18\x01 \x01(\x0c\x12\x12\n\nipc_handle\x18\x02 \x01(\x0c\x12\x0f\n\x07pattern\x18\x03 \x01(\x0c\"\"\n\rReleaseWindow\x12\x11\n\twindow_id\x18\x01 \x01(\t\"N\n\x0e\x41ttachResponse\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\n\n\x02id\x18\x03 \x01(\t\x12\x11\n\topen_gpus\x18\x04 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,11 +36,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=192
   _globals['_HELLO']._serialized_end=243
   _globals['_ADDWINDOW']._serialized_start=245
-  _globals['_ADDWINDOW']._serialized_end=306
-  _globals['_CUDAMEMORY']._serialized_start=308
-  _globals['_CUDAMEMORY']._serialized_end=375
-  _globals['_RELEASEWINDOW']._serialized_start=377
-  _globals['_RELEASEWINDOW']._serialized_end=411
-  _globals['_ATTACHRESPONSE']._serialized_start=413
-  _globals['_ATTACHRESPONSE']._serialized_end=491
+  _globals['_ADDWINDOW']._serialized_end=324
+  _globals['_CUDAMEMORY']._serialized_start=326
+  _globals['_CUDAMEMORY']._serialized_end=393
+  _globals['_RELEASEWINDOW']._serialized_start=395
+  _globals['_RELEASEWINDOW']._serialized_end=429
+  _globals['_ATTACHRESPONSE']._serialized_start=431
+  _globals['_ATTACHRESPONSE']._serialized_end=509
 # @@protoc_insertion_point(module_scope)

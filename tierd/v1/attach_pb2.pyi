@@ -27,12 +27,14 @@ class Hello(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., pod: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class AddWindow(_message.Message):
-    __slots__ = ("size", "cuda")
+    __slots__ = ("size", "cuda", "fallback")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CUDA_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
     size: int
     cuda: CudaMemory
-    def __init__(self, size: _Optional[int] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ...) -> None: ...
+    fallback: str
+    def __init__(self, size: _Optional[int] = ..., cuda: _Optional[_Union[CudaMemory, _Mapping]] = ..., fallback: _Optional[str] = ...) -> None: ...
 
 class CudaMemory(_message.Message):
     __slots__ = ("gpu_uuid", "ipc_handle", "pattern")

@@ -321,7 +321,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("version", "boot_id", "node", "uptime_seconds", "tiers", "tenants", "clients", "namespaces", "index_blocks", "index_max_blocks", "pinned_bytes", "held_bytes")
+    __slots__ = ("version", "boot_id", "node", "uptime_seconds", "tiers", "tenants", "clients", "namespaces", "index_blocks", "index_max_blocks", "pinned_bytes", "held_bytes", "page_locked_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -334,6 +334,7 @@ class StatusResponse(_message.Message):
     INDEX_MAX_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     PINNED_BYTES_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_LOCKED_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: str
     boot_id: str
     node: str
@@ -346,7 +347,8 @@ class StatusResponse(_message.Message):
     index_max_blocks: int
     pinned_bytes: int
     held_bytes: int
-    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., node: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[TierStatus, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantStatus, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceStatus, _Mapping]]] = ..., index_blocks: _Optional[int] = ..., index_max_blocks: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ...) -> None: ...
+    page_locked_bytes: int
+    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., node: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[TierStatus, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantStatus, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceStatus, _Mapping]]] = ..., index_blocks: _Optional[int] = ..., index_max_blocks: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ..., page_locked_bytes: _Optional[int] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("tier", "capacity_bytes", "used_bytes", "blocks", "error", "detail", "unwritten_bytes")

@@ -1,0 +1,87 @@
+"""Tells the daemon what an engine holds on `gpu`, off the engine's thread."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+
+from tierd_client.blocks import Blocks
+from tierd_client.errors import TierdError
+from tierd_client.misses import log_miss
+from tierd_client.session import Session
+
+_RETRY_SECONDS = 0.5
+_MAX_USES = 1024  # chains waiting; they are only hints
+
+
+class Reporter:
+    """Keeps the latest state, not a log, so its memory is bounded while the daemon is away."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._state, self._sending = threading.Lock(), threading.Lock()
+        self._held: set[bytes] = set()
+        self._unsent: set[bytes] = set()
+        self._uses: deque[Sequence[bytes]] = deque(maxlen=_MAX_USES)
+        self._told: Session | None = None  # which knows all but the unsent
+        self._wake = threading.Event()
+        self._closed = False
+        threading.Thread(target=self._run, name="tierd-report", daemon=True).start()
+
+    def holds(self, keys: Sequence[bytes]) -> None:
+        with self._state:
+            self._held.update(keys)
+            self._changed(keys)
+
+    def dropped(self, keys: Sequence[bytes]) -> None:
+        with self._state:
+            self._held.difference_update(keys)
+            self._changed(keys)
+
+    def uses(self, chain: Sequence[bytes]) -> None:
+        self._uses.append(chain)
+        self._wake.set()
+
+    def flush(self) -> None:
+        """Sends what is waiting, on this thread."""
+        with self._sending:
+            try:
+                if self._blocks.connection.options.socket_path:  # reports need a lifeline
+                    self._send()
+            except TierdError as error:
+                self._told = None
+                if not self._closed:
+                    log_miss(error)
+
+    def close(self) -> None:
+        self._closed = True
+        self.dropped(list(self._held))
+
+    def _changed(self, keys: Sequence[bytes]) -> None:
+        if self._told:
+            self._unsent.update(keys)
+        self._wake.set()
+
+    def _run(self) -> None:
+        while not self._closed:
+            self._wake.wait(_RETRY_SECONDS)
+            self._wake.clear()
+            if self._held or self._told:
+                self.flush()
+        if self._told:
+            self.flush()
+
+    def _send(self) -> None:
+        session = self._blocks.connection.session(grace=False)
+        with self._state:
+            afresh = self._told is not session
+            changed = set(self._held) if afresh else self._unsent
+            held, dropped = changed & self._held, changed - self._held
+            self._told, self._unsent = session, set()
+        if afresh:
+            self._blocks.report("cleared")
+        if dropped:
+            self._blocks.report("dropped", dropped)
+        if held:
+            self._blocks.report("holds", held)
+        while self._uses:
+            self._blocks.report("uses", self._uses.popleft())

@@ -1,0 +1,147 @@
+"""Gathers and scatters CUDA tensors, on side streams and off the engine's thread."""
+
+import threading
+from contextlib import ExitStack, suppress
+from types import SimpleNamespace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from tierd_client.blocks import Blocks
+from tierd_client.cuda import BounceWindow, GpuWindow, GpuWindows, Mode
+from tierd_client.errors import Unavailable
+from tierd_client.pipeline import Pipeline, Stage
+from tierd_client.torch.layout import WORDS, Ids, Layout
+from tierd_client.torch.rows import find_rows
+
+WINDOW_BYTES = 256 << 20
+SLOTS = 4
+
+
+def _tensor_at(address: int, size: int, device: torch.device) -> torch.Tensor:
+    """Bytes that torch does not own."""
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+
+
+class _Slot(NamedTuple):
+    memory: torch.Tensor
+    stream: torch.cuda.Stream
+    done: torch.cuda.Event
+
+
+class DevicePath:
+    def __init__(
+        self, blocks: Blocks, device: torch.device, mode: Mode, window_bytes: int | None
+    ) -> None:
+        window_bytes = window_bytes or WINDOW_BYTES
+        count = max(1, min(SLOTS, window_bytes // blocks.block_bytes))
+        size = max(blocks.block_bytes, window_bytes // count)
+        self.device = device
+        self._windows = GpuWindows(blocks.connection, device.index, mode, size, count)
+        self._slots: WeakKeyDictionary[GpuWindow, _Slot] = WeakKeyDictionary()
+        self.pipeline = Pipeline(
+            blocks.connection, self._windows.open, size, count, overlap_puts=True
+        )
+        try:
+            # Now, so that a forced mode fails here, and the memory is taken before the engine's.
+            with suppress(Unavailable), ExitStack() as borrowed:
+                for _ in range(count):
+                    borrowed.enter_context(self.pipeline.slots.borrow())
+        except BaseException:
+            self.pipeline.close()
+            raise
+
+    @property
+    def mode(self) -> str:
+        return self._windows.mode
+
+    def bind(self, layout: Layout) -> "DeviceTensors":
+        return DeviceTensors(self, layout)
+
+    def slot(self, window: GpuWindow) -> _Slot:
+        if (slot := self._slots.get(window)) is None:
+            slot = self._slots[window] = _Slot(
+                _tensor_at(window.pointer, window.size, self.device),
+                # High priority: these kernels are short, and a request is waiting for them.
+                torch.cuda.Stream(self.device, priority=-1),
+                torch.cuda.Event(blocking=True),
+            )
+        return slot
+
+
+class DeviceTensors:
+    def __init__(self, path: DevicePath, layout: Layout) -> None:
+        self._path, self._layout, self._device = path, layout, path.device
+        self._rows = find_rows(layout)
+        self._lock = threading.Lock()
+        self._flat: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
+
+    def gatherer(self, ids: Ids) -> Stage[GpuWindow]:
+        return self._stage(ids, gather=True)
+
+    def scatterer(self, ids: Ids) -> Stage[GpuWindow]:
+        return self._stage(ids, gather=False)
+
+    def _stage(self, ids: Ids, gather: bool) -> Stage[GpuWindow]:
+        # A load waits too: the engine's queued work may still read those blocks.
+        ready = torch.cuda.current_stream(self._device).record_event()
+
+        def stage(window: GpuWindow, start: int, stop: int) -> None:
+            slot = self._path.slot(window)
+            staged = slot.memory[: (stop - start) * self._layout.block_bytes]
+            host = _host_side(window, len(staged))
+            with torch.cuda.stream(slot.stream), torch.inference_mode():
+                try:
+                    index = torch.from_numpy(ids[start:stop]).to(self._device, non_blocking=True)
+                    if host is not None and not gather:
+                        staged.copy_(host, non_blocking=True)
+                    slot.stream.wait_event(ready)
+                    self._move(index, staged, gather)
+                    if host is not None and gather:
+                        host.copy_(staged, non_blocking=True)
+                finally:
+                    slot.done.record(slot.stream)
+                    slot.done.synchronize()
+
+        return stage
+
+    def _move(self, ids: torch.Tensor, staged: torch.Tensor, gather: bool) -> None:
+        if self._rows:
+            flat, starts, steps = self._flat_view()
+            index = torch.addcmul(starts, ids[:, None], steps).view(-1)
+            rows = staged.view(flat.dtype).view(len(index), -1)
+            if gather:
+                torch.index_select(flat, 0, index, out=rows)
+            else:
+                flat.index_copy_(0, index, rows)
+            return
+        for words, start, stop in self._layout.parts:
+            # As bytes, since a part may start at any offset in the block.
+            layer = words.unsqueeze(-1).view(torch.uint8)
+            part = staged.view(len(ids), -1)[:, start:stop].unflatten(1, layer.shape[1:])
+            if gather:
+                part.copy_(layer.index_select(0, ids))
+            else:
+                layer.index_copy_(0, ids, part)
+
+    def _flat_view(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """A row at every word of the span. Only the layers' own rows are ever indexed."""
+        assert self._rows
+        address, span, word, row_bytes, starts, steps = self._rows
+        with self._lock:
+            if not self._flat:
+                words = _tensor_at(address, span, self._device).view(WORDS[word])
+                width = row_bytes // word
+                flat = words.as_strided((len(words) - width + 1, width), (1, 1))
+                table = torch.from_numpy(np.stack((starts, steps))).to(self._device)  # and waits
+                self._flat = flat, table[0], table[1]
+            return self._flat
+
+
+def _host_side(window: GpuWindow, size: int) -> torch.Tensor | None:
+    if isinstance(window, BounceWindow):
+        return torch.frombuffer(window.buffer, dtype=torch.uint8, count=size)
+    return None

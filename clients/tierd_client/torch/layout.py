@@ -1,0 +1,75 @@
+"""How per-layer tensors make up a block.
+
+A block is each tensor's slice at the block's id, in order, with every slice in its logical
+(row-major) order. So the bytes do not depend on strides or padding.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tierd_client.errors import InvalidArgument, Unsupported
+
+Ids = NDArray[np.int64]
+
+# Bytes move as integers, so that no NaN is normalised and every dtype works.
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+class Part(NamedTuple):
+    words: torch.Tensor
+    start: int  # in the block
+    stop: int
+
+
+class Layout:
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        if isinstance(tensors, torch.Tensor):
+            raise Unsupported("unknown layout: give a list of tensors, each with blocks on axis 0")
+        if not len(tensors):
+            raise Unsupported("unknown layout: there are no tensors")
+        self.parts: list[Part] = []
+        self.block_bytes = 0
+        for number, tensor in enumerate(tensors):
+            if problem := _problem(tensor, tensors[0]):
+                raise Unsupported(f"unknown layout: tensor {number} {problem}")
+            start = self.block_bytes
+            self.block_bytes += tensor.nbytes // len(tensor)
+            words = tensor.detach().view(WORDS[tensor.element_size()])
+            self.parts.append(Part(words, start, self.block_bytes))
+        self.device = tensors[0].device
+        self.blocks = len(tensors[0])
+
+    def checked(self, block_ids: Sequence[int] | torch.Tensor, count: int, unique: bool) -> Ids:
+        ids = np.array(
+            block_ids.cpu().numpy() if isinstance(block_ids, torch.Tensor) else block_ids
+        )
+        if ids.shape != (count,) or (count and ids.dtype.kind not in "iu"):
+            raise InvalidArgument(f"block_ids must be {count} integers, one for each key")
+        if count and not 0 <= ids.min() <= ids.max() < self.blocks:
+            raise InvalidArgument(f"block_ids must be from 0 to {self.blocks - 1}")
+        if unique and len(np.unique(ids)) < count:
+            raise InvalidArgument("block_ids repeat: two blocks cannot load into one place")
+        return ids.astype(np.int64)
+
+
+def _problem(tensor: torch.Tensor, first: torch.Tensor) -> str:
+    if not isinstance(tensor, torch.Tensor):
+        return f"is a {type(tensor).__name__}"
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return f"is {tensor.layout}, nested or quantized, not plainly strided"
+    if tensor.device != first.device or tensor.device.type not in ("cpu", "cuda"):
+        return f"is on {tensor.device}; all must be on the CPU or on one GPU"
+    if not tensor.dim() or not tensor.numel():
+        return f"has the shape {tuple(tensor.shape)}, which holds no blocks"
+    if len(tensor) != len(first):
+        return f"has {len(tensor)} blocks on axis 0, but tensor 0 has {len(first)}"
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride < reach:
+            return f"overlaps itself, with the strides {tensor.stride()}"
+        reach += stride * (size - 1)
+    return ""

@@ -1,0 +1,143 @@
+"""Every call to the CUDA driver, for the daemon and the client. Importing it needs no GPU."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+IPC_HANDLE_BYTES = 64
+ALLOCATION_BYTES = 2 << 20  # smaller allocations share a block, and a handle exports all of it
+CONTEXT_BYTES = 640 << 20  # what a process needs on a GPU before it has allocated anything
+
+
+class CudaError(Exception):
+    pass
+
+
+@functools.cache
+def _driver() -> Any:
+    try:
+        driver = importlib.import_module("cuda.bindings.driver")
+        (status,) = driver.cuInit(0)
+    except ImportError:
+        raise CudaError("cuda-bindings is not installed: install tierd's cuda extra") from None
+    except RuntimeError as error:
+        raise CudaError(f"the NVIDIA driver is not available: {error}") from None
+    if status:
+        raise CudaError(f"cuInit: {status.name}")
+    return driver
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *values = getattr(_driver(), name)(*arguments)
+    if status:
+        raise CudaError(f"{name}: {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def driver_version() -> str:
+    major, minor = divmod(_call("cuDriverGetVersion") // 10, 100)
+    return f"{major}.{minor}"
+
+
+def gpu_uuids() -> list[bytes]:
+    """By ordinal. Ordinals differ between pods, so only the UUIDs travel."""
+    devices = (_call("cuDeviceGet", ordinal) for ordinal in range(_call("cuDeviceGetCount")))
+    return [bytes(_call("cuDeviceGetUuid", device).bytes) for device in devices]
+
+
+class Gpu:
+    """One GPU's primary context, which torch shares. Any thread may call any method."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.uuid = gpu_uuids()[ordinal]
+        self._context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", ordinal))
+
+    def free_bytes(self) -> int:
+        return int(self._call("cuMemGetInfo")[0])
+
+    def allocate(self, size: int) -> int:
+        return int(self._call("cuMemAlloc", -(-size // ALLOCATION_BYTES) * ALLOCATION_BYTES))
+
+    def free(self, pointer: int) -> None:
+        self._call("cuMemFree", pointer)
+
+    def export(self, pointer: int) -> bytes:
+        handle = self._call("cuIpcGetMemHandle", pointer)
+        return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES)
+
+    def open(self, exported: bytes) -> int:
+        handle = _driver().CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), exported, IPC_HANDLE_BYTES)
+        flags = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        return int(self._call("cuIpcOpenMemHandle", handle, flags))
+
+    def bytes_from(self, pointer: int) -> int:
+        """How much of its allocation lies at and after `pointer`."""
+        base, size = self._call("cuMemGetAddressRange", pointer)
+        return int(base) + int(size) - pointer
+
+    def close(self, pointer: int) -> None:
+        self._call("cuIpcCloseMemHandle", pointer)
+
+    def page_lock(self, address: int, size: int) -> None:
+        """For every GPU. One copy cannot span two ranges that were locked apart."""
+        self._call("cuMemHostRegister", address, size, _driver().CU_MEMHOSTREGISTER_PORTABLE)
+
+    def page_unlock(self, address: int) -> None:
+        self._call("cuMemHostUnregister", address)
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        with self.current():
+            return _call(name, *arguments)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        # Pushed, not set: the thread may be the engine's, with another GPU current.
+        _call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            _call("cuCtxPopCurrent")
+
+
+class Stream:
+    """A queue of copies that waits for no other stream. One thread at a time may use it."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        with gpu.current():
+            self._stream = _call("cuStreamCreate", _driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
+            flags = _driver().CUevent_flags  # so that waiting sleeps instead of spinning
+            self._done = _call(
+                "cuEventCreate", flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING
+            )
+
+    def copy(self, moves: Iterable[tuple[int, int, int]], to_gpu: bool) -> None:
+        """Does each (GPU pointer, host address, length). None runs on after it, even on error."""
+        with self._gpu.current():
+            try:
+                for pointer, address, length in moves:
+                    if to_gpu:
+                        _call("cuMemcpyHtoDAsync", pointer, address, length, self._stream)
+                    else:
+                        _call("cuMemcpyDtoHAsync", address, pointer, length, self._stream)
+            finally:
+                _call("cuEventRecord", self._done, self._stream)
+                _call("cuEventSynchronize", self._done)
+
+    def write(self, pointer: int, data: bytes) -> None:
+        source = ctypes.create_string_buffer(data, len(data))
+        self.copy([(pointer, ctypes.addressof(source), len(data))], to_gpu=True)
+
+    def read(self, pointer: int, size: int) -> bytes:
+        target = ctypes.create_string_buffer(size)
+        self.copy([(pointer, ctypes.addressof(target), size)], to_gpu=False)
+        return target.raw
+
+    def close(self) -> None:
+        with self._gpu.current():
+            _call("cuEventDestroy", self._done)
+            _call("cuStreamDestroy", self._stream)

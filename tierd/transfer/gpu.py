@@ -1,0 +1,84 @@
+"""Windows in a client's GPU memory, mapped through CUDA IPC."""
+
+import logging
+import mmap
+import threading
+from itertools import takewhile
+
+from tierd.cuda import CudaError, Gpu, Stream
+from tierd.errors import CudaFailed, Invalid
+from tierd.transfer.base import Move, Window
+from tierd.transfer.page_lock import within_pieces
+from tierd.v1 import attach_pb2 as pb
+from tierd.workers import Workers
+
+log = logging.getLogger(__name__)
+
+# With one thread the bus would idle while Python finishes one copy and starts the next.
+_THREADS = 3
+
+
+class GpuCopier:
+    """The daemon's context on one GPU, and threads with a stream each."""
+
+    def __init__(self, gpu: Gpu, arena_address: int) -> None:
+        self.gpu = gpu
+        self.arena_address = arena_address
+        self.workers = Workers("gpu-copy", _THREADS)
+        self._local = threading.local()
+
+    @property
+    def stream(self) -> Stream:
+        if not hasattr(self._local, "stream"):
+            self._local.stream = Stream(self.gpu)
+        stream: Stream = self._local.stream
+        return stream
+
+    def open(self, memory: pb.CudaMemory, size: int) -> int:
+        """Maps a window, and proves that both sides see the same memory. It blocks."""
+        pointer = self.gpu.open(memory.ipc_handle)
+        try:
+            if (room := self.gpu.bytes_from(pointer)) < max(size, len(memory.pattern)):
+                raise Invalid(f"the window claims {size} bytes, but its allocation has {room}")
+            if self.stream.read(pointer, len(memory.pattern)) != memory.pattern:
+                raise CudaFailed("the test pattern did not reach the daemon")
+            self.stream.write(pointer, memory.pattern[::-1])
+        except BaseException:
+            self.gpu.close(pointer)
+            raise
+        return pointer
+
+
+class GpuWindow(Window):
+    kind = "cuda"
+
+    def __init__(self, copier: GpuCopier, control: mmap.mmap, pointer: int, size: int) -> None:
+        super().__init__(size)
+        self._copier = copier
+        self._control = control
+        self._pointer = pointer
+
+    def _revoked(self) -> bool:
+        return self._control[0] != 0
+
+    async def _copy(self, moves: list[Move], to_arena: bool) -> None:
+        try:
+            await self._copier.workers.run(self._move, moves, to_arena)
+        except CudaError as error:
+            raise CudaFailed(f"a GPU copy failed: {error}") from None
+
+    def _move(self, moves: list[Move], to_arena: bool) -> None:
+        base = self._copier.arena_address
+        wanted = takewhile(lambda _: not self._revoked(), within_pieces(moves))
+        copies = (
+            (self._pointer + window, base + arena, length) for window, arena, length in wanted
+        )
+        self._copier.stream.copy(copies, to_gpu=not to_arena)
+
+    async def _unmap(self) -> None:
+        self._control.close()
+        try:
+            # While it is mapped here, a dead engine's memory stays allocated.
+            await self._copier.workers.run(self._copier.gpu.close, self._pointer)
+        except CudaError as error:
+            log.warning("cannot unmap a CUDA window: %s", error)
