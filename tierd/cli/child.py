@@ -56,6 +56,11 @@ class ChildDaemon:
                     time.sleep(0.05)
         raise StartError("the daemon did not start")
 
+    def wait_until_written(self) -> None:
+        with Client(self.address, timeout=60) as client:
+            while any(tier.unwritten_bytes for tier in client.status().tiers):
+                time.sleep(0.02)
+
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()

@@ -12,6 +12,7 @@ from tierd.v1 import wire
 COMMANDS = {
     "serve": "run the daemon",
     "status": "show the daemon's tiers, clients and namespaces",
+    "doctor": "check the socket, the node and each transfer mode",
     "demo": "bring a real model's conversation back from RAM and from disk",
     "bench": "measure each path beside the hardware's own speed",
     "put": "store blocks from a file",
