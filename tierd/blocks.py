@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,11 +50,17 @@ def leading(mask: Mask) -> int:
 
 def distinct(handles: Handles) -> Mask:
     """Marks the first appearance of each handle."""
-    if (handles[1:] > handles[:-1]).all():
+    if len(unique(handles)) == len(handles):
         return np.ones(len(handles), bool)
     first = np.zeros(len(handles), bool)
     first[np.unique(handles, return_index=True)[1]] = True
     return first
+
+
+def unique(numbers: NDArray[Any]) -> NDArray[Any]:
+    """Sorted, without repeats. `np.unique` hashes, which takes ten times as long at these sizes."""
+    ordered = np.sort(numbers)
+    return np.concatenate((ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]))
 
 
 def runs(joined: Mask) -> list[tuple[int, int]]:

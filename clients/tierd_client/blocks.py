@@ -13,7 +13,7 @@ from tierd_client.errors import InvalidArgument, TierdError
 from tierd_client.staging import Staging
 from tierd_client.window import Window
 
-_WINDOW_BATCH_BYTES = 128 << 20
+_WINDOW_BATCH_BYTES = 256 << 20
 _INLINE_BATCH_BYTES = 4 << 20
 
 Buffer = Any  # whatever offers the buffer protocol

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tierd.blocks import Handles, Mask, NamespaceId, Tier, distinct, padded
+from tierd.blocks import Handles, Mask, NamespaceId, Tier, distinct, padded, unique
 from tierd.columns import column
 from tierd.errors import OverLimit
 from tierd.index.owners import Owners
@@ -145,12 +145,12 @@ class NodeIndex:
         idle = handles[self._idle(handles)]
         if not len(idle):
             return
-        idle = np.unique(idle)
+        idle = unique(idle)
         parents = self.parent[idle].astype(np.int64)
         parents = parents[parents != 0]
         self.parent[idle] = 0
         np.subtract.at(self._children, parents, np.int32(1))
-        gone = np.union1d(idle, parents[self._idle(parents)])
+        gone = unique(np.concatenate((idle, parents[self._idle(parents)])))
         gone = gone[self._children[gone] == 0]
         for namespace, mine in self.by_namespace(gone):
             for key in self.keys(mine):
@@ -177,7 +177,7 @@ class NodeIndex:
 
     def by_namespace(self, handles: Handles) -> Iterator[tuple[Namespace, Handles]]:
         numbers = self._number[handles]
-        for number in np.unique(numbers).tolist():
+        for number in unique(numbers).tolist():
             yield self._numbered[number], handles[numbers == number]
 
     def _idle(self, handles: Handles) -> Mask:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles, Mask
+from tierd.blocks import Handles, Mask, unique
 from tierd.columns import column
 from tierd.errors import OverLimit
 from tierd.index.node import Namespace, NodeIndex
@@ -40,7 +40,7 @@ class Pins:
 
     def check_room(self, label: str, batches: list[tuple[Namespace, Handles]]) -> None:
         """Raises unless all of these can be pinned."""
-        size = sum(ns.stride * len(np.unique(batch[~self.has(batch)])) for ns, batch in batches)
+        size = sum(ns.stride * len(unique(batch[~self.has(batch)])) for ns, batch in batches)
         if self.pinned_bytes + size > self._limit:
             raise OverLimit(
                 f"pinning {format_size(size)} beside {format_size(self.pinned_bytes)} passes the "
@@ -51,7 +51,7 @@ class Pins:
             raise OverLimit(f"there are at most {MAX_PINS} pins, under {MAX_GROUPS} labels")
 
     def add(self, namespace: Namespace, label: str, handles: Handles, ttl: float) -> None:
-        handles = np.unique(handles)
+        handles = unique(handles)
         if not len(handles):
             return
         self._ram.hold(handles)

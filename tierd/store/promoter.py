@@ -4,9 +4,14 @@ A call waits for room only while it holds nothing, so two large calls cannot dea
 longer than RAM works.
 """
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
+
+from itertools import takewhile
+
+import numpy as np
 
 from tierd import metrics
 from tierd.blocks import Handles, Tier, distinct, leading
@@ -16,7 +21,7 @@ from tierd.store.tiers import Tiers
 from tierd.tasks import spawn
 from tierd.tiers.places import Places
 
-_READ_BYTES = 4 << 20
+_READ_BYTES = 8 << 20
 _AHEAD_BYTES = 64 << 20
 
 
@@ -38,13 +43,14 @@ class Promoter:
         ahead: deque[Handles] = deque()
         try:
             while ahead or len(rest):
-                rest = self._start_pieces(namespace, rest, ahead)
+                rest = await self._start_pieces(namespace, rest, ahead)
                 if not ahead:
                     if len(rest) and await self._tiers.changed.wait(call.deadline):
                         continue
                     return
-                piece = ahead[0]
-                if arrived := await self._arrival(call, piece):
+                await self._wait_for(call, ahead[0])
+                piece = self._merge_arrived(ahead)
+                if arrived := leading(self._index.has(piece, IN_RAM)):
                     yield piece[:arrived]
                 if arrived < len(piece) or namespace.purged:
                     return
@@ -54,7 +60,9 @@ class Promoter:
                 self._ram.release(piece)
             self._index.release(run)
 
-    def _start_pieces(self, namespace: Namespace, rest: Handles, ahead: deque[Handles]) -> Handles:
+    async def _start_pieces(
+        self, namespace: Namespace, rest: Handles, ahead: deque[Handles]
+    ) -> Handles:
         """Holds as many more pieces as can be had without waiting, and returns what is left."""
         limit = min(_AHEAD_BYTES, self._max_reading) // namespace.stride
         step = max(1, min(_READ_BYTES // namespace.stride, limit // 4))
@@ -67,7 +75,8 @@ class Promoter:
             if not self._start(namespace, rest[:count]):
                 break
             ahead.append(rest[:count])
-            rest = rest[count:]
+            if len(rest := rest[count:]) and len(ahead) <= 2:
+                await asyncio.sleep(0)  # the disk starts while the other pieces are planned
         return rest
 
     def _start(self, namespace: Namespace, piece: Handles) -> bool:
@@ -99,12 +108,18 @@ class Promoter:
         self._index.release(cold)
         metrics.PROMOTIONS.labels("disk").inc(len(new))
 
-    async def _arrival(self, call: Call, piece: Handles) -> int:
-        """Waits for a piece's reads, and says how many leading blocks are in RAM."""
+    async def _wait_for(self, call: Call, piece: Handles) -> None:
+        """Until the piece is in RAM, as far as it is going to be."""
         while (arrived := leading(self._index.has(piece, IN_RAM))) < len(piece):
             coming = (
                 self._index.flags[piece[arrived]] & READING and self._tiers.disk.health.readable
             )
             if not coming or not await self._tiers.changed.wait(call.deadline):
-                break
-        return arrived
+                return
+
+    def _merge_arrived(self, ahead: deque[Handles]) -> Handles:
+        """Reads tend to finish in bunches, and one large copy beats several small ones."""
+        pieces = list(takewhile(lambda piece: self._index.has(piece, IN_RAM).all(), ahead))
+        if len(pieces) > 1:
+            ahead.appendleft(np.concatenate([ahead.popleft() for _ in pieces]))
+        return ahead[0]

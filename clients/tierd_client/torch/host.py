@@ -12,15 +12,18 @@ from tierd_client.pipeline import Pipeline, Stage
 from tierd_client.torch.layout import Ids, Layout
 from tierd_client.window import Window
 
-SLOT_BYTES = 16 << 20
+# Each RPC costs as much as copying 10 MiB, so large slots win over ones that fit the CPU cache.
+WINDOW_BYTES = 256 << 20
 SLOTS = 4
+_LEAST_BYTES = 64 << 20
 
 
 class HostPath:
     mode = "host"
 
-    def __init__(self, blocks: Blocks, window_bytes: int | None) -> None:
-        size = max(blocks.block_bytes, window_bytes // SLOTS if window_bytes else SLOT_BYTES)
+    def __init__(self, blocks: Blocks, layout: Layout, window_bytes: int | None) -> None:
+        whole_pool = max(layout.blocks * layout.block_bytes, _LEAST_BYTES)
+        size = max(blocks.block_bytes, (window_bytes or min(WINDOW_BYTES, whole_pool)) // SLOTS)
         self.pipeline = Pipeline(blocks.connection, partial(Window, size), size, SLOTS)
 
     def bind(self, layout: Layout) -> "HostTensors":

@@ -35,7 +35,7 @@ class PagedCache:
     ) -> None:
         self.blocks = blocks
         layout = self._layout_of(tensors)
-        self._path = _open_path(blocks, layout.device, mode, window_bytes)
+        self._path = _open_path(blocks, layout, mode, window_bytes)
         weakref.finalize(self._path, self._path.pipeline.close).atexit = False
         self._bind(layout)
 
@@ -110,13 +110,13 @@ class PagedCache:
         return transfer
 
 
-def _open_path(blocks: Blocks, device: torch.device, mode: Mode, window_bytes: int | None) -> Any:
+def _open_path(blocks: Blocks, layout: Layout, mode: Mode, window_bytes: int | None) -> Any:
     if mode not in ("auto", "ipc", "host"):
         raise InvalidArgument(f"mode must be auto, ipc or host, not {mode!r}")
-    if device.type == "cuda":
+    if layout.device.type == "cuda":
         from tierd_client.torch.device import DevicePath
 
-        return DevicePath(blocks, device, mode, window_bytes)
+        return DevicePath(blocks, layout.device, mode, window_bytes)
     if mode == "ipc":
         raise InvalidArgument("mode ipc needs CUDA tensors, and these are on the CPU")
-    return HostPath(blocks, window_bytes)
+    return HostPath(blocks, layout, window_bytes)

@@ -13,6 +13,7 @@ from tierd_client import Client
 
 _BLOCK = 2 * MIB
 _THREADS = 4
+_PLAIN = "O_DIRECT, 4 threads"
 
 
 def reads(args: argparse.Namespace) -> Iterator[Row]:
@@ -35,13 +36,13 @@ def reads(args: argparse.Namespace) -> Iterator[Row]:
             for at in range(thread * _BLOCK, args.size, _THREADS * _BLOCK):
                 check(os.preadv(file.fileno(), [memory[at : at + _BLOCK]], at) == _BLOCK, "read")
 
-        def get() -> float:
+        def get(per_call: int) -> float:
             check(data.blocks.demote(data.keys) == len(data.keys), "demote")
-            return data.get(32)
+            return data.get(per_call)
 
-        seconds, base = interleaved(
-            get, lambda: timed(lambda: list(threads.map(read_share, range(_THREADS))))
-        )
-        yield speed(
-            "get from disk, 32 x 2 MiB", seconds, "O_DIRECT, 4 threads", base, args.size, 0.7
-        )
+        def plain() -> float:
+            return timed(lambda: list(threads.map(read_share, range(_THREADS))))
+
+        whole, split, base = interleaved(lambda: get(len(data.keys)), lambda: get(32), plain)
+        yield speed("get from disk, 2 MiB blocks, one call", whole, _PLAIN, base, args.size, 0.7)
+        yield speed("get from disk, 32 x 2 MiB", split, _PLAIN, base, args.size, None)

@@ -188,8 +188,8 @@ class Recovery:
         old = self._level.places(namespace, handles)
         scratch = Places.over([(0, old.size)], namespace.stride)
         new = Places.over(self._level.space.take(old.size), namespace.stride)
-        intact = self._drive.read(seed, keys, self._disk.checksums[handles].tolist(), old, scratch)
-        self._drive.write(seed, keys, scratch, new)
+        intact = self._drive.read(old, scratch)
+        intact &= self._drive.write(seed, keys, scratch, new) == self._disk.checksums[handles]
         await self._ledger.commit([(namespace, handles, new)])
         self._level.relocate(namespace, handles, new)
         return np.concatenate((rest, handles[~intact]))

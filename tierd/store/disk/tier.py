@@ -32,6 +32,8 @@ class DiskTier:
         self.checksums = column(np.uint64, index.length)
         self.meter = Meter("read", Tier.DISK, guess=1e9)
         self.readers = Workers("disk-read", settings.read_threads)
+        # Apart from the readers: the disk would idle while they hash, since reads end in bunches.
+        self._hashers = Workers("disk-hash", max(2, settings.read_threads // 2))
         self.writers = Workers("disk-write", 4)
         self.work = Signal()  # for the writer
         self.opened = False
@@ -51,14 +53,11 @@ class DiskTier:
         """
         try:
             with self.meter.moving(target.size):
-                intact = await self.readers.run(
-                    self.drive.read,
-                    namespace_seed(namespace.id, namespace.salt),
-                    self._index.keys(handles),
-                    self.checksums[handles].tolist(),
-                    self.level.places(namespace, handles),
-                    target,
-                )
+                source = self.level.places(namespace, handles)
+                intact = await self.readers.run(self.drive.read, source, target)
+                seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
+                sums = await self._hashers.run(self.drive.checksums, seed, keys, target)
+                intact &= sums == self.checksums[handles]
         finally:
             self.level.release(handles)
         if not intact.all():

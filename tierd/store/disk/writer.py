@@ -10,6 +10,7 @@ from collections import deque
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tierd.blocks import Extent, Handles, Tier, distinct
 from tierd.index.node import IN_RAM, ON_DISK, UNWRITTEN, Namespace, NodeIndex
@@ -140,14 +141,14 @@ class DiskWriter:
             for job, result in zip(jobs, results):
                 if isinstance(result, BaseException):
                     raise result
-                self._disk.checksums[job.handles] = np.array(result, np.uint64)
+                self._disk.checksums[job.handles] = result
             await self.ledger.commit(jobs)
         for namespace, handles, target in jobs:
             if namespace.purged:
                 self.ledger.removed(namespace, target)
             self._disk.level.admit(namespace, handles, target)
 
-    def _start(self, job: _Job) -> asyncio.Future[list[int]]:
+    def _start(self, job: _Job) -> asyncio.Future[NDArray[np.uint64]]:
         namespace, handles, target = job
         seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
         source = self._ram.places(namespace, handles)

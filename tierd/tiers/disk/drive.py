@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tierd.blocks import Extent, Mask
 from tierd.tiers.checksum import checksum
@@ -39,10 +40,12 @@ class Drive:
         log.warning("the disk tier starts empty: %s. The catalog is kept as %s", error, kept)
         self.catalog = catalog.Catalog(self.path, self._budget)
 
-    def write(self, seed: int, keys: Sequence[bytes], source: Places, target: Places) -> list[int]:
+    def write(
+        self, seed: int, keys: Sequence[bytes], source: Places, target: Places
+    ) -> NDArray[np.uint64]:
         """Returns the blocks' checksums. They are safe after `commit`."""
         self.files.write(target.extents(), self._arena, source.extents())
-        return self._checksums(seed, keys, source)
+        return self.checksums(seed, keys, source)
 
     def commit(self, namespaces: Sequence[NamespaceRow], blocks: Sequence[BlockRow]) -> None:
         """Makes written blocks durable."""
@@ -56,20 +59,20 @@ class Drive:
         self.files.write(free, zeros, [(0, len(zeros))] * -(-size // len(zeros)))
         self.files.sync()
 
-    def read(
-        self, seed: int, keys: Sequence[bytes], sums: Sequence[int], source: Places, target: Places
-    ) -> Mask:
-        """Says which blocks arrived intact."""
+    def read(self, source: Places, target: Places) -> Mask:
+        """Says which blocks could be read. Their bytes are not checked yet."""
         try:
             self.files.read(source.extents(), self._arena, target.extents())
         except OSError:
-            if len(keys) == 1:
+            if len(source) == 1:
                 return np.zeros(1, bool)
-            ones = [slice(at, at + 1) for at in range(len(keys))]  # spare the bad one's neighbours
-            return np.concatenate(
-                [self.read(seed, keys[one], sums[one], source[one], target[one]) for one in ones]
-            )
-        return np.array([a == b for a, b in zip(self._checksums(seed, keys, target), sums)])
+            ones = [
+                slice(at, at + 1) for at in range(len(source))
+            ]  # spare the bad one's neighbours
+            return np.concatenate([self.read(source[one], target[one]) for one in ones])
+        return np.ones(len(source), bool)
 
-    def _checksums(self, seed: int, keys: Sequence[bytes], places: Places) -> list[int]:
-        return [checksum(seed, key, self._arena, block) for key, block in zip(keys, places.each())]
+    def checksums(self, seed: int, keys: Sequence[bytes], places: Places) -> NDArray[np.uint64]:
+        """Of blocks in the arena."""
+        sums = [checksum(seed, key, self._arena, block) for key, block in zip(keys, places.each())]
+        return np.array(sums, np.uint64)
