@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from tierd_client.blocks import Blocks
 from tierd_client.errors import TierdError
-from tierd_client.misses import log_miss
 from tierd_client.session import Session
 
 _RETRY_SECONDS = 0.5
@@ -47,10 +46,8 @@ class Reporter:
             try:
                 if self._blocks.connection.options.socket_path:  # reports need a lifeline
                     self._send()
-            except TierdError as error:
+            except TierdError:  # the engine's own lookups log a daemon that is away
                 self._told = None
-                if not self._closed:
-                    log_miss(error)
 
     def close(self) -> None:
         self._closed = True

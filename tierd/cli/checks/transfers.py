@@ -37,7 +37,7 @@ def check(client: Client, ordinal: int) -> Iterator[Finding]:
             yield Finding(f"{wire.TIER_NAMES[tier.tier]} tier", "fail", tier.error, advice)
         elif tier.detail:
             yield Finding(f"{wire.TIER_NAMES[tier.tier]} tier", "ok", tier.detail)
-    blocks = client.namespace(f"tierd-doctor/{secrets.token_hex(8)}", _SIZE)
+    blocks = client.namespace(f"tierd-doctor/{client.pod}", _SIZE)
     if blocks.connection.options.socket_path:
         yield _round_trip("memfd", blocks, _through_host)
     else:
