@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.daemon import Daemon
 from tests.support.faulty import FaultyDaemon
+from tests.support.volume import Volume
 
 for name in [name for name in os.environ if name.startswith("TIERD_")]:
     del os.environ[name]
@@ -61,3 +62,8 @@ def device():
 @pytest.fixture
 def mode():
     return "auto"
+
+
+@pytest.fixture
+def volume(start_daemon):
+    return Volume(start_daemon)

@@ -38,6 +38,13 @@ class NamespaceId(NamedTuple):
     block_bytes: int
 
 
+class Generation(NamedTuple):
+    """When the shared tier last recorded a purge, in microseconds since the Unix epoch, or 0."""
+
+    tenant: int
+    namespace: int
+
+
 def padded(size: int) -> int:
     """The room that `size` bytes take in RAM or on disk."""
     return -(-size // PAGE) * PAGE

@@ -112,6 +112,11 @@ UNWRITTEN_BYTES = _metric(
     "Bytes accepted and not yet safe on the tier.",
     tier=("disk", "shared"),
 )
+SHARED_DEFERRED = _metric(
+    Counter,
+    "shared_deferred_blocks_total",
+    "Blocks that the shared tier fell behind on. They are made up later from RAM or disk.",
+)
 PINNED_BYTES = _metric(Gauge, "pinned_bytes", "RAM kept by pins.")
 HELD_BYTES = _metric(Gauge, "held_bytes", "RAM kept for the gets of promoted blocks.")
 INDEX_BLOCKS = _metric(Gauge, "index_blocks", "Entries in the index.")

@@ -6,6 +6,7 @@ The file $STAND_IN_FOLDER/fault names the fault of the moment. A call that hangs
 
 import ctypes
 import errno
+import io
 import os
 import sys
 import time
@@ -68,6 +69,15 @@ def open_file(real, path, flags, *arguments, **options):
     return real(path, flags, *arguments, **options)
 
 
+def on_volume(real, path, *arguments, **options):
+    if "/volume" in str(path):
+        hang_while("hung_mount")
+        if "/incoming/" in str(path):
+            hang_while("hung_mount_writes")
+            fail_if("full_mount", errno.ENOSPC)
+    return real(path, *arguments, **options)
+
+
 def posix_fallocate(real, *arguments):
     fail_if("plain_file_system", errno.EOPNOTSUPP)
     return real(*arguments)
@@ -81,6 +91,8 @@ def memmove(real, *arguments):
 if __name__ == "__main__":
     os.preadv, os.pwritev = partial(preadv, os.preadv), partial(pwritev, os.pwritev)
     os.open = partial(open_file, os.open)
+    for module, name in ((os, "open"), (os, "stat"), (os, "lstat"), (os, "mkdir"), (io, "open")):
+        setattr(module, name, partial(on_volume, getattr(module, name)))
     os.posix_fallocate = partial(posix_fallocate, os.posix_fallocate)
     ctypes.memmove = partial(memmove, ctypes.memmove)
     if (FOLDER / "proc").exists():

@@ -3,12 +3,11 @@ import importlib
 from typing import NamedTuple
 
 from tierd.cli import arguments, output
-from tierd.cli.measure.rows import Row
+from tierd.cli.measure.rows import HEADER
 from tierd.cli.model import options
 from tierd.errors import StartError
 
 _STEP = 64 << 20
-_LINE = "{:<46}{:>14}  {:<34}{:>14}{:>8}  {}"
 
 
 class _Group(NamedTuple):
@@ -54,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     if args.device == "cuda":
         options.require("cuda", "torch")
     if not args.json:
-        print(_LINE.format("PATH", "", "BASELINE", "", "RATIO", "TARGET"))
+        print(HEADER)
     rows, left_out = [], []
     for name in args.only or groups:
         module, function, needs = groups[name]
@@ -68,20 +67,6 @@ def run(args: argparse.Namespace) -> None:
         for row in getattr(importlib.import_module(f"tierd.cli.measure.{module}"), function)(args):
             rows.append(row._asdict() | {"met": row.met})
             if not args.json:
-                print(_line(row), flush=True)
+                print(row.line(), flush=True)
     summary = f"\nAll bytes checked. Targets missed: {sum(not row['met'] for row in rows)}."
     output.report(args, {"rows": rows, "left_out": left_out}, "\n".join([summary, *left_out]))
-
-
-def _line(row: Row) -> str:
-    target = (
-        f">= {row.at_least:g}" if row.at_least else f"<= {row.at_most:g}" if row.at_most else ""
-    )
-    return _LINE.format(
-        row.path,
-        f"{row.value:.2f} {row.unit}",
-        row.baseline,
-        f"{row.baseline_value:.2f} {row.unit}",
-        f"{row.ratio:.2f}",
-        target + ("" if row.met else "  MISSED"),
-    ).rstrip()

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tierd.blocks import Handles, Mask, NamespaceId, Tier, distinct, padded, unique
+from tierd.blocks import Generation, Handles, Mask, NamespaceId, Tier, distinct, padded, unique
 from tierd.columns import column
 from tierd.errors import OverLimit
 from tierd.index.owners import Owners
@@ -27,9 +27,12 @@ _SCAN_KEYS = 1024
 # Bits of NodeIndex.flags.
 IN_RAM, ON_DISK = 1, 2
 STORED = IN_RAM | ON_DISK
-READING = 4  # on its way up to RAM
+READING_DISK, READING_SHARED = 4, 64  # on its way up to RAM
+READING = READING_DISK | READING_SHARED
 UNWRITTEN = 8  # queued for the disk
 CUT_FROM_RAM, CUT_FROM_DISK = 16, 32  # this tier evicted it, or stores it below such a block
+ON_SHARED = 128  # when this node last looked
+OWED_TO_SHARED, QUEUED_FOR_SHARED = 256, 512
 
 
 class Namespace:
@@ -44,6 +47,9 @@ class Namespace:
         self.model = self.key_scheme = ""
         self.last_use = time.time()
         self.purged = False
+        self.born = time.time_ns() // 1000
+        self.generation: Generation | None = None  # of its blocks, once the shared tier has said
+        self.checked = 0.0  # when it was asked, on the monotonic clock
         self.blocks = dict.fromkeys((Tier.RAM, Tier.DISK), 0)
         self.shards: list[dict[bytes, int]] = [{} for _ in range(SHARDS)]
         self.uses = 0  # entries, and calls that may add some

@@ -70,8 +70,8 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    tiers = await _open_tiers(settings, max_blocks)
-    store = Store(tiers)
+    store = await _open_store(settings, max_blocks)
+    tiers = store.tiers
     clients, node = Clients(store), Node(settings.cluster.node, f"unix://{settings.socket}")
     threads = settings.ram.copy_threads or min(4, len(os.sched_getaffinity(0)))
     copier = Copier(tiers.arena.address, threads)
@@ -104,11 +104,11 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
     log.info("stopped")
 
 
-async def _open_tiers(settings: Settings, max_blocks: int) -> Tiers:
+async def _open_store(settings: Settings, max_blocks: int) -> Store:
     arena, faulter = Arena(settings.ram.size), Workers("fault", 1)
     faulted = faulter.run(arena.fault, 0, READY_BYTES)
     faulter.run(arena.fault, READY_BYTES, arena.size)
-    tiers = Tiers(settings, arena, max_blocks)
-    await tiers.start()
+    store = Store(Tiers(settings, arena, max_blocks))
+    await store.tiers.start()
     await faulted
-    return tiers
+    return store

@@ -81,8 +81,8 @@ class Service:
 
     async def demote(self, call: Call, request: pb.DemoteRequest) -> pb.DemoteResponse:
         ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
-        self._store.check_lower_tier()
-        work = self._store.demote(call, ids, keys)
+        self._store.demoter.check_lower_tier()
+        work = self._store.demoter.demote(call, ids, keys)
         return pb.DemoteResponse(count=await self._count(call, work, request.no_wait))
 
     async def pin(self, call: Call, request: pb.PinRequest) -> pb.PinResponse:
@@ -132,7 +132,7 @@ class Service:
                 pb.Holder(
                     node=node.name, address=node.address, attached_pods=pods, **holder._asdict()
                 )
-                for holder in await self._store.lookups.locate(ids, keys)
+                for holder in await self._store.lookups.locate(call, ids, keys)
             ]
         )
 

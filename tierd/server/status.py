@@ -95,6 +95,17 @@ def _tiers(tiers: Tiers) -> list[pb.TierStatus]:
                 unwritten_bytes=tiers.writer.unwritten_bytes,
             )
         )
+    if (shared := tiers.shared).settings.url:
+        found.append(
+            pb.TierStatus(
+                tier=pb.TIER_SHARED,
+                capacity_bytes=shared.settings.size,
+                used_bytes=shared.used_bytes,
+                error=shared.health.error,
+                detail=shared.link.name,
+                unwritten_bytes=tiers.uploader.unwritten_bytes,
+            )
+        )
     return found
 
 
@@ -110,6 +121,11 @@ def bind_gauges(tiers: Tiers, clients: Clients) -> None:
         queue.labels("disk_read"): lambda: tiers.disk.readers.pending,
         queue.labels("disk_write"): lambda: len(tiers.writer.queue) + tiers.disk.writers.pending,
         metrics.UNWRITTEN_BYTES.labels("disk"): lambda: tiers.writer.unwritten_bytes,
+        used.labels("shared"): lambda: tiers.shared.used_bytes,
+        capacity.labels("shared"): lambda: tiers.shared.settings.size,
+        queue.labels("shared_read"): lambda: len(tiers.shared.link.calls["read"]),
+        queue.labels("shared_write"): lambda: len(tiers.uploader.queue),
+        metrics.UNWRITTEN_BYTES.labels("shared"): lambda: tiers.uploader.unwritten_bytes,
         metrics.PINNED_BYTES: lambda: tiers.pins.pinned_bytes,
         metrics.HELD_BYTES: lambda: tiers.leases.held_bytes,
         metrics.INDEX_BLOCKS: lambda: tiers.index.count + tiers.engines.count,

@@ -30,8 +30,9 @@ def load(config: str | None, environment: Mapping[str, str], flags: Mapping[str,
     given |= _from_environment(environment)
     given |= {name: _Given(text, SETTINGS[name].flag) for name, text in flags.items()}
     values = {name: _parse(name, value) for name, value in given.items()}
-    if "disk.path" in values and values["disk.path"] is None:  # off, whatever size the file gives
-        values.pop("disk.size", None)
+    for switch, size in (("disk.path", "disk.size"), ("shared.url", "shared.size")):
+        if switch in values and values[switch] is None:  # off, whatever size the file gives
+            values.pop(size, None)
     settings: Settings = _build(Settings, values)
     return settings
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from tierd.errors import StartError
 from tierd.units import Address, format_size, parse_address, parse_duration, parse_size
@@ -59,6 +60,12 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
+def _url(text: str) -> str:
+    if not urlsplit(text).scheme:
+        raise ValueError("it must be a URL, such as file:///mnt/kv")
+    return text
+
+
 def _socket(text: str) -> Path:
     return _path(text.removeprefix("unix://"))
 
@@ -91,6 +98,22 @@ class DiskSettings:
     read_threads: int = _setting(4, _count(1, 256), "Reads in flight at once. Default: 4.")
     timeout: float = _setting(
         10.0, _timeout, "A read or write this slow marks the disk failed. Default: 10s."
+    )
+
+
+@dataclass(frozen=True)
+class SharedSettings:
+    url: str | None = _setting(
+        None, _or_off(_url), "A store that all nodes see, such as file:///mnt/kv. Default: off."
+    )
+    size: int = _setting(
+        0, _size(4 << 20), "The most that all nodes together keep there. Needed with a URL."
+    )
+    lookup_timeout: float = _setting(
+        0.25, parse_duration, "How long a lookup waits for it, before a miss. Default: 250ms."
+    )
+    timeout: float = _setting(
+        10.0, _timeout, "A call this slow marks the shared tier failed. Default: 10s."
     )
 
 
@@ -134,6 +157,7 @@ class Settings:
     )
     ram: RamSettings = RamSettings()
     disk: DiskSettings = DiskSettings()
+    shared: SharedSettings = SharedSettings()
     index: IndexSettings = IndexSettings()
     cluster: ClusterSettings = ClusterSettings()
 
@@ -142,6 +166,8 @@ class Settings:
             raise StartError("disk.path is set but disk.size is not: give a size, such as 500Gi")
         if self.disk.size and not self.disk.path:
             raise StartError("disk.size is set but disk.path is not: give a folder for the blocks")
+        if bool(self.shared.url) != bool(self.shared.size):
+            raise StartError("shared.url and shared.size go together: set both, or neither")
 
 
 class Setting(NamedTuple):

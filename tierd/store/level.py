@@ -159,7 +159,9 @@ class Level:
         self._index.unmark(handles, self.bit)
         metrics.EVICTIONS.labels(self.tier.label, reason).inc(len(handles))
         if self.tier is Tier.RAM and reason in ("full", "requested"):
-            metrics.DEMOTIONS.labels(reason).inc(int(self._index.has(handles, node.ON_DISK).sum()))
+            metrics.DEMOTIONS.labels(reason).inc(
+                int(self._index.has(handles, node.ON_DISK | node.ON_SHARED).sum())
+            )
         self._index.collect(handles)
 
     def _count(self, change: Change, namespace: Namespace, handles: Handles) -> None:

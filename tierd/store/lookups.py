@@ -1,7 +1,9 @@
 """Answers where blocks are. Nothing here moves or holds one."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +11,7 @@ from numpy.typing import NDArray
 
 from tierd import metrics
 from tierd.blocks import NamespaceId, Tier, leading
-from tierd.index.node import ON_DISK
+from tierd.index.node import ON_DISK, STORED
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
 
@@ -35,7 +37,7 @@ class Lookups:
         self._counted: dict[int, int] = {}  # how many keys, by request; oldest first
 
     async def lookup(self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> Found:
-        each = await self._each(ids, keys)
+        each = await self._each(call, ids, keys)
         found = self._combine(ids, each)
         if keys and (skip := self._already_counted(call, ids[0], keys)) < len(keys):
             counts = np.bincount(found.tiers[skip:]).tolist()
@@ -46,44 +48,64 @@ class Lookups:
                 self._count_misses(call, ids, keys[skip:], each[:, skip:])
         return found
 
-    async def prefix(self, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> int:
-        return self._combine(ids, await self._each(ids, keys)).prefix
+    async def prefix(self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> int:
+        return self._combine(ids, await self._each(call, ids, keys)).prefix
 
-    async def locate(self, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> list[Holder]:
+    async def locate(
+        self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]
+    ) -> list[Holder]:
         holders = [
             Holder(engine.pod, Tier.GPU, min(engine.prefix(id, keys) for id in ids), 0.0)
             for engine in self._tiers.engines.of(ids[0].tenant)
         ]
-        tiers, prefix, seconds = self._combine(ids, await self._each(ids, keys))
+        tiers, prefix, seconds = self._combine(ids, await self._each(call, ids, keys))
         if prefix:
-            (pod,) = self._index.owners.get(self._index.find(ids[0], [keys[prefix - 1]]))
+            last = self._index.find(ids[0], [keys[prefix - 1]])
+            pod = self._index.owners.get(last)[0] if self._index.has(last, STORED)[0] else ""
             holders.append(Holder(pod, Tier(tiers[:prefix].max()), prefix, seconds))
         holders = [holder for holder in holders if holder.prefix]
         return sorted(holders, key=lambda holder: (-holder.prefix, holder.tier))
 
-    async def _each(self, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> NDArray[np.uint8]:
+    async def _each(
+        self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]
+    ) -> NDArray[np.uint8]:
         """A row of tiers for each namespace."""
         rows: list[NDArray[np.uint8]] = []
         for id in ids:
             if rows:
                 await asyncio.sleep(0)
-            # The disk may hold blocks from when RAM was larger, and a get goes through RAM.
-            loadable = id.block_bytes <= self._tiers.ram.space.capacity
-            rows.append(self._tiers.best(self._index.find(id, keys)) * loadable)
-        return np.stack(rows)
+            rows.append(self._tiers.best(self._index.find(id, keys)))
+        each = np.stack(rows)
+        if self._tiers.shared.link.readable and not each.all():
+            deadline = min(
+                call.deadline, time.monotonic() + self._tiers.shared.settings.lookup_timeout
+            )
+            await asyncio.gather(
+                *(self._add_shared(*row, keys, deadline) for row in zip(ids, each))
+            )
+        # A lower tier may hold blocks that are larger than RAM, and a get goes through RAM.
+        each[[id.block_bytes > self._tiers.ram.space.capacity for id in ids]] = Tier.NONE
+        return each
+
+    async def _add_shared(
+        self, id: NamespaceId, row: NDArray[np.uint8], keys: Sequence[bytes], deadline: float
+    ) -> None:
+        missing, namespace = row == Tier.NONE, self._index.namespaces.get(id)
+        there = await self._tiers.shared.find(id, list(compress(keys, missing)), deadline)
+        if namespace and namespace.purged:  # asking can bring news of another node's purge
+            row[:] = Tier.NONE
+        row[missing] = there * Tier.SHARED
 
     def _combine(self, ids: Sequence[NamespaceId], each: NDArray[np.uint8]) -> Found:
         tiers = each.max(axis=0) * each.all(axis=0)  # the slowest, if all have the key
         prefix = leading(tiers != Tier.NONE)
-        size = prefix * sum(id.block_bytes for id in ids)
-        cold = sum(
-            np.count_nonzero(row[:prefix] == Tier.DISK) * id.block_bytes
-            for id, row in zip(ids, each)
-        )
-        # Reading and copying overlap.
-        seconds = max(
-            self._tiers.ram_reads.estimate(size), self._tiers.disk.meter.estimate(int(cold))
-        )
+        seconds = self._tiers.ram_reads.estimate(prefix * sum(id.block_bytes for id in ids))
+        for tier, lower in ((Tier.DISK, self._tiers.disk), (Tier.SHARED, self._tiers.shared)):
+            cold = sum(
+                np.count_nonzero(row[:prefix] == tier) * id.block_bytes
+                for id, row in zip(ids, each)
+            )
+            seconds = max(seconds, lower.meter.estimate(int(cold)))  # reading and copying overlap
         return Found(tiers, prefix, seconds)
 
     def _already_counted(self, call: Call, id: NamespaceId, keys: Sequence[bytes]) -> int:

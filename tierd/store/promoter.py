@@ -8,37 +8,58 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from itertools import takewhile
 
 import numpy as np
 
 from tierd import metrics
-from tierd.blocks import Handles, Tier, distinct, leading
-from tierd.index.node import IN_RAM, READING, Namespace
+from tierd.blocks import Handles, NamespaceId, Tier, distinct, leading
+from tierd.index.node import (
+    IN_RAM,
+    ON_SHARED,
+    READING,
+    READING_DISK,
+    READING_SHARED,
+    STORED,
+    Namespace,
+)
 from tierd.store.call import Call
+from tierd.store.runs import loadable_run
 from tierd.store.tiers import Tiers
 from tierd.tasks import spawn
 from tierd.tiers.places import Places
 
 _READ_BYTES = 8 << 20
 _AHEAD_BYTES = 64 << 20
+_AHEAD_BLOCKS = 1024
+_READING = {Tier.DISK: READING_DISK, Tier.SHARED: READING_SHARED}
 
 
 class Promoter:
     def __init__(self, tiers: Tiers) -> None:
         self._tiers, self._index, self._ram = tiers, tiers.index, tiers.ram
-        self._reading = 0  # bytes of the arena
-        self._max_reading = tiers.ram.space.capacity // 4  # all that a hung disk can take
+        self._reading = dict.fromkeys(_READING, 0)  # bytes of the arena
+        self._max_reading = tiers.ram.space.capacity // 4  # all that a hung tier can take
 
     async def read_ahead(
-        self, call: Call, namespace: Namespace, keys: Sequence[bytes]
-    ) -> AsyncGenerator[Handles, None]:
+        self, call: Call, id: NamespaceId, keys: Sequence[bytes]
+    ) -> AsyncGenerator[tuple[Namespace, Handles], None]:
         """Yields the run up to the first miss. A piece is held until the next is asked for."""
-        run = namespace.find(keys)
-        rest = run = run[: leading(self._tiers.best(run) != Tier.NONE)]
-        namespace.last_use = time.time()
-        self._index.retain(run)
-        self._tiers.use(run)
+        async with loadable_run(self._tiers, call, id, keys) as (namespace, run):
+            if namespace and len(run):
+                namespace.last_use = time.time()
+                self._tiers.use(run)
+                self._tiers.uploader.used(
+                    namespace, run, force=not self._index.flags[run[-1]] & STORED
+                )
+                async with aclosing(self._pieces(call, namespace, run)) as pieces:
+                    async for piece in pieces:
+                        yield namespace, piece
+
+    async def _pieces(
+        self, call: Call, namespace: Namespace, rest: Handles
+    ) -> AsyncGenerator[Handles, None]:
         ahead: deque[Handles] = deque()
         try:
             while ahead or len(rest):
@@ -57,62 +78,71 @@ class Promoter:
         finally:
             for piece in ahead:
                 self._ram.release(piece)
-            self._index.release(run)
 
     async def _start_pieces(
         self, namespace: Namespace, rest: Handles, ahead: deque[Handles]
     ) -> Handles:
         """Holds as many more pieces as can be had without waiting, and returns what is left."""
-        limit = min(_AHEAD_BYTES, self._max_reading) // namespace.stride
+        limit = min(min(_AHEAD_BYTES, self._max_reading) // namespace.stride, _AHEAD_BLOCKS)
         step = max(1, min(_READ_BYTES // namespace.stride, limit // 4))
         while len(rest) and (not ahead or sum(map(len, ahead)) + step <= limit):
-            count = leading(self._index.has(rest, IN_RAM))
+            count, source = leading(self._index.has(rest, IN_RAM)), Tier.RAM
             if count < min(step, len(rest)):
-                count = leading(self._tiers.best(rest[:step]) != Tier.NONE)
+                sources = self._tiers.source(rest[:step])
+                source = Tier(sources[count])  # a piece reads from one tier
+                if source is not Tier.NONE:
+                    count = leading((sources == Tier.RAM) | (sources == source))
             if not count or namespace.purged or namespace.stride > self._ram.space.capacity:
                 return rest[:0]
-            if not self._start(namespace, rest[:count]):
+            if not self._start(namespace, rest[:count], source):
                 break
             ahead.append(rest[:count])
             if len(rest := rest[count:]) and len(ahead) <= 2:
                 await asyncio.sleep(0)  # the disk starts while the other pieces are planned
         return rest
 
-    def _start(self, namespace: Namespace, piece: Handles) -> bool:
+    def _start(self, namespace: Namespace, piece: Handles, source: Tier) -> bool:
         cold = piece[~self._index.has(piece, IN_RAM | READING)]  # others share a read in flight
-        size = len(cold) * namespace.stride
-        if size and self._reading and self._reading + size > self._max_reading:
+        if not len(cold):
+            self._ram.hold(piece)
+            return True
+        cold, reading = cold[distinct(cold)], self._reading[source]
+        if reading and reading + len(cold) * namespace.stride > self._max_reading:
             return False
         self._ram.hold(piece)
-        if len(cold):
-            cold = cold[distinct(cold)]
-            if (places := self._ram.reserve(namespace, len(cold))) is None:
-                self._ram.release(piece, quietly=True)
-                return False
-            self._reading += places.size
-            self._index.mark(cold, READING)
-            self._index.retain(cold)
+        if (places := self._ram.reserve(namespace, len(cold))) is None:
+            self._ram.release(piece, quietly=True)
+            return False
+        self._reading[source] += places.size
+        self._index.mark(cold, _READING[source])
+        self._index.retain(cold)
+        if source is Tier.DISK:
             self._tiers.disk.level.hold(cold)
-            spawn(self._read(namespace, cold, places))
+        spawn(self._read(namespace, cold, places, source))
         return True
 
-    async def _read(self, namespace: Namespace, cold: Handles, places: Places) -> None:
+    async def _read(
+        self, namespace: Namespace, cold: Handles, places: Places, source: Tier
+    ) -> None:
         """Owns its holds and its space: the read outlives a call that gives up on it."""
-        intact = await self._tiers.disk.read(namespace, cold, places)
-        self._reading -= places.size
+        tier = self._tiers.disk if source is Tier.DISK else self._tiers.shared
+        intact = await tier.read(namespace, cold, places)
+        self._reading[source] -= places.size
         self._index.unmark(cold, READING)
+        if source is Tier.SHARED:
+            self._index.unmark(cold[~intact], ON_SHARED)
         self._ram.cancel(places[~intact])
         new = self._ram.admit(namespace, cold[intact], places[intact], wanted=True)
-        self._tiers.origin[new] = Tier.DISK
+        self._tiers.origin[new] = source
         self._index.release(cold)
-        metrics.PROMOTIONS.labels("disk").inc(len(new))
+        metrics.PROMOTIONS.labels(source.label).inc(len(new))
 
     async def _wait_for(self, call: Call, piece: Handles) -> None:
         """Until the piece is in RAM, as far as it is going to be."""
+        disk, shared = self._tiers.disk.health, self._tiers.shared.health
         while (arrived := leading(self._index.has(piece, IN_RAM))) < len(piece):
-            coming = (
-                self._index.flags[piece[arrived]] & READING and self._tiers.disk.health.readable
-            )
+            alive = READING_DISK * disk.readable | READING_SHARED * shared.readable
+            coming = self._index.flags[piece[arrived]] & alive
             if not coming or not await self._tiers.changed.wait(call.deadline):
                 return
 

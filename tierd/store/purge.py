@@ -20,39 +20,46 @@ async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -
     def doomed(id: NamespaceId) -> bool:
         return id.tenant == call.tenant if ids is None else id in ids
 
+    if tiers.shared.settings.url:
+        for scope in [None] if ids is None else ids:
+            tiers.shared.generations.purge(call.tenant, scope)
     for engine in tiers.engines.of(call.tenant):
         for id in list(filter(doomed, engine.blocks)):
             tiers.engines.clear(engine, id)
-    sweeps = []
-    for id in list(filter(doomed, tiers.index.namespaces)):
-        namespace = tiers.index.namespaces[id]
-        tiers.index.retire(namespace)
-        tiers.events.publish(Event(Change.PURGED, id))
-        tiers.pins.remove_all(namespace)
-        if tiers.disk.opened:
-            tiers.writer.ledger.purged(namespace)
-        sweeps.append(_Sweep(tiers, namespace))
+    namespaces = [each for id, each in tiers.index.namespaces.items() if doomed(id)]
+    sweeps = [Sweep(tiers, namespace) for namespace in namespaces]
     tiers.writer.ledger.purge_emptied(doomed)
     await _until_durable(tiers, call)
-    while not all(sweep.done for sweep in sweeps) and await tiers.changed.wait(call.deadline):
-        pass
+    while tiers.shared.generations.deleting or not all(sweep.done for sweep in sweeps):
+        if not await tiers.changed.wait(call.deadline):
+            break
     return sum(sweep.count for sweep in sweeps)
 
 
 async def _until_durable(tiers: Tiers, call: Call) -> None:
-    while tiers.writer.ledger.has_purges or (tiers.disk.settings.path and not tiers.disk.opened):
-        error = tiers.disk.health.error
+    while True:
+        if tiers.writer.ledger.has_purges or (tiers.disk.settings.path and not tiers.disk.opened):
+            tier, error = "disk", tiers.disk.health.error
+        elif tiers.shared.generations.is_pending(call.tenant):
+            tier, error = "shared tier", tiers.shared.health.error
+        else:
+            return
         if error or not await tiers.changed.wait(call.deadline):
             raise TierFailed(
-                f"the blocks are no longer served, but the disk has not recorded that "
-                f"({error or 'it is slow'}), so a restart could bring them back: purge again"
+                f"this node no longer serves the blocks, but the {tier} has not recorded that "
+                f"({error or 'it is slow'}), so they could come back: purge again"
             )
 
 
-class _Sweep:
-    """Frees a retired namespace's space, a little at a time. Blocks in use go when released."""
+class Sweep:
+    """Retires a namespace, then frees its space a little at a time. Blocks in use go later."""
 
     def __init__(self, tiers: Tiers, namespace: Namespace) -> None:
+        tiers.index.retire(namespace)
+        tiers.events.publish(Event(Change.PURGED, namespace.id))
+        tiers.pins.remove_all(namespace)
+        if tiers.disk.opened:
+            tiers.writer.ledger.purged(namespace)
         self.count = 0
         self.done = False
         spawn(self._run(tiers, namespace))

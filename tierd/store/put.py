@@ -62,6 +62,7 @@ class Putter:
                 tiers.use(handles)
             if (missing := missing & distinct(handles)).any():
                 await self._copy_in(call, namespace, handles[missing], source, missing)
+            tiers.save(namespace, handles)
         finally:
             index.release(entered)
         if namespace.purged:
@@ -97,24 +98,25 @@ class Putter:
             self._copying -= places.size
         new = self._ram.admit(namespace, handles, places)
         self._tiers.origin[new] = Tier.RAM
-        self._tiers.writer.save(namespace, new)
 
     async def _reserve(self, call: Call, namespace: Namespace, count: int) -> Places:
         while True:
-            behind = self._disk_is_behind(count * namespace.stride)
+            behind = self._is_behind(count * namespace.stride)
             if not behind and (places := self._ram.reserve(namespace, count)) is not None:
                 return places
             if await self._tiers.changed.wait(call.deadline):
                 continue
             if behind:
-                raise DiskBehind("the disk is behind: half of RAM is waiting to be written")
+                tier = "disk" if self._tiers.disk.writable else "shared tier"
+                raise DiskBehind(f"the {tier} is behind: half of RAM is waiting to be written")
             raise NoRoom("RAM is full of blocks that are pinned or in use")
 
-    def _disk_is_behind(self, size: int) -> bool:
+    def _is_behind(self, size: int) -> bool:
         """Unwritten blocks get half of RAM, so a flood cannot push out what is hot."""
-        unwritten = self._tiers.writer.unwritten_bytes + self._copying
+        tiers = self._tiers
+        unwritten = tiers.writer.unwritten_bytes + tiers.uploader.held_bytes + self._copying
         too_much = unwritten > 0 and unwritten + size > self._ram.space.capacity // 2
-        return too_much and self._tiers.disk.writable
+        return too_much and (tiers.disk.writable or tiers.shared.link.writable)
 
 
 def _extents(offset: int, size: int, chosen: Mask) -> list[Extent]:

@@ -6,19 +6,22 @@ must stay held until it ends. To end one early, move its call's deadline.
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack, aclosing
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tierd import metrics
 from tierd.blocks import Handles, NamespaceId, Tier, leading, padded, pair
-from tierd.errors import NoLowerTier, OverLimit, TierFailed
+from tierd.errors import OverLimit
 from tierd.index.engines import Engine
-from tierd.index.node import IN_RAM, ON_DISK, UNWRITTEN, Namespace
+from tierd.index.node import IN_RAM, Namespace
 from tierd.store.call import Call
+from tierd.store.demote import Demoter
 from tierd.store.lookups import Lookups
 from tierd.store.promoter import Promoter
+from tierd.store.purge import Sweep
 from tierd.store.put import Putter
 from tierd.store.tiers import Tiers
 from tierd.transfer.base import Span
@@ -31,9 +34,11 @@ class Store:
     def __init__(self, tiers: Tiers) -> None:
         self.tiers = tiers
         self.lookups = Lookups(tiers)
+        self.demoter = Demoter(tiers)
         self._index, self._ram = tiers.index, tiers.ram
         self._putter = Putter(tiers)
         self._promoter = Promoter(tiers)
+        tiers.shared.generations.on_purged = partial(Sweep, tiers)
 
     async def put(
         self, call: Call, id: NamespaceId, keys: Keys, parent: bytes, source: Span
@@ -46,51 +51,26 @@ class Store:
     async def get(self, call: Call, id: NamespaceId, keys: Keys, target: Span) -> list[Any]:
         """Copies the leading run into `target`, promoting as needed. Returns their sources."""
         sources: list[int] = []
-        if namespace := self._index.namespaces.get(id):
-            async with aclosing(self._promoter.read_ahead(call, namespace, keys)) as pieces:
-                async for piece in pieces:
-                    await self._copy_out(
-                        namespace, piece, target.after(len(sources) * id.block_bytes)
-                    )
-                    sources += self._served(call, piece)
+        async with aclosing(self._promoter.read_ahead(call, id, keys)) as pieces:
+            async for namespace, piece in pieces:
+                await self._copy_out(namespace, piece, target.after(len(sources) * id.block_bytes))
+                sources += self._served(call, piece)
         return sources
 
     async def promote(self, call: Call, ids: Ids, keys: Keys) -> int:
         # More than RAM holds would only push out the head.
         room = self._ram.space.capacity - self.tiers.pins.pinned_bytes
-        keys = keys[: await self.lookups.prefix(ids, keys)]
+        keys = keys[: await self.lookups.prefix(call, ids, keys)]
         keys = keys[: self._fitting(ids, keys, room)]
         for id in ids:
-            if namespace := self._index.namespaces.get(id):
-                async with aclosing(self._promoter.read_ahead(call, namespace, keys)) as pieces:
-                    async for piece in pieces:
-                        self.tiers.leases.add(piece, call.engine)
+            async with aclosing(self._promoter.read_ahead(call, id, keys)) as pieces:
+                async for _, piece in pieces:
+                    self.tiers.leases.add(piece, call.engine)
         return self._in_ram(ids, keys)
-
-    async def demote(self, call: Call, ids: Ids, keys: Keys) -> int:
-        safe = np.ones(len(keys), bool)
-        with ExitStack() as stack:
-            batches = [self._index.find(id, keys) for id in ids]
-            for id, found in zip(ids, batches):
-                if len(handles := found[found != 0]):
-                    self._index.retain(handles)
-                    stack.callback(self._index.release, handles)
-                    self.tiers.writer.save(self._index.namespaces[id], handles)
-            for handles in batches:
-                await self._leave_ram(call, handles)
-            for handles in batches:
-                safe &= self._index.flags[handles] & (IN_RAM | ON_DISK) == ON_DISK
-        return int(safe.sum())
-
-    def check_lower_tier(self) -> None:
-        if not self.tiers.disk.settings.path:
-            raise NoLowerTier("there is no tier below RAM to demote to: set disk.path")
-        if error := self.tiers.disk.health.error:
-            raise TierFailed(f"the tier below RAM is marked failed: {error}")
 
     async def pin(self, call: Call, ids: Ids, keys: Keys, label: str, ttl: float) -> int:
         pins = self.tiers.pins
-        keys = keys[: await self.lookups.prefix(ids, keys)]
+        keys = keys[: await self.lookups.prefix(call, ids, keys)]
         pins.check_room(label, self._batches(ids, keys))
         batches = self._batches(ids, keys[: await self.promote(call, ids, keys)])
         pins.check_room(label, batches)  # again, since others may have pinned meanwhile
@@ -115,8 +95,9 @@ class Store:
             engines.add(engine, id, keys)
 
     def report_used(self, ids: Ids, keys: Keys) -> None:
-        for _, handles in self._batches(ids, keys):
+        for namespace, handles in self._batches(ids, keys):
             self.tiers.use(handles)
+            self.tiers.uploader.used(namespace, handles[handles != 0])
 
     def detach(self, engine: Engine) -> None:
         self.tiers.leases.end_all_of(engine)
@@ -138,19 +119,6 @@ class Store:
             if count:
                 metrics.SERVED_BLOCKS.labels(Tier(tier).label).inc(count)
         return list(sources.tolist())
-
-    async def _leave_ram(self, call: Call, handles: Handles) -> None:
-        index = self._index
-        self.tiers.leases.end(handles)
-        while True:
-            self._ram.drop(handles[index.has(handles, ON_DISK)], "requested")
-            staying = self.tiers.pins.has(handles) | ~index.has(handles, IN_RAM)
-            leaving = index.has(handles, ON_DISK) & ~staying | index.has(handles, UNWRITTEN)
-            if not leaving.any() or not self.tiers.disk.writable:
-                return
-            if not await self.tiers.changed.wait(call.deadline):
-                return
-            self.tiers.leases.end(handles)
 
     def _batches(self, ids: Ids, keys: Keys) -> list[tuple[Namespace, Handles]]:
         namespaces = filter(None, map(self._index.namespaces.get, ids))

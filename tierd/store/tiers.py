@@ -14,7 +14,7 @@ from tierd.columns import column
 from tierd.errors import StartError
 from tierd.index.engines import Engines
 from tierd.index.events import Events
-from tierd.index.node import STORED, NodeIndex
+from tierd.index.node import ON_SHARED, STORED, Namespace, NodeIndex
 from tierd.policy.lru import Lru
 from tierd.settings.schema import Settings
 from tierd.store.disk.recovery import Recovery
@@ -24,6 +24,8 @@ from tierd.store.leases import Leases
 from tierd.store.level import Level
 from tierd.store.meter import Meter
 from tierd.store.pins import Pins
+from tierd.store.shared.tier import SharedTier
+from tierd.store.shared.writer import SharedWriter
 from tierd.tasks import Signal, spawn
 from tierd.tiers.disk.drive import DiskError, Drive
 from tierd.tiers.ram import Arena
@@ -55,6 +57,8 @@ class Tiers:
         # With no disk.path the disk tier has no space, and so never gets a block.
         self.disk = DiskTier(settings.disk, index, self.events, self.changed)
         self.writer = DiskWriter(self.disk, self.ram, index, self.changed)
+        self.shared = SharedTier(settings.shared, index, arena.view, self.changed)
+        self.uploader = SharedWriter(self.shared, self.ram, self.disk, index, self.changed)
 
     async def start(self) -> None:
         if path := self.disk.settings.path:
@@ -72,19 +76,39 @@ class Tiers:
                 self.disk.opened = True
                 spawn(self.writer.run())
                 spawn(self.writer.watch())
+        if self.shared.settings.url:
+            await self.shared.start()
+            spawn(self.uploader.run())
+            spawn(self.uploader.catch_up())
         spawn(self._expire())
 
     async def flush(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self.disk.writable and not self.writer.settled:
+        while (self.disk.writable and not self.writer.settled) or (
+            self.shared.link.writable and not self.uploader.settled
+        ):
             if not await self.changed.wait(deadline):
-                log.warning("exiting with %d bytes unwritten", self.writer.unwritten_bytes)
+                unwritten = max(self.writer.unwritten_bytes, self.uploader.unwritten_bytes)
+                log.warning("exiting with %d bytes unwritten", unwritten)
                 return
+
+    def save(self, namespace: Namespace, chain: Handles) -> None:
+        """Queues the blocks for each lower tier that lacks them."""
+        self.writer.save(namespace, chain)
+        if self.shared.settings.url:
+            self.uploader.save(namespace, chain)
 
     def best(self, handles: Handles) -> NDArray[np.uint8]:
         """The fastest local tier that a get could load each block from."""
         table = _BEST if self.disk.health.readable else _BEST_WITHOUT_DISK
         tiers: NDArray[np.uint8] = table[self.index.flags[handles] & STORED]
+        return tiers
+
+    def source(self, handles: Handles) -> NDArray[np.uint8]:
+        """Like `best`, for blocks that the shared tier has just been asked about."""
+        tiers = self.best(handles)
+        if self.shared.link.readable:
+            tiers[(tiers == Tier.NONE) & self.index.has(handles, ON_SHARED)] = Tier.SHARED
         return tiers
 
     def use(self, handles: Handles) -> None:

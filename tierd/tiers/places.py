@@ -73,12 +73,13 @@ class Places:
                     merged.append((start, length))
         return merged
 
-    def payload(self, block_bytes: int) -> list[Extent]:
-        """The extents less each block's padding."""
+    def each_payload(self, block_bytes: int) -> list[list[Extent]]:
+        """Every block's own extents, less its padding."""
         padding = self.stride - block_bytes
-        if not padding:
+        return [[*first, (start, length - padding)] for *first, (start, length) in self.each()]
+
+    def payload(self, block_bytes: int) -> list[Extent]:
+        """All extents in block order, less the padding."""
+        if block_bytes == self.stride:
             return self.extents()
-        trimmed = []
-        for *first, (start, length) in self.each():
-            trimmed += [*first, (start, length - padding)]
-        return trimmed
+        return [extent for block in self.each_payload(block_bytes) for extent in block]

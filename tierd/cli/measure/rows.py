@@ -9,6 +9,8 @@ from typing import NamedTuple
 from tierd.errors import StartError
 
 ROUNDS = 7
+_LINE = "{:<46}{:>14}  {:<34}{:>14}{:>8}  {}"
+HEADER = _LINE.format("PATH", "", "BASELINE", "", "RATIO", "TARGET")
 
 # Does any setting up and checking itself, and returns the seconds of the part that counts.
 Trial = Callable[[], float]
@@ -27,6 +29,18 @@ class Row(NamedTuple):
     @property
     def met(self) -> bool:
         return (self.at_least or 0) <= self.ratio <= (self.at_most or self.ratio)
+
+    def line(self) -> str:
+        least, most = self.at_least, self.at_most
+        target = f">= {least:g}" if least else f"<= {most:g}" if most else ""
+        return _LINE.format(
+            self.path,
+            f"{self.value:.2f} {self.unit}",
+            self.baseline,
+            f"{self.baseline_value:.2f} {self.unit}",
+            f"{self.ratio:.2f}",
+            target + ("" if self.met else "  MISSED"),
+        ).rstrip()
 
 
 def timed(work: Callable[[], object]) -> float:

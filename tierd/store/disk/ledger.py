@@ -52,7 +52,12 @@ class Ledger:
             if not namespace.purged:
                 blocks += self._rows(namespace, handles, places)
                 namespaces[namespace] = NamespaceRow(
-                    namespace.salt, namespace.id, namespace.model, namespace.key_scheme
+                    namespace.salt,
+                    namespace.id,
+                    namespace.model,
+                    namespace.key_scheme,
+                    namespace.born,
+                    namespace.generation,
                 )
         await self._disk.writers.run(self._disk.drive.commit, list(namespaces.values()), blocks)
 

@@ -74,6 +74,7 @@ class Recovery:
             for row in islice(self._drive.catalog.namespaces(), MAX_NAMESPACES):
                 namespace = stack.enter_context(self._index.open(row.id, row.salt))
                 namespace.model, namespace.key_scheme = row.model, row.key_scheme
+                namespace.born, namespace.generation = row.born, row.generation
                 namespaces[namespace.salt] = namespace
             rows = self._drive.catalog.blocks()
             while chunk := list(islice(rows, _BATCH)):

@@ -4,7 +4,7 @@ import json
 import struct
 from typing import NamedTuple, Self
 
-from tierd.blocks import Extent, NamespaceId
+from tierd.blocks import Extent, Generation, NamespaceId
 from tierd.v1 import wire
 
 _HEAD = struct.Struct("<QQIBBB")
@@ -16,16 +16,30 @@ class NamespaceRow(NamedTuple):
     id: NamespaceId
     model: str
     key_scheme: str
+    born: int
+    generation: Generation | None
 
     def encode(self) -> bytes:
-        return json.dumps([*self.id, self.model, self.key_scheme], ensure_ascii=False).encode()
+        return json.dumps([*self.id, *self[2:]], ensure_ascii=False).encode()
 
     @classmethod
     def decode(cls, salt: int, value: bytes) -> Self:
         match json.loads(value):
-            case [str(tenant), str(name), int(size), str(model), str(key_scheme)]:
+            case [
+                str(tenant),
+                str(name),
+                int(size),
+                str(model),
+                str(scheme),
+                int(born),
+                (None | [int(), int()]) as pair,
+            ]:
                 if 0 < size <= wire.MAX_BLOCK_BYTES:
-                    return cls(salt, NamespaceId(tenant, name, size), model, key_scheme)
+                    id, generation = (
+                        NamespaceId(tenant, name, size),
+                        Generation(*pair) if pair else None,
+                    )
+                    return cls(salt, id, model, scheme, born, generation)
         raise ValueError("not a namespace row")
 
 

@@ -1,0 +1,89 @@
+"""The connection to the shared backend, and its health. Every call to it passes through here."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable
+from typing import Literal, TypeVar
+
+from tierd.blocks import Tier
+from tierd.errors import StartError
+from tierd.settings.schema import SharedSettings
+from tierd.store.health import Health
+from tierd.tasks import Signal
+from tierd.tiers.shared.base import Backend, Object, load_backend, without_secrets
+
+T = TypeVar("T")
+Kind = Literal["look", "read", "write"]
+
+_PROBE_SECONDS = 1.0
+
+
+class Link:
+    backend: Backend  # if shared.url is set
+
+    def __init__(self, settings: SharedSettings, changed: Signal) -> None:
+        self.settings = settings
+        self.name = without_secrets(settings.url or "")
+        self.health = Health(Tier.SHARED, changed)
+        self.calls: dict[Kind, dict[object, float]] = {"look": {}, "read": {}, "write": {}}
+        self._opened = False
+        if settings.url:
+            self.backend = load_backend(settings.url, settings.size)
+
+    @property
+    def readable(self) -> bool:
+        return self._opened and self.health.readable
+
+    @property
+    def writable(self) -> bool:
+        return self._opened and not self.health.error
+
+    async def call(self, kind: Kind, work: Awaitable[T]) -> T:
+        """Marks the tier failed, and raises OSError, if the backend does."""
+        self.calls[kind][token := object()] = time.monotonic()
+        try:
+            return await work
+        except OSError as error:
+            readable = kind == "write" and self.health.readable  # a full volume still serves
+            self.health.fail(f"cannot use {self.name}: {error}", readable)
+            raise
+        finally:
+            del self.calls[kind][token]
+
+    def waiting(self, kind: Kind) -> float:
+        """For how many seconds the oldest such call has waited."""
+        now = time.monotonic()
+        return now - next(iter(self.calls[kind].values()), now)
+
+    async def open(self) -> None:
+        await self.call("look", self.backend.open())
+        self._opened = True
+
+    async def watch(self) -> None:
+        timeout = self.settings.timeout
+        while True:
+            await asyncio.sleep(timeout / 10)
+            if stuck := [kind for kind in self.calls if self.waiting(kind) > timeout]:
+                readable = stuck == ["write"] and self.health.readable
+                self.health.fail(f"{self.name} has not answered for {timeout:g}s", readable)
+
+    async def probe(self) -> None:
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            if self.health.error and not (self.calls["look"] or self.calls["read"]):
+                try:
+                    await self._try_again()
+                except StartError as error:
+                    self.health.fail(str(error), readable=False)
+                except OSError:
+                    pass
+
+    async def _try_again(self) -> None:
+        await self.open()
+        self.health.fail(self.health.error, readable=True)
+        if not self.calls["write"]:
+            name = secrets.token_hex(8)
+            await self.call("write", self.backend.write([Object(name, [memoryview(b"probe")], 0)]))
+            await self.call("write", self.backend.delete(name))
+            self.health.recover()

@@ -1,0 +1,164 @@
+"""file://, for a volume that many nodes mount. It needs atomic rename and flock.
+
+Each object is one job on a thread of this backend's own. A library of async files would cross to a
+thread for every system call, and a hung mount would then keep its threads from letting us exit.
+"""
+
+import asyncio
+import errno
+import os
+import stat
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from tierd.errors import StartError
+from tierd.tiers.shared.base import Backend, Object
+from tierd.tiers.shared.file import layout, usage
+from tierd.tiers.shared.file.layout import Layout, charge, regular
+from tierd.tiers.shared.file.room import Room
+from tierd.workers import Workers
+
+_MAX_BUFFERS = 1024  # in one system call
+
+
+class FileBackend(Backend):
+    def __init__(self, url: str, size: int) -> None:
+        super().__init__(url, size)
+        parts = urlsplit(url)
+        if parts.netloc not in ("", "localhost") or not parts.path.startswith("/"):
+            raise StartError(
+                "shared.url needs an absolute path after file://, as in file:///mnt/kv"
+            )
+        if parts.query or parts.fragment:
+            raise StartError("shared.url: in a path, write ? as %3F and # as %23")
+        self._layout = Layout(Path(unquote(parts.path)))
+        self._room = Room(self._layout, size)
+        self._lookers = Workers("shared-look", 8)
+        self._readers = Workers("shared-read", 4)
+        self._writers = Workers("shared-write", 4)
+        self._reserver = Workers("shared-room", 1)
+        self._cleaner = Workers("shared-clean", 1)
+
+    async def open(self) -> None:
+        await self._writers.run(self._layout.create)
+
+    async def sizes(self, names: Sequence[str]) -> list[int]:
+        files = map(regular, map(self._layout.path, names))
+        return await self._lookers.run(lambda: [file.st_size if file else 0 for file in files])
+
+    async def read(self, name: str, buffers: Sequence[memoryview]) -> int:
+        return await self._readers.run(self._read, self._layout.path(name), buffers)
+
+    async def write(self, objects: Sequence[Object]) -> int:
+        charges = [charge(sum(map(len, each.buffers))) for each in objects]
+        folder, evicted = await self._reserver.run(self._room.reserve, sum(charges))
+        writes = (self._writers.run(self._write, folder, each) for each in objects)
+        results = await asyncio.gather(*writes, return_exceptions=True)
+        unused = sum(size for size, result in zip(charges, results) if result is not True)
+        await self._writers.run(self._room.finish, folder, unused)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return evicted
+
+    async def touch(self, stamps: Sequence[tuple[str, int]]) -> None:
+        await self._writers.run(self._touch, stamps)
+
+    async def delete(self, name: str) -> None:
+        await self._writers.run(self._room.delete, [self._layout.path(name)])
+
+    async def delete_prefix(self, prefix: str) -> None:
+        await self._cleaner.run(self._delete_prefix, prefix)
+
+    async def generations(self, scopes: Sequence[str]) -> list[int]:
+        return await self._lookers.run(lambda: list(map(self._generation, scopes)))
+
+    async def raise_generation(self, scope: str, at_least: int) -> int:
+        return await self._lookers.run(self._raise_generation, scope, at_least)
+
+    async def used_bytes(self) -> int:
+        return (await self._lookers.run(usage.peek, self._layout.usage)).used
+
+    def _read(self, path: str, buffers: Sequence[memoryview]) -> int:
+        try:
+            # Whatever else has this name, a pipe say, must not block or lead elsewhere.
+            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                return 0
+            raise
+        try:
+            return _transfer(os.preadv, fd, buffers) if stat.S_ISREG(os.fstat(fd).st_mode) else 0
+        except OSError as error:
+            if error.errno == errno.ESTALE:  # on NFS: another node evicted it meanwhile
+                return 0
+            raise
+        finally:
+            os.close(fd)
+
+    def _write(self, folder: Path, item: Object) -> bool:
+        """Says whether the volume now holds more: not if another writer was first."""
+        draft, path, size = (
+            folder / item.name,
+            self._layout.path(item.name),
+            sum(map(len, item.buffers)),
+        )
+        fd = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            if _transfer(os.pwritev, fd, item.buffers) < size:
+                raise OSError(errno.EIO, "the volume took no bytes")
+            os.fdatasync(fd)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.utime(fd, ns=(item.stamp * 1000,) * 2)
+        finally:
+            os.close(fd)
+        if (old := regular(path)) and old.st_size != size:
+            self._room.delete([path])
+        with suppress(FileExistsError):
+            os.mkdir(os.path.dirname(path), 0o700)
+        try:
+            os.rename(draft, path)
+        except IsADirectoryError:  # not ours to remove, so this block stays a miss
+            return False
+        return not old or old.st_size != size
+
+    def _touch(self, stamps: Sequence[tuple[str, int]]) -> None:
+        for name, stamp in stamps:
+            with suppress(FileNotFoundError, PermissionError):
+                os.utime(self._layout.path(name), ns=(stamp * 1000,) * 2, follow_symlinks=False)
+
+    def _delete_prefix(self, prefix: str) -> None:
+        for bucket in layout.BUCKETS:
+            files = self._room.files(bucket)
+            self._room.delete([path for path in files if os.path.basename(path).startswith(prefix)])
+
+    def _generation(self, scope: str) -> int:
+        path = self._layout.purges / scope
+        try:
+            text = path.read_bytes().strip()
+        except FileNotFoundError:
+            return 0
+        # A damaged file must not read as "never purged". Its own time is as good a generation.
+        return int(text) if text.isdigit() and len(text) < 19 else path.stat().st_mtime_ns // 1000
+
+    def _raise_generation(self, scope: str, at_least: int) -> int:
+        with layout.lock(self._layout.purges / "lock"):
+            generation = max(self._generation(scope) + 1, at_least)
+            self._layout.replace(self._layout.purges / scope, str(generation))
+        return generation
+
+
+def _transfer(
+    call: Callable[[int, Sequence[memoryview], int], int], fd: int, buffers: Sequence[memoryview]
+) -> int:
+    """Repeats preadv or pwritev until the buffers, or the file, end."""
+    rest, done = list(buffers), 0
+    while rest and (moved := call(fd, rest[:_MAX_BUFFERS], done)):
+        done += moved
+        while rest and moved >= len(rest[0]):
+            moved -= len(rest.pop(0))
+        if moved:
+            rest[0] = rest[0][moved:]
+    return done

@@ -1,0 +1,100 @@
+"""Where things lie on a shared volume. Every function that touches it blocks.
+
+FORMAT              the version
+usage               the byte count that all writers keep, and their lock
+blocks/XX/NAME      an object; its modification time is its stamp
+incoming/ID-BYTES/  a batch that is being written, and the room that it reserved
+purges/SCOPE        a generation, raised under purges/lock
+"""
+
+import errno
+import fcntl
+import os
+import re
+import secrets
+import stat
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tierd.blocks import PAGE, padded
+from tierd.errors import StartError
+
+FORMAT = "tierd shared format 1"
+BUCKETS = [f"{number:02x}" for number in range(256)]
+FOLDER_BYTES = (len(BUCKETS) + 32) * PAGE
+OURS = re.compile(r"[0-9a-f-]+")
+_LOCK_SECONDS = 5
+_ENTRY_BYTES = 512  # in a folder, with the room that folders leave
+
+
+def charge(size: int) -> int:
+    """What a file counts for against the limit."""
+    return padded(size) + _ENTRY_BYTES
+
+
+def regular(path: str) -> os.stat_result | None:
+    try:
+        found = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found if stat.S_ISREG(found.st_mode) else None
+
+
+@contextmanager
+def lock(path: Path) -> Iterator[int]:
+    fd, deadline = os.open(path, os.O_RDWR | os.O_CREAT, 0o600), time.monotonic() + _LOCK_SECONDS
+    try:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise OSError(
+                    errno.EBUSY, f"another node has kept {path.name} locked for {_LOCK_SECONDS}s"
+                )
+            time.sleep(0.002)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+class Layout:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.usage, self.blocks = root / "usage", root / "blocks"
+        self.incoming, self.purges = root / "incoming", root / "purges"
+
+    def path(self, name: str) -> str:
+        return f"{self.blocks}/{zlib.crc32(name.encode()) & 255:02x}/{name}"
+
+    def create(self) -> None:
+        if not self.root.parent.is_dir():
+            raise StartError(
+                f"shared.url is in {self.root.parent}, which is not a folder: is it mounted?"
+            )
+        marker = self.root / "FORMAT"
+        if marker.exists() and (found := marker.read_text(errors="replace").strip()) != FORMAT:
+            raise StartError(
+                f"shared.url {self.root} holds {found[:40]!r}, but this version reads {FORMAT!r}. "
+                "It is left intact: run the tierd that wrote it, or choose another folder"
+            )
+        for folder in (self.root, self.blocks, self.incoming, self.purges):
+            folder.mkdir(0o700, exist_ok=True)
+        if not marker.exists():
+            self.replace(marker, FORMAT)
+
+    def replace(self, path: Path, line: str) -> None:
+        """Atomic and durable."""
+        draft = self.incoming / f"{secrets.token_hex(8)}-0"
+        with draft.open("w") as file:
+            print(line, file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(path)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

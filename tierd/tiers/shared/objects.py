@@ -1,0 +1,67 @@
+"""A block as an object of the shared tier: its name, and the trailer that follows its bytes.
+
+The trailer comes last so that the bytes can be read straight into the arena. It has a fixed part,
+which the reader checks, and a line of JSON that tells a person whose block this is.
+"""
+
+import json
+import struct
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+
+from tierd.blocks import Extent, Generation, NamespaceId
+from tierd.tiers.checksum import checksum, namespace_seed
+
+_MAGIC = b"tierd\0\0\1"  # the last byte is the format's version
+_TRAILER = struct.Struct("<8sQ65p")  # magic, checksum, parent
+TRAILER_BYTES = _TRAILER.size
+
+
+def _scope(text: str) -> str:
+    """Hashed, so that no name that a user chose becomes a path."""
+    return sha256(text.encode()).hexdigest()[:20]
+
+
+def tenant_scope(tenant: str) -> str:
+    return _scope(json.dumps(tenant))
+
+
+def namespace_scope(id: NamespaceId) -> str:
+    return _scope(json.dumps(id))
+
+
+def tenant_prefix(tenant: str, generation: int) -> str:
+    return f"{tenant_scope(tenant)}-{generation:x}-"
+
+
+class Objects:
+    """Those of one namespace, in one generation."""
+
+    def __init__(self, id: NamespaceId, generation: Generation) -> None:
+        self.id = id
+        self.prefix = tenant_prefix(id.tenant, generation.tenant)
+        self.prefix += f"{namespace_scope(id)}-{generation.namespace:x}-"
+        self._seed = namespace_seed(id, sum(generation))
+
+    def names(self, keys: Iterable[bytes]) -> list[str]:
+        return [self.prefix + key.hex() for key in keys]
+
+    def buffers(
+        self, key: bytes, parent: bytes, block: list[Extent], arena: memoryview
+    ) -> list[memoryview]:
+        """The whole object."""
+        fixed = _TRAILER.pack(_MAGIC, checksum(self._seed, key, arena, block), parent)
+        about = json.dumps(self.id._asdict() | {"key": key.hex()}).encode()
+        return [*views(arena, block), memoryview(fixed + about + b"\n")]
+
+    def parent(
+        self, key: bytes, trailer: bytes | bytearray, memory: memoryview, block: Sequence[Extent]
+    ) -> bytes | None:
+        """The block's parent, which may be empty. None if these are not the block's bytes."""
+        magic, expected, parent = _TRAILER.unpack(trailer)
+        intact = magic == _MAGIC and checksum(self._seed, key, memory, block) == expected
+        return parent if intact else None
+
+
+def views(arena: memoryview, block: Iterable[Extent]) -> list[memoryview]:
+    return [arena[start : start + length] for start, length in block]
