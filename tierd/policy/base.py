@@ -1,18 +1,36 @@
 """What a tier asks of an eviction policy. A policy does no I/O and never sees a key."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from tierd.blocks import Handles
+from tierd.columns import column
 
 
-class Facts(NamedTuple):
-    """Columns, indexed by handle, that the policy reads and the store keeps up to date."""
+class Facts:
+    """Columns, indexed by handle, that the store keeps up to date and a tier's policies read.
 
-    parent: NDArray[Any]  # 0 for none; fixed while the block is on the tier
-    size: NDArray[Any]
-    holds: NDArray[Any]  # a block with holds stays
+    A tier has a policy for each tenant, made as `Policy(facts, number)`.
+    """
+
+    def __init__(
+        self, parent: NDArray[Any], size: NDArray[Any], holds: NDArray[Any], policies: int = 1
+    ) -> None:
+        self.parent = parent  # 0 for none; fixed while the block is on the tier
+        self.size = size
+        self.holds = holds  # a block with holds stays
+        self.policies = policies
+        self._columns: dict[str, NDArray[Any]] = {}
+
+    def column(self, name: str, dtype: DTypeLike, spare: int = 0) -> NDArray[Any]:
+        """A column that the tier's policies share, since a block has only one tenant.
+
+        Past the handles it has `spare` rows for each policy.
+        """
+        if name not in self._columns:
+            self._columns[name] = column(dtype, len(self.parent) + spare * self.policies)
+        return self._columns[name]
 
 
 class Policy(Protocol):

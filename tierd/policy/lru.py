@@ -8,7 +8,6 @@ they were, so no block is scanned twice for one use.
 import numpy as np
 
 from tierd.blocks import Handles, distinct, runs
-from tierd.columns import column
 from tierd.policy.base import Facts
 
 _ABSENT, _LISTED, _TRUNK, _HELD = range(4)
@@ -16,17 +15,18 @@ _MAX_STEPS = 2048
 
 
 class Lru:
-    def __init__(self, facts: Facts) -> None:
-        length = len(facts.parent)
+    def __init__(self, facts: Facts, number: int = 0) -> None:
         self._facts = facts
-        self._list, self._trunks = 0, length  # the two lists' sentinels
-        self._older = column(np.int32, length + 1)
-        self._newer = column(np.int32, length + 1)
-        self._state = column(np.uint8, length)
-        self._children = column(np.int32, length)
+        self._list = len(facts.parent) + 2 * number  # the two lists' sentinels
+        self._trunks = self._list + 1
+        self._older = facts.column("older", np.int32, spare=2)
+        self._newer = facts.column("newer", np.int32, spare=2)
+        self._state = facts.column("state", np.uint8)
+        self._children = facts.column("children", np.int32)
         # One element at a time, a memoryview is three times as fast as an array.
         self._older_of, self._newer_of = self._older.data, self._newer.data
-        self._older[self._trunks] = self._newer[self._trunks] = self._trunks
+        for sentinel in (self._list, self._trunks):
+            self._older[sentinel] = self._newer[sentinel] = sentinel
 
     def add(self, handles: Handles, stranded: bool) -> None:
         np.add.at(self._children, self._facts.parent[handles], np.int32(1))
@@ -52,7 +52,8 @@ class Lru:
             self._insert(aside[distinct(aside) & (self._facts.holds[aside] == 0)], oldest=True)
 
     def evict(self, size: int, count: int) -> Handles | None:
-        parent_of, size_of, holds_of = (fact.data for fact in self._facts)
+        facts = self._facts
+        parent_of, size_of, holds_of = facts.parent.data, facts.size.data, facts.holds.data
         state, children = self._state.data, self._children.data
         victims: list[int] = []
         for _ in range(_MAX_STEPS):
