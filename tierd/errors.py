@@ -20,6 +20,10 @@ class Invalid(Refusal):
     code, reason = "INVALID_ARGUMENT", "invalid"
 
 
+class Unauthenticated(Refusal):
+    code, reason = "UNAUTHENTICATED", "unauthenticated"
+
+
 class NotAttached(Refusal):
     code, reason = "NOT_FOUND", "not_attached"
 

@@ -85,14 +85,14 @@ DEMOTIONS = _metric(
     Counter,
     "demoted_blocks_total",
     "Blocks that left RAM and stay on a lower tier.",
-    reason=("full", "requested"),
+    reason=("full", "quota", "requested"),
 )
 EVICTIONS = _metric(
     Counter,
     "evicted_blocks_total",
     "Blocks that left a tier, demoted or not.",
     tier=("ram", "disk", "shared"),
-    reason=("full", "index_full", "requested", "purged", "damaged"),
+    reason=("full", "quota", "index_full", "requested", "purged", "damaged"),
 )
 REFUSALS = _metric(
     Counter,
@@ -111,6 +111,12 @@ UNWRITTEN_BYTES = _metric(
     "unwritten_bytes",
     "Bytes accepted and not yet safe on the tier.",
     tier=("disk", "shared"),
+)
+SKIPPED_WRITES = _metric(
+    Counter,
+    "disk_skipped_blocks_total",
+    "Blocks kept off the disk by disk.write_budget, or by disk.when_behind: skip.",
+    reason=("budget", "behind"),
 )
 SHARED_DEFERRED = _metric(
     Counter,
@@ -135,7 +141,37 @@ LOOP_LAG = _metric(
     Histogram, "event_loop_lag_seconds", "How late the event loop ran a timer.", _SECONDS
 )
 
+UNLISTED = "(unlisted)"  # every tenant that the settings do not list: callers choose those names
+TENANT_USED_BYTES = _metric(
+    Gauge, "tenant_used_bytes", "Bytes of a tenant's blocks.", tenant=[UNLISTED], tier=_TIERS[:2]
+)
+TENANT_QUOTA_BYTES = _metric(
+    Gauge, "tenant_quota_bytes", "Its quota; 0 if it has none.", tenant=[UNLISTED], tier=_TIERS[:2]
+)
+TENANT_LOOKUP_BLOCKS = _metric(
+    Counter,
+    "tenant_lookup_blocks_total",
+    "Blocks that a tenant looked up.",
+    tenant=[UNLISTED],
+    result=("hit", "miss"),
+)
+TENANT_REFUSALS = _metric(
+    Counter, "tenant_refusals_total", "A tenant's calls that were refused.", tenant=[UNLISTED]
+)
+
+_tenants: set[str] = set()
 _models: set[str] = set()
+
+
+def add_tenant(name: str) -> None:
+    _tenants.add(name)
+    TENANT_REFUSALS.labels(name)
+    for result in ("hit", "miss"):
+        TENANT_LOOKUP_BLOCKS.labels(name, result)
+
+
+def tenant_label(name: str) -> str:
+    return name if name in _tenants else UNLISTED
 
 
 def model_label(model: str) -> str:

@@ -1,4 +1,4 @@
-"""Threads that move and hash bytes for the event loop.
+"""Threads that move and hash bytes for the event loop. Tenants take turns at them.
 
 Unlike the standard executor's, these are daemon threads: one stuck in a hung disk must not keep
 the process from exiting.
@@ -12,6 +12,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from tierd.turns import TENANT, Turns
+
 T = TypeVar("T")
 
 
@@ -19,7 +21,9 @@ class Workers:
     def __init__(self, name: str, threads: int) -> None:
         self.threads = threads
         self.pending = 0
-        self._jobs: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], Any]] = SimpleQueue()
+        self.jobs = Turns[tuple[asyncio.Future[Any], Callable[..., Any], Any]]()
+        self._lock = threading.Lock()
+        self._tickets: SimpleQueue[None] = SimpleQueue()  # one for each job
         self._busy_since: list[float | None] = [None] * threads
         for slot in range(threads):
             threading.Thread(target=self._work, args=(slot,), name=name, daemon=True).start()
@@ -28,7 +32,9 @@ class Workers:
         """Cancelling the future does not stop the job: whoever owns its memory must await it."""
         future = asyncio.get_running_loop().create_future()
         self.pending += 1
-        self._jobs.put((future, function, args))
+        with self._lock:
+            self.jobs.put(TENANT.get(), (future, function, args))
+        self._tickets.put(None)
         return future
 
     def longest_job(self) -> float:
@@ -38,7 +44,12 @@ class Workers:
 
     def _work(self, slot: int) -> None:
         while True:
-            self._do(slot, *self._jobs.get())
+            self._do(slot, *self._next())
+
+    def _next(self) -> tuple[asyncio.Future[Any], Callable[..., Any], Any]:
+        self._tickets.get()
+        with self._lock:
+            return self.jobs.take()
 
     def _do(
         self, slot: int, future: asyncio.Future[Any], function: Callable[..., Any], args: Any

@@ -5,6 +5,7 @@ import socket
 import weakref
 from collections.abc import Generator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -40,7 +41,7 @@ class Client:
             address=os.fspath(address or _variable("ADDRESS") or wire.default_socket()),
             pod=pod or _variable("POD") or socket.gethostname(),
             tenant=tenant or _variable("TENANT") or wire.DEFAULT_TENANT,
-            token=(token or _token_from_file()).strip(),
+            token=partial(_token, token, _variable("TOKEN_FILE")),
             timeout=timeout,
         )
         _check(options)
@@ -55,6 +56,14 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def connected(self) -> bool:
+        """Whether the daemon was answering when last heard of. This never connects or waits."""
+        session = self._connection.current
+        if not session or session.closing or not session.responsive.is_set():
+            return False
+        return session.hello.done() and not session.hello.exception()
 
     def close(self) -> None:
         self._staging.close()
@@ -113,23 +122,25 @@ def _variable(name: str) -> str:
     return os.environ.get(f"TIERD_{name}", "").strip()
 
 
-def _token_from_file() -> str:
-    if not (path := _variable("TOKEN_FILE")):
-        return ""
+def _token(token: str | None, path: str) -> str:
     try:
-        return Path(path).read_text("utf-8-sig")
+        token = token or (Path(path).read_text("utf-8-sig") if path else "")
     except (OSError, UnicodeError) as error:
         raise InvalidArgument(f"cannot read TIERD_TOKEN_FILE: {error}") from None
+    return _printable("token", token.strip())
+
+
+def _printable(name: str, text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise InvalidArgument(f"the {name} must be printable ASCII: it travels as gRPC metadata")
+    return text
 
 
 def _check(options: Options) -> None:
     if not 0 < options.timeout <= 86_400:
         raise InvalidArgument(f"timeout must be above 0 and at most a day, not {options.timeout}")
-    for name, text in (("tenant", options.tenant), ("token", options.token)):
-        if not (text.isascii() and text.isprintable()):
-            raise InvalidArgument(
-                f"the {name} must be printable ASCII: it travels as gRPC metadata"
-            )
+    _printable("tenant", options.tenant)
+    options.token()
     for name, text in (("tenant", options.tenant), ("pod", options.pod)):
         if len(text.encode()) > wire.MAX_LABEL_BYTES:
             raise InvalidArgument(f"the {name} is over the limit of {wire.MAX_LABEL_BYTES} bytes")

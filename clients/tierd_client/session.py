@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -32,7 +33,7 @@ class Options:
     pod: str
     tenant: str
     timeout: float
-    token: str = field(repr=False)
+    token: Callable[[], str] = field(repr=False)  # from a file, it may change
 
     @property
     def socket_path(self) -> str | None:
@@ -48,9 +49,7 @@ class Session:
         self.ended = threading.Event()  # the daemon has let go of all that it was lent
         self.responsive = threading.Event()
         self.responsive.set()
-        self._metadata = [(wire.TENANT_METADATA, options.tenant)]
-        if options.token:
-            self._metadata.append(("authorization", f"Bearer {options.token}"))
+        token = self._read_token()
         self._probing = threading.Lock()
         path = options.socket_path
         self._channel = grpc.insecure_channel(
@@ -60,7 +59,7 @@ class Session:
         self.lifeline = Lifeline(path, self._end) if path else None
         self.hello: Future[attach_pb2.AttachResponse] = Future()
         if self.lifeline:
-            hello = attach_pb2.Hello(tenant=options.tenant, pod=options.pod, token=options.token)
+            hello = attach_pb2.Hello(tenant=options.tenant, pod=options.pod, token=token)
             self.hello = self.lifeline.ask(attach_pb2.AttachRequest(hello=hello))
         else:
             self.hello.set_result(attach_pb2.AttachResponse())
@@ -116,6 +115,9 @@ class Session:
         """The error to raise, and whether the daemon has finished with the call."""
         trailers = dict(failure.trailing_metadata() or ())
         if reason := trailers.get(wire.REASON_METADATA):
+            if reason == "unauthenticated":
+                with suppress(TierdError):
+                    self._read_token()
             return from_daemon(reason, failure.details(), int(trailers[wire.COUNT_METADATA])), True
         if failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             return self._timed_out(), False
@@ -132,6 +134,12 @@ class Session:
             self._channel.close()
         else:
             self._end()
+
+    def _read_token(self) -> str:
+        token = self.options.token()
+        bearer = [("authorization", f"Bearer {token}")] if token else []
+        self._metadata = [(wire.TENANT_METADATA, self.options.tenant), *bearer]
+        return token
 
     def _end(self) -> None:
         self.closing = True

@@ -41,6 +41,10 @@ def _text(status: pb.StatusResponse) -> str:
         )
         for tier in status.tiers
     ]
+    tenants = [
+        (each.name, _of(each.ram_bytes, each.ram_quota), _of(each.disk_bytes, each.disk_quota))
+        for each in status.tenants
+    ]
     clients = [
         (client.pod, client.windows, format_size(client.window_bytes), client.gpu_blocks)
         for client in status.clients
@@ -63,7 +67,12 @@ def _text(status: pb.StatusResponse) -> str:
             f"{status.index_blocks} of {status.index_max_blocks} index entries, "
             f"{format_size(status.pinned_bytes)} pinned",
             output.table(("TIER", "USED", "SIZE", "BLOCKS", "STATE", "DETAIL"), tiers),
+            output.table(("TENANT", "RAM", "DISK"), tenants),
             output.table(("CLIENT", "WINDOWS", "LENT", "GPU BLOCKS"), clients),
             output.table(("NAMESPACE", "BLOCK BYTES", "RAM", "DISK", "USED", "MODEL"), namespaces),
         )
     )
+
+
+def _of(used: int, quota: int) -> str:
+    return f"{format_size(used)} of {format_size(quota)}" if quota else format_size(used)

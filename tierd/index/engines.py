@@ -25,8 +25,9 @@ class Engines:
         self._events = events
         self._engines: dict[Engine, None] = {}
 
-    def of(self, tenant: str) -> Iterator[Engine]:
-        return (engine for engine in list(self._engines) if engine.tenant == tenant)
+    def of(self, tenant: str | None) -> Iterator[Engine]:
+        """None stands for every tenant."""
+        return (engine for engine in list(self._engines) if tenant in (None, engine.tenant))
 
     def join(self, engine: Engine) -> None:
         self._engines[engine] = None

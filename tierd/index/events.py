@@ -33,15 +33,17 @@ class Event(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, tenant: str, namespaces: Collection[NamespaceId]) -> None:
-        self._tenant = tenant
+    def __init__(self, tenant: str | None, namespaces: Collection[NamespaceId]) -> None:
+        self._tenant = tenant  # None for all
         self._namespaces = namespaces
         self._queue: deque[Event] = deque()
         self._weight = 0
         self._arrived = Signal()
 
     def wants(self, id: NamespaceId) -> bool:
-        return id.tenant == self._tenant and (not self._namespaces or id in self._namespaces)
+        return self._tenant in (None, id.tenant) and (
+            not self._namespaces or id in self._namespaces
+        )
 
     def offer(self, event: Event) -> None:
         self._weight += len(event.keys) + _EVENT_WEIGHT
@@ -66,7 +68,7 @@ class Events:
         self.watchers: set[Watcher] = set()
 
     @contextmanager
-    def watch(self, tenant: str, namespaces: Collection[NamespaceId]) -> Iterator[Watcher]:
+    def watch(self, tenant: str | None, namespaces: Collection[NamespaceId]) -> Iterator[Watcher]:
         if len(self.watchers) >= MAX_WATCHERS:
             raise OverLimit(f"the daemon has {MAX_WATCHERS} watchers already")
         watcher = Watcher(tenant, namespaces)

@@ -9,7 +9,7 @@ handle that the caller retains, and the parent of a stored block, are never reus
 
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -33,14 +33,16 @@ UNWRITTEN = 8  # queued for the disk
 CUT_FROM_RAM, CUT_FROM_DISK = 16, 32  # this tier evicted it, or stores it below such a block
 ON_SHARED = 128  # when this node last looked
 OWED_TO_SHARED, QUEUED_FOR_SHARED = 256, 512
+SKIPPED = 1024  # kept off the disk, to spare it
 
 
 class Namespace:
     """One life of a namespace. After a purge, the same name gets a new one with a new salt."""
 
-    def __init__(self, id: NamespaceId, number: int, salt: int) -> None:
+    def __init__(self, id: NamespaceId, number: int, salt: int, tenant: int) -> None:
         self.id = id
         self.number = number
+        self.tenant = tenant  # its number
         self.salt = salt
         self.block_bytes = id.block_bytes
         self.stride = padded(id.block_bytes)
@@ -70,7 +72,8 @@ class Namespace:
 
 
 class NodeIndex:
-    def __init__(self, max_blocks: int) -> None:
+    def __init__(self, max_blocks: int, tenants: Sequence[str] = ()) -> None:
+        self.tenants = {name: number for number, name in enumerate(tenants, start=1)}  # others: 0
         self.max_blocks = max_blocks
         # `enter` borrows a handle for every key, known or not.
         self.length = length = max_blocks + wire.MAX_KEYS + 2
@@ -93,10 +96,17 @@ class NodeIndex:
         """The namespace, created if need be. It lasts while it is open or has entries."""
         namespace = self.namespaces.get(id)
         if namespace is None:
-            if len(self._numbered) >= MAX_NAMESPACES:
-                raise OverLimit(f"the daemon holds {MAX_NAMESPACES} namespaces: purge some")
+            tenant, limit = (
+                self.tenants.get(id.tenant, 0),
+                MAX_NAMESPACES // (len(self.tenants) or 1),
+            )
+            own = sum(each.tenant == tenant for each in self._numbered.values())
+            if len(self._numbered) >= MAX_NAMESPACES or (own >= limit and salt is None):
+                raise OverLimit(f"the limit of {limit} namespaces is reached: purge some")
             number = next(n for n in range(MAX_NAMESPACES) if n not in self._numbered)
-            namespace = Namespace(id, number, secrets.randbits(64) if salt is None else salt)
+            namespace = Namespace(
+                id, number, secrets.randbits(64) if salt is None else salt, tenant
+            )
             self.namespaces[id] = self._numbered[number] = namespace
         namespace.uses += 1
         try:
@@ -185,6 +195,11 @@ class NodeIndex:
         numbers = self._number[handles]
         for number in unique(numbers).tolist():
             yield self._numbered[number], handles[numbers == number]
+
+    def by_tenant(self, handles: Handles) -> Iterable[tuple[int, Handles]]:
+        if not self.tenants:
+            return ((0, handles),)
+        return [(each.tenant, mine) for each, mine in self.by_namespace(handles[handles != 0])]
 
     def _idle(self, handles: Handles) -> Mask:
         mask: Mask = ~self.has(handles, STORED) & (self._retains[handles] == 0)

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from tierd import metrics
 from tierd.errors import Invalid, NotAttached, OverLimit, Refusal
 from tierd.server import requests
+from tierd.server.auth import Auth
 from tierd.server.clients import Attached, Clients
 from tierd.tasks import spawn
 from tierd.transfer.windows import Windows
@@ -24,7 +25,8 @@ _HELLO_SECONDS = 30
 
 
 class AttachServer:
-    def __init__(self, path: str, clients: Clients, windows: Windows) -> None:
+    def __init__(self, path: str, clients: Clients, windows: Windows, auth: Auth) -> None:
+        self._auth = auth
         self._clients = clients
         self._windows = windows
         self._connections: dict[socket.socket, asyncio.Task[None]] = {}
@@ -98,7 +100,7 @@ class AttachServer:
             raise Invalid("the first message must be a Hello")
         if len(self._connections) > MAX_CONNECTIONS:
             raise OverLimit(f"the daemon has {MAX_CONNECTIONS} clients already")
-        tenant = requests.tenant(request.hello.tenant)
+        tenant = self._auth.identify(request.hello.tenant, request.hello.token).tenant
         return self._clients.attach(tenant, requests.label("pod", request.hello.pod))
 
     async def _answer(

@@ -15,6 +15,7 @@ from tierd import metrics
 from tierd.errors import StartError
 from tierd.server import sockets
 from tierd.server.attach import AttachServer
+from tierd.server.auth import Auth
 from tierd.server.clients import Clients
 from tierd.server.http import HttpServer, Probes
 from tierd.server.rpc import RpcServer
@@ -70,18 +71,20 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    auth = Auth(settings)
+    spawn(auth.reload())
     store = await _open_store(settings, max_blocks)
     tiers = store.tiers
     clients, node = Clients(store), Node(settings.cluster.node, f"unix://{settings.socket}")
     threads = settings.ram.copy_threads or min(4, len(os.sched_getaffinity(0)))
     copier = Copier(tiers.arena.address, threads)
     windows = Windows(copier, tiers.arena.size)
-    rpc = RpcServer(Service(store, clients, windows, node), clients, tiers.changed)
+    rpc = RpcServer(Service(store, clients, windows, node), clients, auth, tiers.changed)
     if settings.grpc:
         address = settings.grpc._replace(port=rpc.listen("grpc", str(settings.grpc)))
         anywhere = address.host in ("0.0.0.0", "::")
         node.address = str(address._replace(host=node.name) if anywhere else address)
-    attach = AttachServer(f"{settings.socket}{wire.ATTACH_SUFFIX}", clients, windows)
+    attach = AttachServer(f"{settings.socket}{wire.ATTACH_SUFFIX}", clients, windows, auth)
     rpc.listen("socket", f"unix://{quote(str(settings.socket))}")
     sockets.open_to_all(settings.socket)
     bind_gauges(tiers, clients)

@@ -15,10 +15,12 @@ from grpc_reflection.v1alpha import reflection
 from tierd import metrics
 from tierd.errors import Invalid, Refusal, StartError
 from tierd.server import requests
+from tierd.server.auth import Auth, Identity
 from tierd.server.clients import Clients
 from tierd.server.service import Service
 from tierd.store.call import Call
 from tierd.tasks import Signal, spawn
+from tierd.turns import TENANT
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
@@ -32,9 +34,10 @@ Context = Any  # grpc.aio.ServicerContext
 
 
 class RpcServer:
-    def __init__(self, service: Service, clients: Clients, changed: Signal) -> None:
+    def __init__(self, service: Service, clients: Clients, auth: Auth, changed: Signal) -> None:
         self.calls: dict[asyncio.Task[Any], Call] = {}
         self._clients = clients
+        self._auth = auth
         self._changed = changed
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
         handlers = {}
@@ -80,7 +83,7 @@ class RpcServer:
         async def handle(request: Any, context: Context) -> Any:
             start = time.monotonic()
             try:
-                call = self._call(request, context)
+                call = self._call(request, context, self._identify(context))
                 # gRPC cancels this handler at the deadline. The work ends in its own time.
                 task = spawn(work(call, request))
                 self.calls[task] = call
@@ -100,20 +103,35 @@ class RpcServer:
     def _stream(self, work: Callable[[Call, Any], AsyncGenerator[Any, None]]) -> Any:
         async def handle(request: Any, context: Context) -> None:
             try:
-                async with aclosing(work(self._call(request, context), request)) as responses:
+                call = self._call(request, context, identity := self._identify(context))
+                async with aclosing(work(call, request)) as responses:
                     async for response in responses:
+                        self._auth.check_again(identity)
                         await context.write(response)
             except Refusal as refusal:
                 await _abort(context, refusal)
 
         return handle
 
-    def _call(self, request: Any, context: Context) -> Call:
+    def _identify(self, context: Context) -> Identity:
+        metadata = dict(context.invocation_metadata() or ())
+        scheme, _, token = metadata.get("authorization", "").partition(" ")
+        token = token if scheme.lower() == "bearer" else ""
+        identity = self._auth.identify(metadata.get(wire.TENANT_METADATA, ""), token)
+        TENANT.set(identity.tenant)
+        return identity
+
+    def _call(self, request: Any, context: Context, identity: Identity) -> Call:
         if isinstance(request, Invalid):
             raise request
-        metadata = dict(context.invocation_metadata() or ())
-        tenant = requests.tenant(metadata.get(wire.TENANT_METADATA, ""))
-        call = Call(tenant, requests.deadline(context.time_remaining()))
+        tenant = identity.tenant
+        if (
+            identity.admin
+            and request.DESCRIPTOR.fields_by_name.get("namespace")
+            and not self._auth.is_listed(tenant)
+        ):
+            raise Invalid(f"there is no tenant {tenant!r}: name the one that this call is for")
+        call = Call(tenant, requests.deadline(context.time_remaining()), admin=identity.admin)
         if namespace := getattr(request, "namespace", None):
             call.model = requests.label("namespace.model", namespace.model)
             call.key_scheme = requests.label("namespace.key_scheme", namespace.key_scheme)
@@ -140,6 +158,7 @@ def _decode(kind: type[Message], data: bytes) -> Message | Invalid:
 
 async def _abort(context: Context, refusal: Refusal) -> NoReturn:
     metrics.REFUSALS.labels(refusal.reason).inc()
+    metrics.TENANT_REFUSALS.labels(metrics.tenant_label(TENANT.get())).inc()
     trailers = ((wire.REASON_METADATA, refusal.reason), (wire.COUNT_METADATA, str(refusal.count)))
     await context.abort(grpc.StatusCode[refusal.code], str(refusal), trailers)
     raise AssertionError("abort always raises")

@@ -141,7 +141,9 @@ class Service:
     ) -> AsyncGenerator[pb.WatchResponse, None]:
         ids = set(requests.namespaces(call.tenant, request.namespaces))
         sequence = 0
-        async with aclosing(watch(self._store.tiers, call.tenant, ids)) as events:
+        async with aclosing(
+            watch(self._store.tiers, None if call.admin and not ids else call.tenant, ids)
+        ) as events:
             async for change, id, tier, keys, pod in events:
                 sequence += 1
                 yield pb.WatchResponse(
@@ -152,10 +154,11 @@ class Service:
                     tier=f"TIER_{tier.name}",
                     keys=keys,
                     pod=pod,
+                    tenant=id.tenant if id else None,
                 )
 
     async def status(self, call: Call, request: pb.StatusRequest) -> pb.StatusResponse:
-        status = describe(self._node, self._store.tiers, self._clients, call.tenant)
+        status = describe(self._node, self._store.tiers, self._clients, call)
         status.page_locked_bytes = self._windows.page_lock.locked_bytes
         return status
 

@@ -4,12 +4,14 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from prometheus_client import Gauge
 
 from tierd import metrics
 from tierd.blocks import Tier
 from tierd.server.clients import Clients
+from tierd.store.call import Call
 from tierd.store.tiers import Tiers
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
@@ -23,7 +25,7 @@ class Node:
     started: float = field(default_factory=time.monotonic)
 
 
-def describe(node: Node, tiers: Tiers, clients: Clients, tenant: str) -> pb.StatusResponse:
+def describe(node: Node, tiers: Tiers, clients: Clients, call: Call) -> pb.StatusResponse:
     namespaces = [
         pb.NamespaceStatus(
             namespace=pb.Namespace(
@@ -32,13 +34,13 @@ def describe(node: Node, tiers: Tiers, clients: Clients, tenant: str) -> pb.Stat
                 model=each.model,
                 key_scheme=each.key_scheme,
             ),
-            tenant=tenant,
+            tenant=id.tenant,
             ram_bytes=each.blocks[Tier.RAM] * each.stride,
             disk_bytes=each.blocks[Tier.DISK] * each.stride,
             last_use=each.last_use,
         )
         for id, each in tiers.index.namespaces.items()
-        if id.tenant == tenant
+        if call.admin or id.tenant == call.tenant
     ]
     return pb.StatusResponse(
         version=wire.VERSION,
@@ -47,27 +49,39 @@ def describe(node: Node, tiers: Tiers, clients: Clients, tenant: str) -> pb.Stat
         uptime_seconds=time.monotonic() - node.started,
         tiers=_tiers(tiers),
         tenants=[
-            pb.TenantStatus(
-                name=tenant,
-                ram_bytes=sum(each.ram_bytes for each in namespaces),
-                disk_bytes=sum(each.disk_bytes for each in namespaces),
-            )
+            _tenant(tiers, name, namespaces)
+            for name in (tiers.index.tenants if call.admin else [call.tenant])
         ],
         clients=[
             pb.ClientStatus(
                 pod=client.engine.pod,
+                tenant=client.engine.tenant,
                 windows=len(client.windows),
                 window_bytes=sum(window.size for window in client.windows.values()),
                 gpu_blocks=sum(map(len, client.engine.blocks.values())),
             )
             for client in clients.attached.values()
-            if client.engine.tenant == tenant
+            if call.admin or client.engine.tenant == call.tenant
         ],
         namespaces=namespaces,
         index_blocks=tiers.index.count + tiers.engines.count,
         index_max_blocks=tiers.index.max_blocks,
         pinned_bytes=tiers.pins.pinned_bytes,
         held_bytes=tiers.leases.held_bytes,
+    )
+
+
+def _tenant(tiers: Tiers, name: str, namespaces: list[pb.NamespaceStatus]) -> pb.TenantStatus:
+    own, number = (
+        [each for each in namespaces if each.tenant == name],
+        tiers.index.tenants.get(name, 0),
+    )
+    return pb.TenantStatus(
+        name=name,
+        ram_bytes=sum(each.ram_bytes for each in own),
+        disk_bytes=sum(each.disk_bytes for each in own),
+        ram_quota=tiers.ram.shares.quotas[number],
+        disk_quota=tiers.disk.level.shares.quotas[number],
     )
 
 
@@ -134,5 +148,13 @@ def bind_gauges(tiers: Tiers, clients: Clients) -> None:
         metrics.WINDOWS.labels("host"): lambda: clients.windows("host"),
         metrics.WINDOWS.labels("cuda"): lambda: clients.windows("cuda"),
     }
+    for number, name in enumerate([metrics.UNLISTED, *tiers.index.tenants]):
+        metrics.add_tenant(name)
+        for level in (tiers.ram, tiers.disk.level):
+            labels, shares = (name, level.tier.label), level.shares
+            gauges[metrics.TENANT_USED_BYTES.labels(*labels)] = partial(
+                shares.used.__getitem__, number
+            )
+            metrics.TENANT_QUOTA_BYTES.labels(*labels).set(shares.quotas[number] or 0)
     for gauge, read in gauges.items():
         gauge.set_function(read)

@@ -50,7 +50,8 @@ def _parse(name: str, given: _Given) -> Any:
         return SETTINGS[name].parse(text)
     except ValueError as error:
         shown = re.sub(r"//.*@", "//***@", text)  # a URL may hold a password
-        raise StartError(f"{name} is {shown!r} ({given.origin}): {error}") from None
+        subject = name if name == "tenants" else f"{name} is {shown!r}"
+        raise StartError(f"{subject} ({given.origin}): {error}") from None
 
 
 def _build(section: Any, values: Mapping[str, Any], prefix: str = "") -> Any:
@@ -117,6 +118,8 @@ def _collect(node: yaml.Node | None, prefix: str, path: str, given: dict[str, _G
             raise StartError(f"{origin}: unknown setting {name!r}{hint}")
         elif name in given:
             raise StartError(f"{origin}: {name} is set twice (also {given[name].origin})")
+        elif name == "tenants" and isinstance(value, yaml.MappingNode):
+            given[name] = _Given(yaml.serialize(value), origin)
         elif not isinstance(value, yaml.ScalarNode):
             raise StartError(f"{origin}: {name} takes one value; quote it if it starts with [")
         elif not value.tag.endswith(":null"):

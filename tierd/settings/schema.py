@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from tierd.errors import StartError
+from tierd.settings.tenants import TenantSettings, parse_tenants
 from tierd.units import Address, format_size, parse_address, parse_duration, parse_size
 from tierd.v1 import wire
 
@@ -99,6 +100,17 @@ class DiskSettings:
     timeout: float = _setting(
         10.0, _timeout, "A read or write this slow marks the disk failed. Default: 10s."
     )
+    write_budget: int | None = _setting(
+        None,
+        _or_off(_size(1 << 20)),
+        "The most to write in a day, skipping blocks least likely to return. Default: off.",
+    )
+    when_behind: str = _setting(
+        "wait",
+        _choice("wait", "skip"),
+        "When the disk falls behind, puts wait, or it skips the blocks least likely to return. "
+        "Default: wait.",
+    )
 
 
 @dataclass(frozen=True)
@@ -155,6 +167,15 @@ class Settings:
         _choice("debug", "info", "warning", "error"),
         "One of debug, info, warning and error. Default: info.",
     )
+    tenants: tuple[TenantSettings, ...] = _setting(
+        (),
+        parse_tenants,
+        "A YAML mapping of each tenant's name to its token_file, and optionally its ram_quota and "
+        "disk_quota. Default: none, so there is no authentication and callers name their tenant.",
+    )
+    admin_token_file: Path | None = _setting(
+        None, _or_off(_path), "With tenants: a token that acts as any, and sees all. Default: off."
+    )
     ram: RamSettings = RamSettings()
     disk: DiskSettings = DiskSettings()
     shared: SharedSettings = SharedSettings()
@@ -166,6 +187,10 @@ class Settings:
             raise StartError("disk.path is set but disk.size is not: give a size, such as 500Gi")
         if self.disk.size and not self.disk.path:
             raise StartError("disk.size is set but disk.path is not: give a folder for the blocks")
+        if self.admin_token_file and not self.tenants:
+            raise StartError(
+                "admin_token_file is set but tenants is not, so it would guard nothing"
+            )
         if bool(self.shared.url) != bool(self.shared.size):
             raise StartError("shared.url and shared.size go together: set both, or neither")
 

@@ -15,4 +15,5 @@ class Call:
     request_id: str = ""
     model: str = ""
     key_scheme: str = ""
+    admin: bool = False
     engine: Engine | None = None  # if the caller is attached

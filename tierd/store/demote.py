@@ -45,7 +45,7 @@ class Demoter:
                 if namespace and len(handles := found[found != 0]):
                     index.retain(handles)
                     stack.callback(index.release, handles)
-                    tiers.save(namespace, handles)
+                    tiers.save(namespace, handles, demanded=True)
             for namespace, handles in batches:
                 if namespace:
                     await self._leave_ram(call, namespace, handles)

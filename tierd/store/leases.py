@@ -12,7 +12,7 @@ import numpy as np
 from tierd.blocks import Handles, distinct
 from tierd.columns import column
 from tierd.index.engines import Engine
-from tierd.index.node import NodeIndex
+from tierd.index.node import Namespace, NodeIndex
 from tierd.store.level import Level
 
 _MAX_QUEUED = 1 << 20
@@ -23,6 +23,7 @@ class _Lease(NamedTuple):
     handles: Handles  # of which some may have ended, or passed to a later lease
     expiry: float
     engine: Engine | None
+    tenant: int
 
 
 class Leases:
@@ -35,20 +36,26 @@ class Leases:
         self._last_number = 0
         self._queue: deque[_Lease] = deque()
         self._queued = 0
-        ram.on_all_held = self._end_oldest
+        ram.on_all_held = self._give_way
 
-    def add(self, handles: Handles, engine: Engine | None) -> None:
+    def add(self, namespace: Namespace, handles: Handles, engine: Engine | None) -> None:
         handles = handles[distinct(handles)]
         new = handles[self._number[handles] == 0]
         self._ram.hold(new)
         self.held_bytes += int(self._index.stride[new].sum())
         self._number[handles] = self._last_number = self._last_number % 0xFFFF_FFFF + 1
         self._queue.append(
-            _Lease(self._last_number, handles, time.monotonic() + self._seconds, engine)
+            _Lease(
+                self._last_number,
+                handles,
+                time.monotonic() + self._seconds,
+                engine,
+                namespace.tenant,
+            )
         )
         self._queued += len(handles)
         while self._queued > _MAX_QUEUED:
-            self._end_oldest()
+            self._end_queued(0)
 
     def end(self, handles: Handles) -> None:
         if self.held_bytes and len(handles := handles[self._number[handles] != 0]):
@@ -65,15 +72,21 @@ class Leases:
     def expire(self) -> None:
         now = time.monotonic()
         while self._queue and self._queue[0].expiry <= now:
-            self._end_oldest()
+            self._end_queued(0)
 
-    def _end_oldest(self) -> bool:
-        if not self._queue:
-            return False
-        lease = self._queue.popleft()
+    def _give_way(self, tenant: int | None) -> bool:
+        at = next(
+            (at for at, lease in enumerate(self._queue) if tenant in (None, lease.tenant)), None
+        )
+        if at is not None:
+            self._end_queued(at)
+        return at is not None
+
+    def _end_queued(self, at: int) -> None:
+        lease = self._queue[at]
+        del self._queue[at]
         self._queued -= len(lease.handles)
         self._end(lease)
-        return True
 
     def _end(self, lease: _Lease) -> None:
         self.end(lease.handles[self._number[lease.handles] == lease.number])

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tierd.index import node
 from tierd.index.events import Change, Event, Events
 from tierd.index.node import Namespace, NodeIndex
 from tierd.policy.base import Facts, Policy
+from tierd.store.shares import Shares
 from tierd.tasks import Signal
 from tierd.tiers.places import Places
 from tierd.tiers.space import Space
@@ -29,25 +30,39 @@ class Level:
         self,
         tier: Tier,
         space: Space,
-        policy: Callable[[Facts], Policy],
+        policy: Callable[[Facts, int], Policy],
+        quotas: Sequence[int | None],
         index: NodeIndex,
         events: Events,
         changed: Signal,
     ) -> None:
         self.tier = tier
-        self.space = space
+        self.shares = Shares(quotas)
+        self.set_space(space)
         self.bit, self._cut_bit = _BITS[tier]
         self.blocks = self.used_bytes = 0
         self.holds = column(np.int32, index.length)
-        self.policy = policy(Facts(index.parent, index.stride, self.holds))
+        facts = Facts(index.parent, index.stride, self.holds, len(quotas) + 1)
+        self.policies = [policy(facts, tenant) for tenant in range(facts.policies)]
         self.on_removed: Callable[[Namespace, Places], None] = lambda *_: None
-        self.on_all_held: Callable[[], bool] = lambda: False  # says whether it ended some holds
+        # Ends some holds, of one tenant if it is given, and says whether it did.
+        self.on_all_held: Callable[[int | None], bool] = lambda _: False
         self._index = index
         self._events = events
         self._changed = changed
         self._offset = column(np.int64, index.length)
         self._splits: dict[int, list[Extent]] = {}
         self._largest = 0  # of the blocks so far
+
+    def set_space(self, space: Space) -> None:
+        """Only while nothing is reserved."""
+        self.space = space
+        self.shares.resize(space.capacity)
+        self.shares.reserved = [0] * len(self.shares.used)
+
+    def limit(self, tenant: str) -> int:
+        """The most that the tenant may have here."""
+        return self.shares.limits[self._index.tenants.get(tenant, 0)]
 
     def places(self, namespace: Namespace, handles: Handles) -> Places:
         return Places.among(namespace.stride, self._offset[handles], self._splits)
@@ -60,7 +75,8 @@ class Level:
     def release(self, handles: Handles, quietly: bool = False) -> None:
         """`quietly` undoes a hold from this same turn, which gives waiters nothing new."""
         np.subtract.at(self.holds, handles, np.int32(1))
-        self.policy.released(handles)
+        for tenant, mine in self._index.by_tenant(handles):
+            self.policies[tenant].released(mine)
         self._index.release(handles)
         if not quietly:
             self._changed.fire()
@@ -69,7 +85,8 @@ class Level:
         handles = handles[self._index.has(handles, self.bit)]
         if len(handles):
             self._index.unmark(handles, self._cut_bit)
-            self.policy.use(handles[distinct(handles)])
+            for tenant, mine in self._index.by_tenant(handles[distinct(handles)]):
+                self.policies[tenant].use(mine)
 
     def reserve(self, namespace: Namespace, count: int) -> Places | None:
         """Evicts as needed. After None, wait for a change and ask again."""
@@ -77,24 +94,29 @@ class Level:
         slack = min(space.capacity * _SLACK, space.capacity * _MOST_FREE - self._largest)
         plenty = size + max(0, int(slack))
         stop = time.monotonic() + _EVICT_SECONDS
-        while space.free_bytes < plenty and not space.fits_well(size):
+        while (over := self.shares.over_quota(namespace.tenant, size)) or (
+            space.free_bytes < plenty and not space.fits_well(size)
+        ):
+            short = over or size - space.free_bytes
             if time.monotonic() > stop:
-                if space.free_bytes >= size:
+                if short <= 0:
                     break
                 asyncio.get_running_loop().call_soon(self._changed.fire)
                 return None
-            short = size - space.free_bytes
             wanted = short if short > 0 else min(size, space.chunk, plenty - space.free_bytes)
-            if self.evict(wanted, sys.maxsize, "full") is None:
+            tenant, reason = (namespace.tenant, "quota") if over else (None, "full")
+            if self.evict(wanted, sys.maxsize, reason, tenant) is None:
                 if short <= 0:
                     break
-                if not self.on_all_held():
+                if not self.on_all_held(tenant):
                     return None
+        self.shares.reserved[namespace.tenant] += size
         return Places.over(space.take(size), namespace.stride)
 
-    def cancel(self, places: Places) -> None:
+    def cancel(self, namespace: Namespace, places: Places) -> None:
         """Gives back reserved space."""
         if len(places):
+            self.shares.reserved[namespace.tenant] -= places.size
             self.space.free(places.extents())
             self._changed.fire()
 
@@ -108,7 +130,7 @@ class Level:
         """
         new = ~self._index.has(handles, self.bit) & (not namespace.purged)
         if not new.all():
-            self.cancel(places[~new])
+            self.cancel(namespace, places[~new])
             handles, places = handles[new], places[new]
         if len(handles):
             parent = self._index.parent[handles[0]]
@@ -117,7 +139,8 @@ class Level:
             self._index.mark(handles, self.bit)
             self._place(handles, places)
             self._largest = max(self._largest, namespace.stride)
-            self.policy.add(handles, stranded)
+            self.shares.reserved[namespace.tenant] -= places.size
+            self.policies[namespace.tenant].add(handles, stranded)
             self._count(Change.STORED, namespace, handles)
         return handles
 
@@ -125,20 +148,25 @@ class Level:
         self._vacate(namespace, handles)
         self._place(handles, places)
 
-    def evict(self, size: int, count: int, reason: str) -> Handles | None:
-        """Drops what the policy picks. None if every block is held."""
-        victims = self.policy.evict(size, count)
-        if victims is not None:
-            self._index.mark(victims, self._cut_bit)
-            self._forget(victims, reason)
-        return victims
+    def evict(
+        self, size: int, count: int, reason: str, tenant: int | None = None
+    ) -> Handles | None:
+        """Drops what this tenant's policy picks, or the fullest's. None if every block is held."""
+        by_blocks = reason == "index_full"
+        for each in self.shares.fullest_first(by_blocks) if tenant is None else [tenant]:
+            if (victims := self.policies[each].evict(size, count)) is not None:
+                self._index.mark(victims, self._cut_bit)
+                self._forget(victims, reason)
+                return victims
+        return None
 
     def drop(self, handles: Handles, reason: str) -> None:
         """Drops those of the blocks that are here and not held."""
         handles = handles[self._index.has(handles, self.bit) & (self.holds[handles] == 0)]
         if len(handles):
             handles = handles[distinct(handles)]
-            self.policy.remove(handles)
+            for tenant, mine in self._index.by_tenant(handles):
+                self.policies[tenant].remove(mine)
             self._forget(handles, reason)
 
     def _place(self, handles: Handles, places: Places) -> None:
@@ -158,7 +186,7 @@ class Level:
             self.space.free(self._vacate(namespace, mine).extents())
         self._index.unmark(handles, self.bit)
         metrics.EVICTIONS.labels(self.tier.label, reason).inc(len(handles))
-        if self.tier is Tier.RAM and reason in ("full", "requested"):
+        if self.tier is Tier.RAM and reason in ("full", "quota", "requested"):
             metrics.DEMOTIONS.labels(reason).inc(
                 int(self._index.has(handles, node.ON_DISK | node.ON_SHARED).sum())
             )
@@ -168,6 +196,8 @@ class Level:
         step = len(handles) if change is Change.STORED else -len(handles)
         self.blocks += step
         self.used_bytes += step * namespace.stride
+        self.shares.blocks[namespace.tenant] += step
+        self.shares.used[namespace.tenant] += step * namespace.stride
         namespace.blocks[self.tier] += step
         self._changed.fire()
         if self._events.watchers and not namespace.purged:

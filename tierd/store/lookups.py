@@ -44,7 +44,10 @@ class Lookups:
             for tier, count in enumerate(counts):
                 if count:
                     metrics.LOOKUP_BLOCKS.labels(Tier(tier).label).inc(count)
+            tenant = metrics.tenant_label(call.tenant)
+            metrics.TENANT_LOOKUP_BLOCKS.labels(tenant, "hit").inc(sum(counts[1:]))
             if counts[Tier.NONE]:
+                metrics.TENANT_LOOKUP_BLOCKS.labels(tenant, "miss").inc(counts[Tier.NONE])
                 self._count_misses(call, ids, keys[skip:], each[:, skip:])
         return found
 
@@ -84,7 +87,7 @@ class Lookups:
                 *(self._add_shared(*row, keys, deadline) for row in zip(ids, each))
             )
         # A lower tier may hold blocks that are larger than RAM, and a get goes through RAM.
-        each[[id.block_bytes > self._tiers.ram.space.capacity for id in ids]] = Tier.NONE
+        each[[id.block_bytes > self._tiers.ram.limit(id.tenant) for id in ids]] = Tier.NONE
         return each
 
     async def _add_shared(

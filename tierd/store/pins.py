@@ -25,14 +25,23 @@ class _Group(NamedTuple):
 
 class Pins:
     def __init__(self, ram: Level, index: NodeIndex, percent: int) -> None:
-        self.pinned_bytes = 0
-        self._limit = ram.space.capacity * percent // 100
+        self.by_tenant = [0] * len(ram.shares.limits)  # bytes
+        self._percent = percent
         self._ram = ram
         self._index = index
         self._labels = column(np.int32, index.length)  # how many pin each block
         self._groups: dict[tuple[Namespace, str], _Group] = {}
         self._total = 0
         self._next_expiry = math.inf
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(self.by_tenant)
+
+    def unpinned(self, tenant: str) -> int:
+        """How much RAM the tenant's other blocks can have."""
+        own = self._ram.limit(tenant) - self.by_tenant[self._index.tenants.get(tenant, 0)]
+        return min(own, self._ram.space.capacity - self.pinned_bytes)
 
     def has(self, handles: Handles) -> Mask:
         mask: Mask = self._labels[handles] > 0
@@ -41,10 +50,16 @@ class Pins:
     def check_room(self, label: str, batches: list[tuple[Namespace, Handles]]) -> None:
         """Raises unless all of these can be pinned."""
         size = sum(ns.stride * len(unique(batch[~self.has(batch)])) for ns, batch in batches)
-        if self.pinned_bytes + size > self._limit:
+        tenant = batches[0][0].tenant if batches else 0
+        # A share of what the tenant is assured of, so that all pins together stay in that share.
+        pinned, limit = (
+            self.by_tenant[tenant],
+            self._ram.shares.assured[tenant] * self._percent // 100,
+        )
+        if size and pinned + size > limit:
             raise OverLimit(
-                f"pinning {format_size(size)} beside {format_size(self.pinned_bytes)} passes the "
-                f"limit of {format_size(self._limit)}: unpin something, or raise ram.pin_percent"
+                f"pinning {format_size(size)} beside {format_size(pinned)} passes the "
+                f"limit of {format_size(limit)}: unpin something, or raise ram.pin_percent"
             )
         groups = len(self._groups) + sum((ns, label) not in self._groups for ns, _ in batches)
         if groups > MAX_GROUPS or self._total + sum(len(batch) for _, batch in batches) > MAX_PINS:
@@ -55,7 +70,7 @@ class Pins:
         if not len(handles):
             return
         self._ram.hold(handles)
-        self.pinned_bytes += namespace.stride * int((~self.has(handles)).sum())
+        self.by_tenant[namespace.tenant] += namespace.stride * int((~self.has(handles)).sum())
         self._labels[handles] += 1
         self._total += len(handles)
         self.remove(namespace, label, handles)  # the new time replaces the old
@@ -92,6 +107,6 @@ class Pins:
         handles = group.handles[chosen]
         self._labels[handles] -= 1
         self._total -= len(handles)
-        self.pinned_bytes -= namespace.stride * int((~self.has(handles)).sum())
+        self.by_tenant[namespace.tenant] -= namespace.stride * int((~self.has(handles)).sum())
         self._ram.release(handles)
         return handles

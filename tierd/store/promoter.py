@@ -6,7 +6,7 @@ longer than RAM works.
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import takewhile
@@ -39,8 +39,7 @@ _READING = {Tier.DISK: READING_DISK, Tier.SHARED: READING_SHARED}
 class Promoter:
     def __init__(self, tiers: Tiers) -> None:
         self._tiers, self._index, self._ram = tiers, tiers.index, tiers.ram
-        self._reading = dict.fromkeys(_READING, 0)  # bytes of the arena
-        self._max_reading = tiers.ram.space.capacity // 4  # all that a hung tier can take
+        self._reading = Counter[tuple[Tier, int]]()  # bytes of the arena, by source and tenant
 
     async def read_ahead(
         self, call: Call, id: NamespaceId, keys: Sequence[bytes]
@@ -83,7 +82,9 @@ class Promoter:
         self, namespace: Namespace, rest: Handles, ahead: deque[Handles]
     ) -> Handles:
         """Holds as many more pieces as can be had without waiting, and returns what is left."""
-        limit = min(min(_AHEAD_BYTES, self._max_reading) // namespace.stride, _AHEAD_BLOCKS)
+        limit = min(
+            min(_AHEAD_BYTES, self._max_reading(namespace)) // namespace.stride, _AHEAD_BLOCKS
+        )
         step = max(1, min(_READ_BYTES // namespace.stride, limit // 4))
         while len(rest) and (not ahead or sum(map(len, ahead)) + step <= limit):
             count, source = leading(self._index.has(rest, IN_RAM)), Tier.RAM
@@ -92,7 +93,11 @@ class Promoter:
                 source = Tier(sources[count])  # a piece reads from one tier
                 if source is not Tier.NONE:
                     count = leading((sources == Tier.RAM) | (sources == source))
-            if not count or namespace.purged or namespace.stride > self._ram.space.capacity:
+            if (
+                not count
+                or namespace.purged
+                or namespace.stride > self._ram.shares.limits[namespace.tenant]
+            ):
                 return rest[:0]
             if not self._start(namespace, rest[:count], source):
                 break
@@ -101,19 +106,23 @@ class Promoter:
                 await asyncio.sleep(0)  # the disk starts while the other pieces are planned
         return rest
 
+    def _max_reading(self, namespace: Namespace) -> int:
+        """A quarter of RAM is all that a hung tier can take."""
+        return self._ram.shares.assured[namespace.tenant] // 4
+
     def _start(self, namespace: Namespace, piece: Handles, source: Tier) -> bool:
         cold = piece[~self._index.has(piece, IN_RAM | READING)]  # others share a read in flight
         if not len(cold):
             self._ram.hold(piece)
             return True
-        cold, reading = cold[distinct(cold)], self._reading[source]
-        if reading and reading + len(cold) * namespace.stride > self._max_reading:
+        cold, reading = cold[distinct(cold)], self._reading[source, namespace.tenant]
+        if reading and reading + len(cold) * namespace.stride > self._max_reading(namespace):
             return False
         self._ram.hold(piece)
         if (places := self._ram.reserve(namespace, len(cold))) is None:
             self._ram.release(piece, quietly=True)
             return False
-        self._reading[source] += places.size
+        self._reading[source, namespace.tenant] += places.size
         self._index.mark(cold, _READING[source])
         self._index.retain(cold)
         if source is Tier.DISK:
@@ -127,11 +136,11 @@ class Promoter:
         """Owns its holds and its space: the read outlives a call that gives up on it."""
         tier = self._tiers.disk if source is Tier.DISK else self._tiers.shared
         intact = await tier.read(namespace, cold, places)
-        self._reading[source] -= places.size
+        self._reading[source, namespace.tenant] -= places.size
         self._index.unmark(cold, READING)
         if source is Tier.SHARED:
             self._index.unmark(cold[~intact], ON_SHARED)
-        self._ram.cancel(places[~intact])
+        self._ram.cancel(namespace, places[~intact])
         new = self._ram.admit(namespace, cold[intact], places[intact], wanted=True)
         self._tiers.origin[new] = source
         self._index.release(cold)

@@ -1,6 +1,7 @@
 """Stores blocks, piece by piece: make room, copy, and only then make them visible."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 from tierd.blocks import Extent, Handles, Mask, Tier, distinct, pair, runs
@@ -19,7 +20,7 @@ _PIECE_BLOCKS = 2048
 class Putter:
     def __init__(self, tiers: Tiers) -> None:
         self._tiers, self._index, self._ram = tiers, tiers.index, tiers.ram
-        self._copying = 0  # bytes that will soon be unwritten
+        self._copying = Counter[int]()  # bytes that will soon be unwritten, by tenant
 
     async def put(
         self, call: Call, namespace: Namespace, keys: Sequence[bytes], parent: bytes, source: Span
@@ -36,13 +37,18 @@ class Putter:
                 raise
 
     def _piece_blocks(self, namespace: Namespace) -> int:
-        capacity, pinned = self._ram.space.capacity, self._tiers.pins.pinned_bytes
-        if namespace.stride > capacity - pinned:
+        limit, room = (
+            self._ram.limit(namespace.id.tenant),
+            self._tiers.pins.unpinned(namespace.id.tenant),
+        )
+        if namespace.stride > room:
+            what = "ram.size" if limit == self._ram.space.capacity else "the tenant's ram_quota"
             raise NoRoom(
-                f"a block of {format_size(namespace.block_bytes)} does not fit in ram.size of "
-                f"{format_size(capacity)}, of which {format_size(pinned)} is pinned"
+                f"a block of {format_size(namespace.block_bytes)} does not fit in {what} of "
+                f"{format_size(limit)}, of which {format_size(limit - room)} is pinned"
             )
-        blocks = min(_PIECE_BYTES, (capacity - pinned) // 8) // namespace.stride
+        room = min(room, self._ram.shares.assured[namespace.tenant])
+        blocks = min(_PIECE_BYTES, room // 8) // namespace.stride
         return max(1, min(blocks, _PIECE_BLOCKS, self._index.max_blocks // 8))
 
     async def _put_piece(
@@ -86,22 +92,22 @@ class Putter:
     ) -> None:
         places = await self._reserve(call, namespace, len(handles))
         size = namespace.block_bytes
-        self._copying += places.size
+        self._copying[namespace.tenant] += places.size
         try:
             with self._tiers.ram_writes.moving(len(handles) * size):
                 moves = pair(_extents(source.offset, size, chosen), places.payload(size))
                 await source.window.copy(moves, to_arena=True)
         except BaseException:
-            self._ram.cancel(places)
+            self._ram.cancel(namespace, places)
             raise
         finally:
-            self._copying -= places.size
+            self._copying[namespace.tenant] -= places.size
         new = self._ram.admit(namespace, handles, places)
         self._tiers.origin[new] = Tier.RAM
 
     async def _reserve(self, call: Call, namespace: Namespace, count: int) -> Places:
         while True:
-            behind = self._is_behind(count * namespace.stride)
+            behind = self._is_behind(namespace.tenant, count * namespace.stride)
             if not behind and (places := self._ram.reserve(namespace, count)) is not None:
                 return places
             if await self._tiers.changed.wait(call.deadline):
@@ -111,11 +117,14 @@ class Putter:
                 raise DiskBehind(f"the {tier} is behind: half of RAM is waiting to be written")
             raise NoRoom("RAM is full of blocks that are pinned or in use")
 
-    def _is_behind(self, size: int) -> bool:
-        """Unwritten blocks get half of RAM, so a flood cannot push out what is hot."""
+    def _is_behind(self, tenant: int, size: int) -> bool:
         tiers = self._tiers
-        unwritten = tiers.writer.unwritten_bytes + tiers.uploader.held_bytes + self._copying
-        too_much = unwritten > 0 and unwritten + size > self._ram.space.capacity // 2
+        if tiers.disk.writable and tiers.disk.settings.when_behind == "skip":
+            return False
+        unwritten = (
+            tiers.writer.unwritten[tenant] + tiers.uploader.held[tenant] + self._copying[tenant]
+        )
+        too_much = unwritten > 0 and unwritten + size > tiers.writer.max_unwritten(tenant)
         return too_much and (tiers.disk.writable or tiers.shared.link.writable)
 
 

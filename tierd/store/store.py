@@ -59,13 +59,13 @@ class Store:
 
     async def promote(self, call: Call, ids: Ids, keys: Keys) -> int:
         # More than RAM holds would only push out the head.
-        room = self._ram.space.capacity - self.tiers.pins.pinned_bytes
+        room = self.tiers.pins.unpinned(call.tenant)
         keys = keys[: await self.lookups.prefix(call, ids, keys)]
         keys = keys[: self._fitting(ids, keys, room)]
         for id in ids:
             async with aclosing(self._promoter.read_ahead(call, id, keys)) as pieces:
-                async for _, piece in pieces:
-                    self.tiers.leases.add(piece, call.engine)
+                async for namespace, piece in pieces:
+                    self.tiers.leases.add(namespace, piece, call.engine)
         return self._in_ram(ids, keys)
 
     async def pin(self, call: Call, ids: Ids, keys: Keys, label: str, ttl: float) -> int:

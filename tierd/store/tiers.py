@@ -44,18 +44,20 @@ class Tiers:
     def __init__(self, settings: Settings, arena: Arena, max_blocks: int) -> None:
         self.changed = Signal()  # space, holds or a tier's health
         self.arena = arena
-        self.index = index = NodeIndex(max_blocks)
+        self.index = index = NodeIndex(max_blocks, [each.name for each in settings.tenants])
         self.events = Events()
         self.engines = Engines(self.events)
         space, policy = Space(arena.size, [(0, arena.size)]), POLICIES[settings.ram.policy]
-        self.ram = Level(Tier.RAM, space, policy, index, self.events, self.changed)
+        quotas = [each.ram_quota for each in settings.tenants]
+        self.ram = Level(Tier.RAM, space, policy, quotas, index, self.events, self.changed)
         self.ram_reads = Meter("read", Tier.RAM, guess=8e9)
         self.ram_writes = Meter("write", Tier.RAM, guess=8e9)
         self.origin = column(np.uint8, index.length)  # the tier credited with a block's next get
         self.pins = Pins(self.ram, index, settings.ram.pin_percent)
         self.leases = Leases(self.ram, index, settings.ram.hold)
         # With no disk.path the disk tier has no space, and so never gets a block.
-        self.disk = DiskTier(settings.disk, index, self.events, self.changed)
+        quotas = [each.disk_quota for each in settings.tenants]
+        self.disk = DiskTier(settings.disk, quotas, index, self.events, self.changed)
         self.writer = DiskWriter(self.disk, self.ram, index, self.changed)
         self.shared = SharedTier(settings.shared, index, arena.view, self.changed)
         self.uploader = SharedWriter(self.shared, self.ram, self.disk, index, self.changed)
@@ -92,9 +94,9 @@ class Tiers:
                 log.warning("exiting with %d bytes unwritten", unwritten)
                 return
 
-    def save(self, namespace: Namespace, chain: Handles) -> None:
+    def save(self, namespace: Namespace, chain: Handles, demanded: bool = False) -> None:
         """Queues the blocks for each lower tier that lacks them."""
-        self.writer.save(namespace, chain)
+        self.writer.save(namespace, chain, demanded)
         if self.shared.settings.url:
             self.uploader.save(namespace, chain)
 
@@ -125,7 +127,7 @@ class Tiers:
                 self.ram.drop(victims, "index_full")
             else:
                 victims = self.ram.evict(sys.maxsize, excess, "index_full")
-            all_held = victims is None and not self.ram.on_all_held()
+            all_held = victims is None and not self.ram.on_all_held(None)
             if all_held and not await self.changed.wait(deadline):
                 return False
             if excess > 1024:

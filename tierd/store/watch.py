@@ -9,7 +9,7 @@ from tierd.store.tiers import Tiers
 
 
 async def watch(
-    tiers: Tiers, tenant: str, ids: Collection[NamespaceId]
+    tiers: Tiers, tenant: str | None, ids: Collection[NamespaceId]
 ) -> AsyncGenerator[Event, None]:
     """Changes queue from before the snapshot starts, so replaying them mends what it missed."""
     with tiers.events.watch(tenant, ids) as watcher:
@@ -22,7 +22,7 @@ async def watch(
             yield await watcher.next()
 
 
-def _snapshot(tiers: Tiers, tenant: str, watcher: Watcher) -> Iterator[Event]:
+def _snapshot(tiers: Tiers, tenant: str | None, watcher: Watcher) -> Iterator[Event]:
     index = tiers.index
     for namespace in [each for id, each in index.namespaces.items() if watcher.wants(id)]:
         for keys in namespace.scan():

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from tierd import metrics
 from tierd.transfer.base import Move, Window
+from tierd.turns import TENANT
 from tierd.v1 import wire
 from tierd.workers import Workers
 
 _INLINE_BYTES = 256 << 10  # copied on the loop: handing it to a thread would take longer
 _SHARE_BYTES = 1 << 20  # the least that is worth another thread
-_STEP_BYTES = 8 << 20  # between two looks at the revoked word
+_STEP_BYTES = 4 << 20  # between two looks at the revoked word, and at the queue
 
 
 class Copier:
@@ -38,8 +39,18 @@ class _MemoryWindow(Window):
             self._move(moves, to_arena)
             return
         threads = max(1, min(workers.threads, size // _SHARE_BYTES))
-        shares = _share_out(moves, -(-size // threads))
-        await asyncio.gather(*(workers.run(self._move, share, to_arena) for share in shares))
+        shares, tenant = list(_share_out(moves, -(-size // threads))), TENANT.get()
+        while shares:
+            jobs = (workers.run(self._move_for, tenant, share, to_arena) for share in shares)
+            shares = list(filter(None, await asyncio.gather(*jobs)))
+
+    def _move_for(self, tenant: str, moves: list[Move], to_arena: bool) -> list[Move]:
+        """Gives up its turn as soon as another tenant waits, and returns what is left."""
+        for done, move in enumerate(moves, start=1):
+            self._move([move], to_arena)
+            if self._copier.workers.jobs.others_wait(tenant):
+                return moves[done:]
+        return []
 
     def _move(self, moves: list[Move], to_arena: bool) -> None:
         for window, arena, length in moves:

@@ -287,7 +287,7 @@ class WatchRequest(_message.Message):
     def __init__(self, namespaces: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ...) -> None: ...
 
 class WatchResponse(_message.Message):
-    __slots__ = ("sequence", "boot_id", "kind", "namespace", "tier", "keys", "pod")
+    __slots__ = ("sequence", "boot_id", "kind", "namespace", "tier", "keys", "pod", "tenant")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[WatchResponse.Kind]
@@ -307,6 +307,7 @@ class WatchResponse(_message.Message):
     TIER_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     POD_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     boot_id: str
     kind: WatchResponse.Kind
@@ -314,7 +315,8 @@ class WatchResponse(_message.Message):
     tier: Tier
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     pod: str
-    def __init__(self, sequence: _Optional[int] = ..., boot_id: _Optional[str] = ..., kind: _Optional[_Union[WatchResponse.Kind, str]] = ..., namespace: _Optional[_Union[Namespace, _Mapping]] = ..., tier: _Optional[_Union[Tier, str]] = ..., keys: _Optional[_Iterable[bytes]] = ..., pod: _Optional[str] = ...) -> None: ...
+    tenant: str
+    def __init__(self, sequence: _Optional[int] = ..., boot_id: _Optional[str] = ..., kind: _Optional[_Union[WatchResponse.Kind, str]] = ..., namespace: _Optional[_Union[Namespace, _Mapping]] = ..., tier: _Optional[_Union[Tier, str]] = ..., keys: _Optional[_Iterable[bytes]] = ..., pod: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()
@@ -369,26 +371,32 @@ class TierStatus(_message.Message):
     def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., error: _Optional[str] = ..., detail: _Optional[str] = ..., unwritten_bytes: _Optional[int] = ...) -> None: ...
 
 class TenantStatus(_message.Message):
-    __slots__ = ("name", "ram_bytes", "disk_bytes")
+    __slots__ = ("name", "ram_bytes", "disk_bytes", "ram_quota", "disk_quota")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RAM_BYTES_FIELD_NUMBER: _ClassVar[int]
     DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RAM_QUOTA_FIELD_NUMBER: _ClassVar[int]
+    DISK_QUOTA_FIELD_NUMBER: _ClassVar[int]
     name: str
     ram_bytes: int
     disk_bytes: int
-    def __init__(self, name: _Optional[str] = ..., ram_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
+    ram_quota: int
+    disk_quota: int
+    def __init__(self, name: _Optional[str] = ..., ram_bytes: _Optional[int] = ..., disk_bytes: _Optional[int] = ..., ram_quota: _Optional[int] = ..., disk_quota: _Optional[int] = ...) -> None: ...
 
 class ClientStatus(_message.Message):
-    __slots__ = ("pod", "windows", "window_bytes", "gpu_blocks")
+    __slots__ = ("pod", "windows", "window_bytes", "gpu_blocks", "tenant")
     POD_FIELD_NUMBER: _ClassVar[int]
     WINDOWS_FIELD_NUMBER: _ClassVar[int]
     WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
     GPU_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     pod: str
     windows: int
     window_bytes: int
     gpu_blocks: int
-    def __init__(self, pod: _Optional[str] = ..., windows: _Optional[int] = ..., window_bytes: _Optional[int] = ..., gpu_blocks: _Optional[int] = ...) -> None: ...
+    tenant: str
+    def __init__(self, pod: _Optional[str] = ..., windows: _Optional[int] = ..., window_bytes: _Optional[int] = ..., gpu_blocks: _Optional[int] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class NamespaceStatus(_message.Message):
     __slots__ = ("namespace", "tenant", "ram_bytes", "disk_bytes", "last_use")

@@ -124,8 +124,10 @@ class _Beside:
         done = threading.Event()
         with ThreadPoolExecutor(1) as thread:
             repeating = thread.submit(self._repeat, done)
-            seconds = timed(self._work)
-            done.set()
+            try:
+                seconds = timed(self._work)
+            finally:
+                done.set()
             repeating.result()
         return seconds
 

@@ -59,6 +59,10 @@ class Recovery:
             self._drive.catalog.close()
             self._drive.replace_catalog(error)
         self._admit()
+        self._level.set_space(Space(self._drive.capacity, []))
+        for tenant in range(len(self._level.policies)):
+            while excess := self._level.shares.over_quota(tenant, 0):
+                self._level.evict(excess, sys.maxsize, "quota", tenant)
         while (excess := self._level.used_bytes - self._drive.capacity) > 0:
             self._level.evict(excess, sys.maxsize, "full")
         self._find_holes()
@@ -156,7 +160,7 @@ class Recovery:
             inside = (start >= first) & (start < first + length)
             left, right = np.append(first, end[inside]), np.append(start[inside], first + length)
             holes += zip(left[left < right].tolist(), (right - left)[left < right].tolist())
-        self._level.space = Space(self._drive.capacity, holes)
+        self._level.set_space(Space(self._drive.capacity, holes))
 
     async def _shrink(self) -> None:
         """Moves what a smaller disk.size leaves outside, then gives the space back."""

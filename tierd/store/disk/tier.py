@@ -1,5 +1,7 @@
 """The disk tier as the store sees it: what is on it, and reads from it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tierd import metrics
@@ -24,10 +26,15 @@ class DiskTier:
     drive: Drive  # once opened
 
     def __init__(
-        self, settings: DiskSettings, index: NodeIndex, events: Events, changed: Signal
+        self,
+        settings: DiskSettings,
+        quotas: Sequence[int | None],
+        index: NodeIndex,
+        events: Events,
+        changed: Signal,
     ) -> None:
         self.settings = settings
-        self.level = Level(Tier.DISK, Space(0, []), Lru, index, events, changed)
+        self.level = Level(Tier.DISK, Space(0, []), Lru, quotas, index, events, changed)
         self.health = Health(Tier.DISK, changed)
         self.checksums = column(np.uint64, index.length)
         self.meter = Meter("read", Tier.DISK, guess=1e9)

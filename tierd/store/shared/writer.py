@@ -7,7 +7,7 @@ disk it is the only tier below, and holds blocks in RAM until they are written, 
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -52,7 +52,8 @@ class SharedWriter:
     ) -> None:
         self.stamps = Stamps(index)
         self.queue: deque[_Run] = deque()
-        self.unwritten_bytes = self.held_bytes = 0
+        self.unwritten_bytes = 0
+        self.held = Counter[int]()  # bytes of RAM, by tenant
         self._shared, self._link = shared, shared.link
         self._ram, self._disk, self._index, self._changed = ram, disk, index, changed
         self._meter = Meter("write", Tier.SHARED, guess=0.5e9)
@@ -137,7 +138,7 @@ class SharedWriter:
         size = sign * len(run.handles) * run.namespace.stride
         self._queued += sign * len(run.handles)
         self.unwritten_bytes += size
-        self.held_bytes += size * run.held
+        self.held[run.namespace.tenant] += size * run.held
 
     def _done(self, run: _Run) -> None:
         owed = self._index.has(run.handles, OWED_TO_SHARED) & self._index.has(run.handles, STORED)
@@ -148,7 +149,11 @@ class SharedWriter:
         self._changed.fire()
 
     def _batch_blocks(self, namespace: Namespace) -> int:
-        size = min(_BATCH_BYTES, self._ram.space.capacity // 8, self._shared.settings.size // 16)
+        size = min(
+            _BATCH_BYTES,
+            self._ram.shares.assured[namespace.tenant] // 8,
+            self._shared.settings.size // 16,
+        )
         return max(1, min(size // namespace.stride, _BATCH_BLOCKS, self._max_queued))
 
     async def _touch(self) -> None:
@@ -215,7 +220,7 @@ class SharedWriter:
             return hot, blocks
         if (scratch := self._ram.reserve(namespace, len(cold))) is None:
             return hot, blocks
-        holds.callback(self._ram.cancel, scratch)
+        holds.callback(self._ram.cancel, namespace, scratch)
         self._disk.level.hold(cold)
         intact = await self._disk.read(namespace, cold, scratch)
         blocks += scratch[intact].each_payload(namespace.block_bytes)

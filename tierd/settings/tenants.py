@@ -1,0 +1,68 @@
+"""The `tenants` setting: a mapping of names to tokens and quotas."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from tierd.units import parse_size
+from tierd.v1 import wire
+
+MAX_TENANTS = 64
+_FIELDS = ("token_file", "ram_quota", "disk_quota")
+
+
+class TenantSettings(NamedTuple):
+    name: str
+    token_file: Path
+    ram_quota: int | None
+    disk_quota: int | None
+
+
+def parse_tenants(text: str) -> tuple[TenantSettings, ...]:
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"broken YAML: {error}") from None
+    tenants = _mapping(root, "it", fold=False)
+    if len(tenants) > MAX_TENANTS:
+        raise ValueError(f"there may be {MAX_TENANTS} tenants, not {len(tenants)}")
+    return tuple(_tenant(name, node) for name, node in tenants.items())
+
+
+def _mapping(node: yaml.Node | None, what: str, fold: bool) -> dict[str, yaml.Node]:
+    if not isinstance(node, yaml.MappingNode):
+        raise ValueError(f"{what} must be a mapping, as in {{acme: {{token_file: /secrets/acme}}}}")
+    found = {}
+    for key, value in node.value:
+        name = str(key.value).strip().lower() if fold else str(key.value).strip()
+        if name in found:
+            raise ValueError(f"{what} has {name} twice")
+        found[name] = value
+    return found
+
+
+def _tenant(name: str, node: yaml.Node) -> TenantSettings:
+    if not (name.isascii() and name.isprintable() and 0 < len(name) <= wire.MAX_LABEL_BYTES):
+        raise ValueError(f"the name {name!r} must be 1 to 253 printable ASCII characters")
+    given = {
+        key: str(value.value).strip() for key, value in _mapping(node, name, fold=True).items()
+    }
+    for key in given.keys() - set(_FIELDS):
+        near = difflib.get_close_matches(key, _FIELDS, n=1, cutoff=0)[0]
+        raise ValueError(f"unknown setting tenants.{name}.{key}; did you mean {near}?")
+    if not given.get("token_file"):
+        raise ValueError(f"tenants.{name}.token_file is missing")
+    token_file = Path(os.path.expanduser(given["token_file"])).absolute()
+    return TenantSettings(
+        name, token_file, _quota(name, "ram_quota", given), _quota(name, "disk_quota", given)
+    )
+
+
+def _quota(name: str, key: str, given: dict[str, str]) -> int | None:
+    try:
+        return parse_size(given[key]) if key in given else None
+    except ValueError as error:
+        raise ValueError(f"tenants.{name}.{key} is {given[key]!r}: {error}") from None

@@ -1,0 +1,40 @@
+"""How one tier is shared among tenants.
+
+A quota is a cap, and also what the tenant can count on; tenants without one can count on equal
+parts of the rest. A full tier evicts from whoever is furthest over that, so a flood evicts its own.
+"""
+
+from collections.abc import Sequence
+
+UNLISTED = 0  # the number of every tenant that the settings do not list
+
+
+class Shares:
+    def __init__(self, quotas: Sequence[int | None]) -> None:
+        """For the listed tenants, whose numbers count from 1."""
+        self.quotas = [None, *quotas]
+        self.used = [0] * len(self.quotas)
+        self.blocks = [0] * len(self.quotas)
+        self.reserved = [0] * len(self.quotas)
+        self.resize(0)
+
+    def resize(self, capacity: int) -> None:
+        listed = self.quotas[1:]
+        rest = max(capacity - sum(filter(None, listed)), capacity // 8)
+        claims = [rest // listed.count(None) if quota is None else quota for quota in listed]
+        scale = min(1, capacity / max(1, sum(claims)))
+        # With tenants listed, the unlisted are blocks from older settings, and go first.
+        self.assured = [0 if listed else capacity, *(int(claim * scale) for claim in claims)]
+        self.limits = [capacity if quota is None else min(quota, capacity) for quota in self.quotas]
+
+    def over_quota(self, tenant: int, size: int) -> int:
+        """By how much `size` more bytes would pass the tenant's quota."""
+        quota = self.quotas[tenant]
+        return (
+            0 if quota is None else max(0, self.used[tenant] + self.reserved[tenant] + size - quota)
+        )
+
+    def fullest_first(self, by_blocks: bool) -> list[int]:
+        have = self.blocks if by_blocks else self.used
+        tenants = [tenant for tenant, count in enumerate(self.blocks) if count]
+        return sorted(tenants, key=lambda tenant: -have[tenant] / max(1, self.assured[tenant]))
