@@ -19,6 +19,7 @@ class Slots(Generic[W]):
         self._count = count
         self._timeout = timeout
         self._changed = threading.Condition()
+        self._line: list[object] = []
         self._idle: list[W] = []
         self._open = self._retiring = 0
         self._closed = False
@@ -50,7 +51,16 @@ class Slots(Generic[W]):
 
     def _take(self) -> W:
         with self._changed:
-            if not self._changed.wait_for(self._can_answer, self._timeout):
+            # In order of arrival, or a backlog of stores would retake each slot before a load woke.
+            self._line.append(me := object())
+            try:
+                served = self._changed.wait_for(
+                    lambda: self._line[0] is me and self._can_answer(), self._timeout
+                )
+            finally:
+                self._line.remove(me)
+                self._changed.notify_all()
+            if not served:
                 raise Timeout(f"no window came free in {self._timeout:g}s")
             if self._closed:
                 raise Unavailable("the client is closed")

@@ -12,6 +12,7 @@ from tierd_client import CudaUnavailable
 from tierd_client.torch import PagedCache
 
 HALF_A_SECOND = 1_000_000_000  # in GPU clock cycles, or more
+PAGE_TABLES = 8 * MI  # the driver takes some beside what is asked for
 
 ENGINE = """
 import sys, torch
@@ -75,9 +76,9 @@ def test_window_takes_256_mib_and_gives_it_back(client):
     kv, first = pool(client, mode="ipc")  # so that the daemon has its context
     before = free_bytes()
     cache = PagedCache(first.blocks, [kv], mode="ipc")
-    assert 0 < before - free_bytes() <= 256 * MI
+    assert 0 < before - free_bytes() <= 256 * MI + PAGE_TABLES
     cache.close()
-    eventually(lambda: free_bytes() >= before)
+    eventually(lambda: free_bytes() >= before - PAGE_TABLES)
 
 
 def test_engines_share_a_daemon_and_a_dead_ones_memory_is_released(start_daemon):

@@ -90,6 +90,8 @@ class DeviceTensors:
         ready = torch.cuda.current_stream(self._device).record_event()
 
         def stage(window: GpuWindow, start: int, stop: int) -> None:
+            # Or this thread would go back to GPU 0 afterwards, and create a context there.
+            torch.cuda.set_device(self._device)
             slot = self._path.slot(window)
             staged = slot.memory[: (stop - start) * self._layout.block_bytes]
             host = _host_side(window, len(staged))
@@ -109,7 +111,8 @@ class DeviceTensors:
         return stage
 
     def _move(self, ids: torch.Tensor, staged: torch.Tensor, gather: bool) -> None:
-        if self._rows:
+        # In deterministic mode, index_copy_ would first make the overlapping view contiguous.
+        if self._rows and (gather or not torch.are_deterministic_algorithms_enabled()):
             flat, starts, steps = self._flat_view()
             index = torch.addcmul(starts, ids[:, None], steps).view(-1)
             rows = staged.view(flat.dtype).view(len(index), -1)
