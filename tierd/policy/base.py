@@ -1,11 +1,15 @@
 """What a tier asks of an eviction policy. A policy does no I/O and never sees a key."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tierd.blocks import Handles
 from tierd.columns import column
+
+T = TypeVar("T")
 
 
 class Facts:
@@ -15,13 +19,30 @@ class Facts:
     """
 
     def __init__(
-        self, parent: NDArray[Any], size: NDArray[Any], holds: NDArray[Any], policies: int = 1
+        self,
+        parent: NDArray[Any],
+        size: NDArray[Any],
+        holds: NDArray[Any],
+        policies: int = 1,
+        fingerprint: NDArray[np.int64] | None = None,
     ) -> None:
         self.parent = parent  # 0 for none; fixed while the block is on the tier
         self.size = size
         self.holds = holds  # a block with holds stays
         self.policies = policies
+        self._fingerprint = fingerprint
         self._columns: dict[str, NDArray[Any]] = {}
+        self._shared: dict[object, object] = {}
+
+    def fingerprints(self, handles: Handles) -> NDArray[np.int64]:
+        """What a block is known by if it returns. Where no handle is reused, that will do."""
+        return handles if self._fingerprint is None else self._fingerprint[handles]
+
+    def shared(self, make: Callable[[], T]) -> T:
+        """The one of its kind among the tier's policies."""
+        if make not in self._shared:
+            self._shared[make] = make()
+        return cast(T, self._shared[make])
 
     def column(self, name: str, dtype: DTypeLike, spare: int = 0) -> NDArray[Any]:
         """A column that the tier's policies share, since a block has only one tenant.
@@ -33,14 +54,28 @@ class Facts:
         return self._columns[name]
 
 
+class Use:
+    """One request's use of one chain, which may take several calls."""
+
+    def __init__(self) -> None:
+        self.storing = False  # a put of its own is making room
+        self.notes: Any = None  # the policy's
+
+
 class Policy(Protocol):
     """Handles come head first, and without repeats."""
+
+    def learn(self, use: Use, handles: Handles) -> None:
+        """The use goes on to these blocks, which the tier has or is about to get."""
+
+    def chance(self, handles: Handles) -> float:
+        """How likely the chain that holds these just-added blocks is to be used again."""
 
     def add(self, handles: Handles, stranded: bool) -> None:
         """The tier now has these. `stranded` ones lie past a block that it evicted."""
 
     def use(self, handles: Handles) -> None:
-        """A request used these blocks of the tier."""
+        """A call touched these blocks of the tier."""
 
     def remove(self, handles: Handles) -> None:
         """These left the tier for a reason other than eviction."""

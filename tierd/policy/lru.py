@@ -7,8 +7,8 @@ they were, so no block is scanned twice for one use.
 
 import numpy as np
 
-from tierd.blocks import Handles, distinct, runs
-from tierd.policy.base import Facts
+from tierd.blocks import Handles, Mask, distinct, runs
+from tierd.policy.base import Facts, Use
 
 _ABSENT, _LISTED, _TRUNK, _HELD = range(4)
 _MAX_STEPS = 2048
@@ -22,14 +22,24 @@ class Lru:
         self._older = facts.column("older", np.int32, spare=2)
         self._newer = facts.column("newer", np.int32, spare=2)
         self._state = facts.column("state", np.uint8)
-        self._children = facts.column("children", np.int32)
+        self.children = facts.column("children", np.int32)
         # One element at a time, a memoryview is three times as fast as an array.
         self._older_of, self._newer_of = self._older.data, self._newer.data
         for sentinel in (self._list, self._trunks):
             self._older[sentinel] = self._newer[sentinel] = sentinel
 
+    def learn(self, use: Use, handles: Handles) -> None:
+        """Recency needs only `add` and `use`."""
+
+    def chance(self, handles: Handles) -> float:
+        return 1.0
+
+    def has(self, handles: Handles) -> Mask:
+        mask: Mask = self._state[handles] != _ABSENT
+        return mask
+
     def add(self, handles: Handles, stranded: bool) -> None:
-        np.add.at(self._children, self._facts.parent[handles], np.int32(1))
+        np.add.at(self.children, self._facts.parent[handles], np.int32(1))
         self._insert(handles, oldest=stranded)
 
     def use(self, handles: Handles) -> None:
@@ -40,21 +50,22 @@ class Lru:
         self._unlink(handles)
         self._state[handles] = _ABSENT
         parents = self._facts.parent[handles].astype(np.int64)
-        np.subtract.at(self._children, parents, np.int32(1))
-        leaves = parents[(self._state[parents] == _TRUNK) & (self._children[parents] == 0)]
-        leaves = leaves[distinct(leaves)]
-        self._unlink(leaves)
-        self._insert(leaves, oldest=True)
+        np.subtract.at(self.children, parents, np.int32(1))
+        if len(trunks := parents[self._state[parents] == _TRUNK]):
+            leaves = trunks[(self.children[trunks] == 0) & distinct(trunks)]
+            self._unlink(leaves)
+            self._insert(leaves, oldest=True)
 
     def released(self, handles: Handles) -> None:
         aside = handles[self._state[handles] == _HELD]
         if len(aside):
             self._insert(aside[distinct(aside) & (self._facts.holds[aside] == 0)], oldest=True)
 
-    def evict(self, size: int, count: int) -> Handles | None:
+    def evict(self, size: int, count: int, only: memoryview | None = None) -> Handles | None:
+        """With `only`, a column of flags, it stops at the first victim that has none."""
         facts = self._facts
         parent_of, size_of, holds_of = facts.parent.data, facts.size.data, facts.holds.data
-        state, children = self._state.data, self._children.data
+        state, children = self._state.data, self.children.data
         victims: list[int] = []
         for _ in range(_MAX_STEPS):
             block = self._newer_of[self._list]
@@ -62,6 +73,8 @@ class Lru:
             if last_resort and not (block := self._deep_trunk()):
                 if not victims:
                     return None
+                break
+            if only and (last_resort or not (only[block] or children[block] or holds_of[block])):
                 break
             self._cut(block, block)
             if children[block] and not last_resort:

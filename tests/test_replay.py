@@ -1,0 +1,117 @@
+import gzip
+import json
+import random
+
+import pytest
+
+from tests.support.daemon import tierd
+from tests.support.traffic import chat, jsonl
+from tierd.errors import StartError
+from tierd.replay.simulate import simulate
+from tierd.replay.trace import read
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content):
+        (path := tmp_path / "trace").write_bytes(
+            content if isinstance(content, bytes) else jsonl(content).encode()
+        )
+        return path
+
+    return write
+
+
+def naive_hits(chains, capacity, policy):
+    cached, hits = {}, 0  # each block's depth, least recently used first
+    for now, chain in enumerate(chains):
+        hits += [*(block in cached for block in chain), False].index(False)
+        for depth, block in reversed(list(enumerate(chain))):
+            cached.pop(block, None)
+            cached[block] = depth
+        order = list(cached)
+        if policy == "belady":
+            future = list(enumerate(chains))[:now:-1]
+            next_use = {block: at for at, later in future for block in later}
+            order.sort(key=lambda block: (-next_use.get(block, len(chains)), -cached[block]))
+        for block in order[:-capacity]:
+            del cached[block]
+    return hits
+
+
+@pytest.mark.parametrize("policy", ["lru", "belady"])
+def test_hits_are_those_of_a_naive_simulation(write, policy):
+    chance, chains = random.Random(0), [[]]
+    for number in range(150):
+        stem = chance.choice(chains[-20:])[: chance.randint(0, 12)]
+        chains.append(stem + [10 * number + at for at in range(chance.randint(0, 5))])
+    trace = read(write(chains))
+    for capacity in (1, 7, 30, 1000):
+        assert simulate(trace, policy, capacity).sum() == naive_hits(chains, capacity, policy)
+
+
+def test_json_has_a_result_for_each_policy_and_size_and_adaptive_beats_lru(write):
+    chains = chat(800)
+    flags = "--policy=lru --policy=adaptive --policy=belady --blocks=120 --blocks=9999 --json"
+    results = json.loads(tierd("replay", write(chains), *flags.split()).stdout)["results"]
+    hits = {(each["policy"], each["blocks"]): each["hits"] for each in results}
+    requested = sum(map(len, chains))
+    assert {each["requested"] for each in results} == {requested}
+    assert 2 * hits["lru", 120] < hits["adaptive", 120] < hits["belady", 120]
+    every_repeat = requested - len({block for chain in chains for block in chain})
+    assert hits["lru", 9999] == hits["adaptive", 9999] == hits["belady", 9999] == every_repeat
+
+
+def test_sizing_gives_hits_by_tier_and_time_saved_and_draws_a_chart(write):
+    path = write([[1, 2, 3], [1, 2, 3], [4]])
+    flags = "--policy=lru --bytes-per-token=1000 --ram-size=1MiB --disk-size=1GB --prefill-rate=512"
+    flags = [*flags.split(), "--ram-bandwidth=5.12MB/s", "--disk-bandwidth=1.024MB/s"]
+    (sizing,) = json.loads(tierd("replay", path, *flags, "--json").stdout)["sizing"]
+    assert sizing == {
+        "policy": "lru",
+        "ram_hits": 2,
+        "disk_hits": 1,
+        "misses": 4,
+        "prefill_seconds": 7,
+        "saved_seconds": pytest.approx(2 * 0.9 + 0.5),
+    }
+    text = tierd("replay", path, *flags).stdout
+    assert "2.3 s of 7.0 s" in text
+    top_of_chart = next(line for line in text.splitlines() if line.startswith(" 42.9% |"))
+    assert top_of_chart.count("L") == 2
+    assert "--bytes-per-token" in tierd("replay", path, "--ram-size=1Gi").stderr
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_byte_order_mark_crlf_blank_lines_and_repeated_ids_are_fine(write, pack):
+    text = "\ufeff\n" + jsonl([[7, 1 << 70], [], [7, 7, -1]]).replace("\n", "\r\n \r\n")
+    trace = read(write(pack(text.encode())))
+    assert [chain.tolist() for chain in trace.chains] == [[1, 2], [], [1, 1, 3]]
+    for policy in ("lru", "adaptive", "belady"):
+        assert simulate(trace, policy, 1).tolist() == [0, 0, 2]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b'{"hash_ids": [1',
+        b"[1]",
+        b"{}",
+        b'{"hash_ids": 1}',
+        b'{"hash_ids": [1.5]}',
+        b'{"hash_ids": [true]}',
+        b'{"hash_ids": [1], "input_length": "long"}',
+        b"\xff\xfe",
+        pytest.param(b"[" * 100_000, id="nested"),
+    ],
+)
+def test_malformed_line_is_named_by_number(write, line):
+    with pytest.raises(StartError, match="line 3: "):
+        read(write(b'{"hash_ids": [1]}\n\n' + line))
+
+
+def test_cut_or_empty_file_is_refused(write):
+    result = tierd("replay", write(gzip.compress(jsonl(chat(50)).encode())[:-20]))
+    assert result.returncode == 1 and "damaged gzip data" in result.stderr
+    with pytest.raises(StartError, match="no request"):
+        read(write(b"\n"))

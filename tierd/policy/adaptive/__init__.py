@@ -1,0 +1,3 @@
+from tierd.policy.adaptive.policy import Adaptive
+
+__all__ = ["Adaptive"]

@@ -1,0 +1,65 @@
+"""Learns how likely each class of run is to be used again at each age.
+
+This is a life table. A run that is forgotten, or still waiting, counts as having lasted to its
+age. A class with little evidence leans on the hazard of all the classes of its kind.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+SHARED = 0
+CLASSES = 33
+_BUCKETS = 48  # of age, two to each doubling
+_WIDTHS = np.diff(2 ** (np.arange(_BUCKETS + 1) / 2))
+_PRIOR_REUSES = 8
+_DECAY = 0.99  # at each fit, so that it follows a change in the traffic
+
+
+def body_class(turn: int, new_blocks: int) -> int:
+    return 1 + 8 * min(turn.bit_length(), 3) + min(new_blocks.bit_length(), 7)
+
+
+def bucket(age: int) -> int:
+    return min(_BUCKETS, ((1 + age) ** 2).bit_length()) - 1
+
+
+class Survival:
+    """Tables are by class and bucket of age. Evidence is counted in shares of a run."""
+
+    def __init__(self) -> None:
+        self.reused = np.zeros((CLASSES, _BUCKETS))
+        self.lost = np.zeros((CLASSES, _BUCKETS))
+        # Expected hits for each block and unit of time, if kept for the best length of time.
+        self.worth: list[list[float]] = self.lost.tolist()
+        self.chance = np.ones((CLASSES, _BUCKETS))
+
+    def fit(self, classes: NDArray[Any], ages: NDArray[Any], shares: NDArray[Any]) -> None:
+        """The arguments describe the runs that are still waiting."""
+        censored = self.lost.copy()
+        buckets = np.minimum(2 * np.log2(1 + ages), _BUCKETS - 1).astype(np.int64)
+        np.add.at(censored, (classes, buckets), shares)
+        hazard = self._hazard(censored)
+        worth = np.empty_like(hazard)
+        hits, time = np.zeros((2, _BUCKETS, CLASSES))  # until the end of each bucket
+        for age in reversed(range(_BUCKETS)):
+            now = hazard[:, age]
+            hits[age:] = now + (1 - now) * hits[age:]
+            time[age:] = (1 - now / 2) * _WIDTHS[age] + (1 - now) * time[age:]
+            worth[:, age] = (hits[age:] / time[age:]).max(axis=0)
+            self.chance[:, age] = hits[-1]
+        self.worth = worth.tolist()
+        self.reused *= _DECAY
+        self.lost *= _DECAY
+
+    def _hazard(self, censored: NDArray[Any]) -> NDArray[Any]:
+        reused = self.reused
+        at_risk = (reused + censored)[:, ::-1].cumsum(axis=1)[:, ::-1] - censored / 2
+        base = np.empty_like(reused)
+        for kind in (slice(SHARED, SHARED + 1), slice(SHARED + 1, CLASSES)):
+            base[kind] = reused[kind].sum(axis=0) / (at_risk[kind].sum(axis=0) + 1)
+        prior = base * ((reused.sum(axis=1) + 2) / ((base * at_risk).sum(axis=1) + 2))[:, None]
+        hazard = prior * (reused + _PRIOR_REUSES) / (prior * at_risk + _PRIOR_REUSES)
+        capped: NDArray[Any] = np.minimum(hazard, 0.99)
+        return capped
