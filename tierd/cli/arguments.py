@@ -23,6 +23,7 @@ def _argument(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 
 size = _argument(parse_size)
+duration = _argument(parse_duration)
 _bytes = _argument(lambda text: int(text) if text.isdecimal() else parse_size(text))
 
 
@@ -30,7 +31,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def add_connection(parser: argparse.ArgumentParser) -> None:
+def add_connection(parser: argparse.ArgumentParser, timeout: int = 30) -> None:
     parser.add_argument(
         "--address",
         "--socket",
@@ -38,9 +39,7 @@ def add_connection(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--tenant", help="default: $TIERD_TENANT or default")
     parser.add_argument("--pod", help="default: $TIERD_POD or the host name")
-    parser.add_argument(
-        "--timeout", type=_argument(parse_duration), default=30.0, help="default: 30s"
-    )
+    parser.add_argument("--timeout", type=duration, default=timeout, help=f"default: {timeout}s")
     add_json(parser)
 
 

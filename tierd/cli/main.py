@@ -12,9 +12,11 @@ from tierd.v1 import wire
 COMMANDS = {
     "serve": "run the daemon",
     "status": "show the daemon's tiers, clients and namespaces",
+    "top": "watch fill, hit rates, latencies and queues, live",
     "doctor": "check the socket, the node and each transfer mode",
     "demo": "bring a real model's conversation back from RAM and from disk",
     "bench": "measure each path beside the hardware's own speed",
+    "replay": "run a request trace through the eviction policies, to size the tiers",
     "put": "store blocks from a file",
     "get": "load blocks into a file",
     "lookup": "show which tier has each block",
