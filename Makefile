@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo bench test test-install test-gpu lint stubs
+.PHONY: docs test-deploy demo bench bench-engines test test-install test-engines test-gpu lint stubs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -23,6 +23,26 @@ test: $(VENV)/.installed
 test-install: $(VENV)/.installed
 	$(BIN)/pytest --quiet --timeout 900 tests/install/test_*.py
 
+# Builds the image, and tries it and the chart against real servers. Needs root, and the programs
+# of scripts/install_tools.sh.
+test-deploy: $(VENV)/.installed
+	$(BIN)/pytest --quiet --timeout 600 tests/deploy/test_*.py
+
+.venv-%/.installed: pyproject.toml scripts/build_engine_env.py
+	$(PYTHON) scripts/build_engine_env.py $* .venv-$*
+	touch $@
+
+# Runs the real vLLM and SGLang on the CPU, each in an environment of its own. Needs g++ and the
+# OpenSSL headers, for SGLang's hash, and downloads one small model.
+test-engines: .venv-vllm/.installed .venv-sglang/.installed
+	.venv-sglang/bin/pytest --quiet tests/engines/test_install.py tests/engines/sglang_backend
+	.venv-vllm/bin/pytest --quiet tests/engines/test_install.py tests/engines/vllm_scheduler
+	.venv-vllm/bin/pytest --quiet --timeout 600 tests/engines/vllm_serve
+
+bench-engines: .venv-vllm/.installed
+	.venv-vllm/bin/python -m benchmarks.engines.on_cpu conversations
+	.venv-vllm/bin/python -m benchmarks.engines.on_cpu first_token
+
 # Installs nothing, so that it runs with no network. PYTHON needs a CUDA build of torch,
 # transformers, cuda-bindings, pytest, pytest-timeout and tierd's dependencies.
 test-gpu:
@@ -33,6 +53,9 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: $(VENV)/.installed
+	$(BIN)/python scripts/write_references.py
 
 stubs: $(VENV)/.installed
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/tierd/v1/*.proto
