@@ -4,7 +4,7 @@
 set -euo pipefail
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 conda=(kubernetes-server=1.34 kubernetes-helm=4 etcd grpcurl)
-debian=(buildah debootstrap tmux util-linux)
+debian=(buildah debootstrap iproute2 openssl util-linux)
 
 missing() {
   for program in "$@"; do

@@ -1,0 +1,57 @@
+groups:
+  - name: tierd
+    rules:
+      - alert: TierdDown
+        expr: up{job="tierd"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: tierd on {{ $labels.node }} does not answer.
+          advice: Engines there recompute. Read the pod's last log, and check networkPolicy.metricsFrom.
+      - alert: TierdRestarting
+        expr: changes(process_start_time_seconds{job="tierd"}[30m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: tierd on {{ $labels.node }} keeps restarting.
+          advice: If the pod was OOMKilled, raise resources.extraMemory. Otherwise read its last log.
+      - alert: TierdTierFailed
+        expr: tierd_tier_failed == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.tier }} tier on {{ $labels.node }} is marked failed.
+          advice: Run `tierd status` for the cause, then free or repair the volume. No restart is needed.
+      - alert: TierdCorruptBlocks
+        expr: increase(tierd_corrupt_blocks_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.tier }} tier on {{ $labels.node }} holds damaged blocks.
+          advice: They were dropped, not served. Unless the node just lost power, check the device.
+      - alert: TierdRefusingCalls
+        expr: rate(tierd_refusals_total{reason=~"disk_behind|no_room|over_limit"}[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: tierd on {{ $labels.node }} refuses calls ({{ $labels.reason }}).
+          advice: For disk_behind use a faster disk, for no_room more RAM or fewer pins; over_limit names its limit in the client's log.
+      - alert: TierdIndexFull
+        expr: rate(tierd_evicted_blocks_total{reason="index_full"}[5m]) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: The index on {{ $labels.node }} is full, and evicts from {{ $labels.tier }}.
+          advice: Raise index.maxBlocks, or use larger blocks.
+      - alert: TierdSlowLookups
+        expr: histogram_quantile(0.99, rate(tierd_call_seconds_bucket{op="lookup"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Lookups on {{ $labels.node }} take over 100 ms at p99.
+          advice: If the event loop lags too, raise resources.cpu. Otherwise check the shared volume.
+      - alert: TierdCudaFallback
+        expr: tierd_cuda_fallback_windows > 0
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: GPU clients on {{ $labels.node }} fell back to host mode ({{ $labels.reason }}).
+          advice: Run `tierd doctor` in the engine's pod. Set gpu.enabled, and runAsUser to the engine's user.

@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "tierd.metadata" . | nindent 2 }}
+data:
+  tierd.yaml: |
+    {{- include "tierd.settings" . | nindent 4 }}

@@ -1,0 +1,91 @@
+image:
+  repository: tierd # No image is published: build the Dockerfile and push it.
+  tag: "" # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # Names of Secrets.
+
+# The daemon's user. CUDA IPC may need it to be the engines' user; 0 is allowed for that.
+runAsUser: 10001
+runAsGroup: 10001
+
+socket:
+  hostPath: /run/tierd # The folder on the node. Pods mount it at /run/tierd.
+  mode: "0755" # "0750" lets in only runAsUser, root and members of runAsGroup.
+
+# Sizes are a number and one of Mi, Gi, Ti, M, G and T.
+ram:
+  size: 4Gi
+
+index:
+  maxBlocks: 1000000 # On all of the node's tiers. Each adds 400 bytes to the memory limit.
+
+disk:
+  enabled: false
+  size: 100Gi
+  type: hostPath # hostPath outlives the pod. emptyDir and claim (one for each pod) end with it.
+  hostPath: /var/lib/tierd
+  storageClassName: "" # For a claim. Default: the cluster's.
+
+shared:
+  enabled: false
+  size: 1Ti
+  # Give one of these two.
+  existingClaim: "" # ReadWriteMany, in the release's namespace. Blocks go in its folder `tierd`.
+  url: "" # It lands in a ConfigMap. If it holds a password, set TIERD_SHARED_URL in extraEnv too.
+
+gpu:
+  enabled: false # Shows the daemon every GPU without requesting one, for CUDA IPC.
+  hostMemory: 1Gi # Added to the memory limit, for CUDA contexts.
+  runtimeClassName: "" # Some clusters need nvidia here, others a CDI entry in podAnnotations.
+
+listenHost: 0.0.0.0 # "::" where pods have only IPv6.
+http:
+  port: 9470
+grpc:
+  enabled: false # Plaintext TCP, behind a Service that keeps each caller on its own node.
+  port: 9471
+
+flushSeconds: 20 # How long a stopping daemon writes. The grace period is 15 s longer.
+
+# Any other setting of docs/settings.md, such as {log_level: debug, ram: {pin_percent: 25}}.
+settings: {}
+
+resources:
+  cpu: "1" # A request. There is no limit, since throttling would stall copies.
+  extraMemory: 256Mi # Added to the memory limit, for inline messages and the page cache.
+
+maxUnavailable: 1
+startupSeconds: 600 # How long a start may take, with a large disk index to load.
+
+priorityClass:
+  existing: "" # Use this class, and create none.
+  value: 1000000 # Of the class that the chart creates. It never preempts a pod.
+
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+nodeSelector: {}
+affinity: {}
+podAnnotations: {}
+podLabels: {}
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+networkPolicy:
+  enabled: false
+  # Lists of NetworkPolicy peers. An empty one lets no pod in.
+  metricsFrom: []
+  grpcFrom: []
+
+# These two need the Prometheus operator.
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+
+dashboard:
+  enabled: false # A ConfigMap for Grafana's sidecar.
+  labels: {grafana_dashboard: "1"}

@@ -1,0 +1,33 @@
+# Series in promtool's notation, one sample a minute. Each alert is judged at minute 20.
+TierdDown:
+  fires: {'up{job="tierd", node="a"}': 1x10 0x10}
+  quiet: {'up{job="tierd", node="a"}': 1x18 0 0, 'up{job="other", node="a"}': 0x20}
+TierdRestarting:
+  fires: {'process_start_time_seconds{job="tierd", node="a"}': 1x5 2x5 3x5 4x5}
+  quiet: {'process_start_time_seconds{job="tierd", node="a"}': 1x10 2x10}
+TierdTierFailed:
+  fires: {'tierd_tier_failed{node="a", tier="disk"}': 0x15 1x5}
+  quiet: {'tierd_tier_failed{node="a", tier="disk"}': 0x19 1}
+TierdCorruptBlocks:
+  fires: {'tierd_corrupt_blocks_total{node="a", tier="disk"}': 0x15 1x5}
+  quiet: {'tierd_corrupt_blocks_total{node="a", tier="disk"}': 0 3x20}
+TierdRefusingCalls:
+  fires: {'tierd_refusals_total{node="a", reason="disk_behind"}': 0+60x20}
+  quiet:
+    'tierd_refusals_total{node="a", reason="disk_behind"}': 0+1x20
+    'tierd_refusals_total{node="a", reason="invalid"}': 0+60x20
+TierdIndexFull:
+  fires: {'tierd_evicted_blocks_total{node="a", tier="disk", reason="index_full"}': 0+9x20}
+  quiet: {'tierd_evicted_blocks_total{node="a", tier="disk", reason="full"}': 0+9x20}
+TierdSlowLookups:
+  fires:
+    'tierd_call_seconds_bucket{node="a", op="lookup", le="0.1"}': 0+950x20
+    'tierd_call_seconds_bucket{node="a", op="lookup", le="1.0"}': 0+1000x20
+    'tierd_call_seconds_bucket{node="a", op="lookup", le="+Inf"}': 0+1000x20
+  quiet:
+    'tierd_call_seconds_bucket{node="a", op="lookup", le="0.1"}': 0+995x20
+    'tierd_call_seconds_bucket{node="a", op="lookup", le="1.0"}': 0+1000x20
+    'tierd_call_seconds_bucket{node="a", op="lookup", le="+Inf"}': 0+1000x20
+TierdCudaFallback:
+  fires: {'tierd_cuda_fallback_windows{node="a", reason="daemon"}': 1x20}
+  quiet: {'tierd_cuda_fallback_windows{node="a", reason="daemon"}': 0x20}

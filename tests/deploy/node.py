@@ -1,0 +1,165 @@
+"""Stands in for a kubelet: runs a pod's containers from the image, as the pod's spec says.
+
+Each gets PID, IPC, mount and network namespaces of its own, and its user, capabilities, mounts and
+read-only root. There is no cgroup: the memory limit is only written where the daemon reads it.
+"""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from functools import reduce
+from pathlib import Path
+
+from tests.deploy.cluster import NODE
+from tests.deploy.tools import attempt, program
+from tests.support.daemon import eventually
+from tierd.units import parse_size
+
+POD_IP = "192.0.2.10"  # exists only inside each container's own network namespace
+_GET = "import sys, http.client as h; c = h.HTTPConnection(sys.argv[1], timeout=5); \
+c.request('GET', sys.argv[2]); print(c.getresponse().status)"
+
+
+class Container:
+    def __init__(self, spec, script, log):
+        self.spec, self._log = spec, log
+        namespaces = ("--pid", "--ipc", "--mount", "--net", "--fork", "--kill-child")
+        command = [program("unshare"), *namespaces, "sh", "-ec", script]
+        with log.open("w") as file:
+            self.process = subprocess.Popen(command, stdout=file, stderr=file)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def pids(self):
+        """Its PID 1 and that one's children, as the node numbers them."""
+        (first,) = eventually(lambda: _children(self.process.pid))
+        return first, *_children(first)
+
+    def probe(self, name):
+        """Asks at the pod's address, as a kubelet does, and not on loopback."""
+        assert self.process.poll() is None, self.log
+        get = self.spec[name]["httpGet"]
+        ports = {port["name"]: port["containerPort"] for port in self.spec["ports"]}
+        target = (f"{POD_IP}:{ports.get(get['port'], get['port'])}", get["path"])
+        inside = (f"--net=/proc/{self.pids[0]}/ns/net", sys.executable, "-Sc", _GET)
+        return attempt("nsenter", *inside, *target).stdout.strip() == "200"
+
+    def stop(self, seconds):
+        os.kill(self.pids[0], signal.SIGTERM)
+        return self.process.wait(seconds)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Node(ExitStack):
+    def __init__(self, folder, image, cluster):
+        """`folder` is the node's root. `claims` maps a claim's name to its folder."""
+        super().__init__()
+        self.folder, self.claims = folder, {}
+        self._image, self._cluster = image, cluster
+
+    def start(self, pod):
+        """Runs the init containers to their end, and starts the main one."""
+        volumes = {each["name"]: self._volume(pod, each) for each in pod["spec"]["volumes"]}
+        for spec in pod["spec"].get("initContainers", ()):
+            init = self._start(pod, spec, volumes)
+            assert init.process.wait(60) == 0 and not init.log, init.log
+        (spec,) = pod["spec"]["containers"]
+        return self._start(pod, spec, volumes)
+
+    def start_daemon(self, pod):
+        daemon = self.start(pod)
+        eventually(lambda: daemon.probe("startupProbe"), 90)
+        return daemon
+
+    def output(self, pod):
+        container = self.start(pod)
+        assert container.process.wait(90) == 0, container.log
+        return container.log
+
+    def host_path(self, source):
+        path = self.folder / source["path"].lstrip("/")
+        if source["type"] == "DirectoryOrCreate":
+            path.mkdir(0o755, parents=True, exist_ok=True)
+        return path
+
+    def _volume(self, pod, volume):
+        if "hostPath" in volume:
+            return self.host_path(volume["hostPath"])
+        if "persistentVolumeClaim" in volume:
+            return self.claims[volume["persistentVolumeClaim"]["claimName"]]
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        folder.chmod(0o777 if "emptyDir" in volume else 0o755)
+        if "configMap" in volume:
+            maps = f"/api/v1/namespaces/{pod['metadata']['namespace']}/configmaps"
+            found = self._cluster.call("GET", f"{maps}/{volume['configMap']['name']}")
+            for name, text in found["data"].items():
+                (folder / name).write_text(text)
+        return folder
+
+    def _start(self, pod, spec, volumes):
+        root = self._image.root
+        steps = [
+            ("ip", "link", "set", "lo", "up"),
+            ("ip", "address", "add", POD_IP, "dev", "lo"),
+            *_mounts(root, spec, volumes),
+            ("exec", "chroot", root, *_as_its_user(spec), *self._command(pod, spec)),
+        ]
+        script = "\n".join(shlex.join(map(str, step)) for step in steps)
+        container = Container(spec, script, Path(tempfile.mkdtemp(dir=self.folder)) / "log")
+        self.callback(container.kill)
+        return container
+
+    def _command(self, pod, spec):
+        config, variables = self._image.config, []
+        scheduled = {**pod, "spec": {**pod["spec"], "nodeName": NODE}}
+        for each in spec.get("env", ()):
+            if "valueFrom" in each:
+                path = each["valueFrom"]["fieldRef"]["fieldPath"].split(".")
+                each = {**each, "value": reduce(dict.get, path, scheduled)}
+            variables.append(f"{each['name']}={each['value']}")
+        arguments = spec.get("args", () if "command" in spec else config["Cmd"])
+        command = spec.get("command", config["Entrypoint"])
+        return "env", "-i", *config["Env"], *variables, *command, *arguments
+
+
+def _mounts(root, spec, volumes):
+    yield "mount", "--bind", root, root
+    yield "mount", "-t", "proc", "proc", root / "proc"
+    for folder in ("dev", "sys"):
+        yield "mount", "-t", "tmpfs", "-o", "mode=0755", "tmpfs", root / folder
+    for device in ("dev/null", "dev/urandom"):
+        yield "touch", root / device
+        yield "mount", "--bind", f"/{device}", root / device
+    limit, cgroup = parse_size(spec["resources"]["limits"]["memory"]), root / "sys/fs/cgroup"
+    yield "mkdir", "-p", cgroup / "memory"
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        yield "sh", "-c", f'echo {limit} > "$0"', cgroup / file
+    for mount in spec["volumeMounts"]:
+        target, mode = f"{root}{mount['mountPath']}", "ro" if mount.get("readOnly") else "rw"
+        yield "mkdir", "-p", target
+        yield "mount", "-o", f"bind,{mode}", volumes[mount["name"]], target
+    if spec["securityContext"]["readOnlyRootFilesystem"]:
+        yield "mount", "-o", "remount,bind,ro", root
+
+
+def _as_its_user(spec):
+    context = spec["securityContext"]
+    assert context["capabilities"]["drop"] == ["ALL"] and not context["allowPrivilegeEscalation"]
+    assert context["runAsUser"] or not context.get("runAsNonRoot")
+    added = "".join(f",+{name.lower()}" for name in context["capabilities"].get("add", ()))
+    ids = (f"--reuid={context['runAsUser']}", f"--regid={context['runAsGroup']}", "--clear-groups")
+    return "setpriv", *ids, f"--bounding-set=-all{added}", "--inh-caps=-all", "--no-new-privs"
+
+
+def _children(pid):
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))

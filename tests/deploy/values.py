@@ -1,0 +1,50 @@
+"""Values for the chart, and the examples' manifests."""
+
+import yaml
+
+from tests.deploy.tools import CHART, EXAMPLES, run
+
+_MONITORING = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+LAPTOP = {"ram": {"size": "256Mi"}, "disk": {"enabled": True, "size": "1Gi"}}
+FULLEST = {
+    "image": {"pullSecrets": ["registry"]},
+    "runAsUser": 1234567,
+    "runAsGroup": 1234567,
+    "ram": {"size": "0.5GiB"},
+    "index": {"maxBlocks": 2_000_000},
+    "disk": {"enabled": True, "size": "1G", "type": "claim", "storageClassName": "local-nvme"},
+    "shared": {"enabled": True, "size": "2Gi", "existingClaim": "kv"},
+    "gpu": {"enabled": True, "runtimeClassName": "nvidia"},
+    "http": {"port": 8080},
+    "grpc": {"enabled": True, "port": 8081},
+    "flushSeconds": 60,
+    "settings": {"log_level": "debug", "ram": {"pin_percent": 25}},
+    "resources": {"cpu": 2},
+    "maxUnavailable": "10%",
+    "podAnnotations": {"team": "serving"},
+    "podLabels": {"team": "serving"},
+    "extraEnv": [{"name": "TIERD_RAM_HOLD", "value": "2s"}],
+    "extraVolumes": [{"name": "extra", "emptyDir": {}}],
+    "extraVolumeMounts": [{"name": "extra", "mountPath": "/extra"}],
+    "networkPolicy": {"enabled": True, "metricsFrom": [_MONITORING], "grpcFrom": [_MONITORING]},
+    "podMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+    "alerts": {"enabled": True, "labels": {"release": "prometheus"}},
+    "dashboard": {"enabled": True},
+}
+
+
+def render(values):
+    """The chart's objects, by name for the dashboard and otherwise by kind."""
+    text = run("helm", "template", "tierd", CHART, "--values=-", input=yaml.safe_dump(values))
+    return {
+        "dashboard" if each["metadata"]["name"].endswith("dashboard") else each["kind"]: each
+        for each in filter(None, yaml.safe_load_all(text))
+    }
+
+
+def manifests(name):
+    return list(filter(None, yaml.safe_load_all((EXAMPLES / name).read_text())))
+
+
+def example(name):
+    return {each["kind"]: each for each in manifests(name)}
