@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.daemon import eventually
 from tests.support.data import KI, MI, chain, get, put
+from tests.support.traffic import both_policies
 from tierd_client import Refused
 
 SIZES = (4 * KI, 5000, 20 * KI, 64 * KI, 100_000, 256 * KI, MI)
@@ -57,8 +58,9 @@ def test_catalog_of_the_smallest_blocks_and_longest_names_fits_in_the_disk_size(
 
 
 @pytest.mark.parametrize("lower", [{}, {"disk_size": "8Mi"}], ids=["ram", "disk"])
-def test_overflow_takes_the_tail_of_a_chain_stored_in_several_puts(start_daemon, lower):
-    daemon = start_daemon(ram_size="2Mi" if lower else "6Mi", **lower)
+@both_policies
+def test_overflow_takes_the_tail_of_a_chain_stored_in_several_puts(start_daemon, lower, policy):
+    daemon = start_daemon(ram_size="2Mi" if lower else "6Mi", ram_policy=policy, **lower)
     blocks, keys = daemon.client().namespace("m", 64 * KI), chain("a", 80)
     for start in range(0, 80, 10):
         put(blocks, keys[start : start + 10], keys[start - 1] if start else None)
@@ -70,8 +72,10 @@ def test_overflow_takes_the_tail_of_a_chain_stored_in_several_puts(start_daemon,
     assert get(blocks, keys) == found.prefix
 
 
-def test_chain_longer_than_ram_keeps_its_head(start_daemon):
-    blocks, keys = start_daemon(ram_size="4Mi").client().namespace("m", 64 * KI), chain("a", 200)
+@both_policies
+def test_chain_longer_than_ram_keeps_its_head(start_daemon, policy):
+    client = start_daemon(ram_size="4Mi", ram_policy=policy).client()
+    blocks, keys = client.namespace("m", 64 * KI), chain("a", 200)
     put(blocks, keys)
     assert get(blocks, keys) >= 48
 
@@ -98,8 +102,9 @@ def test_new_block_size_gets_the_whole_of_a_full_arena(start_daemon):
         put(client.namespace("m", 9 * MI), chain("a", 1))
 
 
-def test_promotes_that_nobody_loads_block_no_put_and_end_by_themselves(start_daemon):
-    daemon = start_daemon(ram_size="4Mi", disk_size="64Mi", ram_hold="500ms")
+@both_policies
+def test_promotes_that_nobody_loads_block_no_put_and_end_by_themselves(start_daemon, policy):
+    daemon = start_daemon(ram_size="4Mi", ram_policy=policy, disk_size="64Mi", ram_hold="500ms")
     client = daemon.client()
     blocks, keys = client.namespace("m", 4 * KI), chain("a", 10_000)
     put(blocks, keys)

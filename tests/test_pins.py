@@ -2,11 +2,13 @@ import pytest
 
 from tests.support.daemon import eventually
 from tests.support.data import KI, chain, get, put
+from tests.support.traffic import both_policies
 from tierd_client import Refused
 
 
-def test_pinned_blocks_stay_and_pins_are_capped(start_daemon):
-    client = start_daemon(ram_size="1Mi").client()
+@both_policies
+def test_pinned_blocks_stay_and_pins_are_capped(start_daemon, policy):
+    client = start_daemon(ram_size="1Mi", ram_policy=policy).client()
     put(blocks := client.namespace("m", 64 * KI), keys := chain("a", 9))
     with pytest.raises(Refused, match=r"ram\.pin_percent"):
         blocks.pin(keys)
@@ -17,8 +19,9 @@ def test_pinned_blocks_stay_and_pins_are_capped(start_daemon):
     assert get(blocks, keys) == 8
 
 
-def test_put_is_refused_without_waiting_while_everything_is_pinned(start_daemon):
-    client = start_daemon(ram_size="1Mi", ram_pin_percent=100).client()
+@both_policies
+def test_put_is_refused_without_waiting_while_everything_is_pinned(start_daemon, policy):
+    client = start_daemon(ram_size="1Mi", ram_policy=policy, ram_pin_percent=100).client()
     put(blocks := client.namespace("m", 64 * KI), keys := chain("a", 16))
     assert blocks.pin(keys) == 16
     with pytest.raises(Refused, match="1Mi is pinned"):  # not the refusal at the deadline

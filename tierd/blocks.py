@@ -1,6 +1,6 @@
 """The words that every layer shares."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -12,6 +12,9 @@ PAGE = 4096
 # Blocks travel through the daemon in batches, as arrays of index handles. Handle 0 is no block.
 Handles = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+# Hashes of blocks' identities. They outlive a handle, but not the process, and may collide.
+Fingerprints = NDArray[np.int64]
 
 # (offset, length) in bytes. A plain tuple, because a batch can make thousands.
 Extent = tuple[int, int]
@@ -43,6 +46,10 @@ class Generation(NamedTuple):
 
     tenant: int
     namespace: int
+
+
+def fingerprints(id: NamespaceId, keys: Sequence[bytes]) -> Fingerprints:
+    return np.fromiter(map(hash, keys), np.int64, len(keys)) ^ hash(id)
 
 
 def padded(size: int) -> int:

@@ -158,6 +158,12 @@ TENANT_LOOKUP_BLOCKS = _metric(
 TENANT_REFUSALS = _metric(
     Counter, "tenant_refusals_total", "A tenant's calls that were refused.", tenant=[UNLISTED]
 )
+RECORDED_REQUESTS = _metric(
+    Counter,
+    "recorded_requests_total",
+    "Requests written to record.path, or dropped because it is full, failed or slow.",
+    result=("written", "dropped"),
+)
 
 _tenants: set[str] = set()
 _models: set[str] = set()

@@ -14,7 +14,17 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from tierd.blocks import Generation, Handles, Mask, NamespaceId, Tier, distinct, padded, unique
+from tierd.blocks import (
+    Generation,
+    Handles,
+    Mask,
+    NamespaceId,
+    Tier,
+    distinct,
+    fingerprints,
+    padded,
+    unique,
+)
 from tierd.columns import column
 from tierd.errors import OverLimit
 from tierd.index.owners import Owners
@@ -51,7 +61,6 @@ class Namespace:
         self.purged = False
         self.born = time.time_ns() // 1000
         self.generation: Generation | None = None  # of its blocks, once the shared tier has said
-        self.checked = 0.0  # when it was asked, on the monotonic clock
         self.blocks = dict.fromkeys((Tier.RAM, Tier.DISK), 0)
         self.shards: list[dict[bytes, int]] = [{} for _ in range(SHARDS)]
         self.uses = 0  # entries, and calls that may add some
@@ -81,6 +90,7 @@ class NodeIndex:
         self.flags = column(np.uint16, length)
         self.parent = column(np.int32, length)
         self.stride = column(np.int32, length)
+        self.fingerprint = column(np.int64, length)
         self.owners = Owners(length)
         self.namespaces: dict[NamespaceId, Namespace] = {}
         self._numbered: dict[int, Namespace] = {}  # purged ones too, until they are empty
@@ -137,6 +147,7 @@ class NodeIndex:
         self._give_back(offered[~is_new])
         self._number[new] = namespace.number
         self.stride[new] = namespace.stride
+        self.fingerprint[handles] = fingerprints(namespace.id, keys)
         self.count += len(new)
         namespace.uses += len(new)
         self.retain(handles)

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
-import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tierd.blocks import Handles
+from tierd.blocks import Fingerprints, Handles
 from tierd.columns import column
 
 T = TypeVar("T")
@@ -24,7 +23,7 @@ class Facts:
         size: NDArray[Any],
         holds: NDArray[Any],
         policies: int = 1,
-        fingerprint: NDArray[np.int64] | None = None,
+        fingerprint: Fingerprints | None = None,
     ) -> None:
         self.parent = parent  # 0 for none; fixed while the block is on the tier
         self.size = size
@@ -34,7 +33,7 @@ class Facts:
         self._columns: dict[str, NDArray[Any]] = {}
         self._shared: dict[object, object] = {}
 
-    def fingerprints(self, handles: Handles) -> NDArray[np.int64]:
+    def fingerprints(self, handles: Handles) -> Fingerprints:
         """What a block is known by if it returns. Where no handle is reused, that will do."""
         return handles if self._fingerprint is None else self._fingerprint[handles]
 

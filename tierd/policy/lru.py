@@ -118,7 +118,7 @@ class Lru:
     def _unlink(self, handles: Handles) -> None:
         # A chain that was last used whole is still one run, and leaves in one step.
         if len(handles):
-            each = handles.tolist()
+            each = handles.data
             for start, stop in runs(self._older[handles[:-1]] == handles[1:]):
                 self._cut(each[stop - 1], each[start])
 

@@ -112,7 +112,7 @@ class Service:
             case pb.ReportRequest.KIND_HOLDS:
                 await self._store.report_held(call, engine, ids, keys)
             case pb.ReportRequest.KIND_USES:
-                self._store.report_used(ids, keys)
+                self._store.report_used(call, ids, keys)
             case pb.ReportRequest.KIND_DROPPED:
                 for id in ids:
                     engines.remove(engine, id, keys)

@@ -74,7 +74,11 @@ def _socket(text: str) -> Path:
 @dataclass(frozen=True)
 class RamSettings:
     size: int = _setting(1 << 30, _size(1 << 20), "The RAM tier, allocated at start. Default: 1Gi.")
-    policy: str = _setting("lru", _choice("lru"), "How RAM picks what to evict. Default: lru.")
+    policy: str = _setting(
+        "adaptive",
+        _choice("adaptive", "lru"),
+        "How RAM picks what to evict: adaptive, which learns, or lru. Default: adaptive.",
+    )
     pin_percent: int = _setting(50, _count(0, 100), "The share that pins may take. Default: 50.")
     hold: float = _setting(
         5.0, parse_duration, "How long promoted blocks wait in RAM for their get. Default: 5s."
@@ -140,6 +144,22 @@ class IndexSettings:
 
 
 @dataclass(frozen=True)
+class RecordSettings:
+    path: Path | None = _setting(
+        None,
+        _or_off(_path),
+        "A file to append a request trace to, for tierd replay: salted ids, and no tokens. "
+        "Default: off.",
+    )
+    size: int = _setting(
+        1 << 30, _size(1 << 10), "Recording stops when the file is this large. Default: 1Gi."
+    )
+    block_tokens: int = _setting(
+        16, _count(1, 1 << 20), "The tokens in a block, which the trace states. Default: 16."
+    )
+
+
+@dataclass(frozen=True)
 class ClusterSettings:
     node: str = _setting(socket.gethostname(), str, "This node's name. Default: the host name.")
 
@@ -180,6 +200,7 @@ class Settings:
     disk: DiskSettings = DiskSettings()
     shared: SharedSettings = SharedSettings()
     index: IndexSettings = IndexSettings()
+    record: RecordSettings = RecordSettings()
     cluster: ClusterSettings = ClusterSettings()
 
     def __post_init__(self) -> None:

@@ -42,7 +42,7 @@ class Level:
         self.bit, self._cut_bit = _BITS[tier]
         self.blocks = self.used_bytes = 0
         self.holds = column(np.int32, index.length)
-        facts = Facts(index.parent, index.stride, self.holds, len(quotas) + 1)
+        facts = Facts(index.parent, index.stride, self.holds, len(quotas) + 1, index.fingerprint)
         self.policies = [policy(facts, tenant) for tenant in range(facts.policies)]
         self.on_removed: Callable[[Namespace, Places], None] = lambda *_: None
         # Ends some holds, of one tenant if it is given, and says whether it did.

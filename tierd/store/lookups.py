@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierd import metrics
-from tierd.blocks import NamespaceId, Tier, leading
+from tierd.blocks import NamespaceId, Tier, fingerprints, leading
 from tierd.index.node import ON_DISK, STORED
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
@@ -39,6 +39,8 @@ class Lookups:
     async def lookup(self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> Found:
         each = await self._each(call, ids, keys)
         found = self._combine(ids, each)
+        for id in ids if keys else ():
+            self._tiers.uses.lookup(call.request_id, id, fingerprints(id, keys), found.prefix)
         if keys and (skip := self._already_counted(call, ids[0], keys)) < len(keys):
             counts = np.bincount(found.tiers[skip:]).tolist()
             for tier, count in enumerate(counts):

@@ -27,6 +27,7 @@ from tierd.index.node import (
 from tierd.store.call import Call
 from tierd.store.runs import loadable_run
 from tierd.store.tiers import Tiers
+from tierd.store.uses import Step
 from tierd.tasks import spawn
 from tierd.tiers.places import Places
 
@@ -42,12 +43,13 @@ class Promoter:
         self._reading = Counter[tuple[Tier, int]]()  # bytes of the arena, by source and tenant
 
     async def read_ahead(
-        self, call: Call, id: NamespaceId, keys: Sequence[bytes]
+        self, call: Call, step: Step, id: NamespaceId, keys: Sequence[bytes]
     ) -> AsyncGenerator[tuple[Namespace, Handles], None]:
         """Yields the run up to the first miss. A piece is held until the next is asked for."""
         async with loadable_run(self._tiers, call, id, keys) as (namespace, run):
             if namespace and len(run):
                 namespace.last_use = time.time()
+                self._tiers.learn(call, namespace, step, run)
                 self._tiers.use(run)
                 self._tiers.uploader.used(
                     namespace, run, force=not self._index.flags[run[-1]] & STORED

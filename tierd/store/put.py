@@ -9,6 +9,7 @@ from tierd.errors import DiskBehind, NoRoom, Purged, Refusal
 from tierd.index.node import Namespace
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
+from tierd.store.uses import Request, Step
 from tierd.tiers.places import Places
 from tierd.transfer.base import Span
 from tierd.units import format_size
@@ -63,11 +64,13 @@ class Putter:
             index.link(entered[1:], entered[:-1])
             handles = entered[-len(keys) :]
             index.owners.set(handles, call.pod)
-            missing = tiers.best(handles) == Tier.NONE
-            if not missing.all():
+            best = tiers.best(handles)
+            request = tiers.learn(call, namespace, Step.PUT, handles, best != Tier.DISK)
+            if not (missing := best == Tier.NONE).all():
                 tiers.use(handles)
             if (missing := missing & distinct(handles)).any():
-                await self._copy_in(call, namespace, handles[missing], source, missing)
+                places = await self._reserve(call, request, namespace, int(missing.sum()))
+                await self._copy_in(namespace, handles[missing], places, source, missing)
             tiers.save(namespace, handles)
         finally:
             index.release(entered)
@@ -88,9 +91,8 @@ class Putter:
             self._index.release(known)
 
     async def _copy_in(
-        self, call: Call, namespace: Namespace, handles: Handles, source: Span, chosen: Mask
+        self, namespace: Namespace, handles: Handles, places: Places, source: Span, chosen: Mask
     ) -> None:
-        places = await self._reserve(call, namespace, len(handles))
         size = namespace.block_bytes
         self._copying[namespace.tenant] += places.size
         try:
@@ -105,10 +107,15 @@ class Putter:
         new = self._ram.admit(namespace, handles, places)
         self._tiers.origin[new] = Tier.RAM
 
-    async def _reserve(self, call: Call, namespace: Namespace, count: int) -> Places:
+    async def _reserve(
+        self, call: Call, request: Request, namespace: Namespace, count: int
+    ) -> Places:
         while True:
             behind = self._is_behind(namespace.tenant, count * namespace.stride)
-            if not behind and (places := self._ram.reserve(namespace, count)) is not None:
+            request.storing = True
+            places = None if behind else self._ram.reserve(namespace, count)
+            request.storing = False
+            if places is not None:
                 return places
             if await self._tiers.changed.wait(call.deadline):
                 continue

@@ -24,6 +24,7 @@ from tierd.store.promoter import Promoter
 from tierd.store.purge import Sweep
 from tierd.store.put import Putter
 from tierd.store.tiers import Tiers
+from tierd.store.uses import Step
 from tierd.transfer.base import Span
 
 Keys = Sequence[bytes]
@@ -51,7 +52,7 @@ class Store:
     async def get(self, call: Call, id: NamespaceId, keys: Keys, target: Span) -> list[Any]:
         """Copies the leading run into `target`, promoting as needed. Returns their sources."""
         sources: list[int] = []
-        async with aclosing(self._promoter.read_ahead(call, id, keys)) as pieces:
+        async with aclosing(self._promoter.read_ahead(call, Step.GET, id, keys)) as pieces:
             async for namespace, piece in pieces:
                 await self._copy_out(namespace, piece, target.after(len(sources) * id.block_bytes))
                 sources += self._served(call, piece)
@@ -63,7 +64,7 @@ class Store:
         keys = keys[: await self.lookups.prefix(call, ids, keys)]
         keys = keys[: self._fitting(ids, keys, room)]
         for id in ids:
-            async with aclosing(self._promoter.read_ahead(call, id, keys)) as pieces:
+            async with aclosing(self._promoter.read_ahead(call, Step.PREPARE, id, keys)) as pieces:
                 async for namespace, piece in pieces:
                     self.tiers.leases.add(namespace, piece, call.engine)
         return self._in_ram(ids, keys)
@@ -94,10 +95,13 @@ class Store:
                 raise OverLimit("gpu entries may take half of the index: raise index.max_blocks")
             engines.add(engine, id, keys)
 
-    def report_used(self, ids: Ids, keys: Keys) -> None:
+    def report_used(self, call: Call, ids: Ids, keys: Keys) -> None:
         for namespace, handles in self._batches(ids, keys):
-            self.tiers.use(handles)
-            self.tiers.uploader.used(namespace, handles[handles != 0])
+            if len(handles := handles[handles != 0]):
+                in_ram = self._index.has(handles, IN_RAM)
+                self.tiers.learn(call, namespace, Step.PREPARE, handles, in_ram)
+                self.tiers.use(handles)
+                self.tiers.uploader.used(namespace, handles)
 
     def detach(self, engine: Engine) -> None:
         self.tiers.leases.end_all_of(engine)

@@ -9,14 +9,15 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles, Tier
+from tierd.blocks import Handles, Mask, Tier, distinct
 from tierd.columns import column
 from tierd.errors import StartError
 from tierd.index.engines import Engines
 from tierd.index.events import Events
 from tierd.index.node import ON_SHARED, STORED, Namespace, NodeIndex
-from tierd.policy.lru import Lru
+from tierd.policy.choices import POLICIES
 from tierd.settings.schema import Settings
+from tierd.store.call import Call
 from tierd.store.disk.recovery import Recovery
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.writer import DiskWriter
@@ -24,16 +25,16 @@ from tierd.store.leases import Leases
 from tierd.store.level import Level
 from tierd.store.meter import Meter
 from tierd.store.pins import Pins
+from tierd.store.recorder import Recorder
 from tierd.store.shared.tier import SharedTier
 from tierd.store.shared.writer import SharedWriter
+from tierd.store.uses import Request, Step, Uses
 from tierd.tasks import Signal, spawn
 from tierd.tiers.disk.drive import DiskError, Drive
 from tierd.tiers.ram import Arena
 from tierd.tiers.space import Space
 
 log = logging.getLogger(__name__)
-
-POLICIES = {"lru": Lru}
 
 # By the index's IN_RAM and ON_DISK bits.
 _BEST = np.array([Tier.NONE, Tier.RAM, Tier.DISK, Tier.RAM], np.uint8)
@@ -61,6 +62,10 @@ class Tiers:
         self.writer = DiskWriter(self.disk, self.ram, index, self.changed)
         self.shared = SharedTier(settings.shared, index, arena.view, self.changed)
         self.uploader = SharedWriter(self.shared, self.ram, self.disk, index, self.changed)
+        self.uses = Uses()
+        self.recorder = Recorder(settings.record) if settings.record.path else None
+        if self.recorder:
+            self.uses.on_closed = self.recorder.add
 
     async def start(self) -> None:
         if path := self.disk.settings.path:
@@ -86,6 +91,9 @@ class Tiers:
 
     async def flush(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
+        if self.recorder:
+            self.uses.expire(everything=True)
+            await self.recorder.flush(seconds)
         while (self.disk.writable and not self.writer.settled) or (
             self.shared.link.writable and not self.uploader.settled
         ):
@@ -113,6 +121,22 @@ class Tiers:
             tiers[(tiers == Tier.NONE) & self.index.has(handles, ON_SHARED)] = Tier.SHARED
         return tiers
 
+    def learn(
+        self,
+        call: Call,
+        namespace: Namespace,
+        step: Step,
+        chain: Handles,
+        for_ram: Mask | None = None,
+    ) -> Request:
+        """Adds a call to its request. The policy hears of the blocks that RAM has or will get."""
+        known_as = self.index.fingerprint
+        parent = int(known_as[self.index.parent[chain[0]]])
+        request = self.uses.join(call.request_id, namespace.id, step, known_as[chain], parent)
+        chain = chain if for_ram is None else chain[for_ram]
+        self.ram.policies[namespace.tenant].learn(request, chain[distinct(chain)])
+        return request
+
     def use(self, handles: Handles) -> None:
         self.ram.use(handles)
         if self.disk.level.blocks:
@@ -139,3 +163,4 @@ class Tiers:
             await asyncio.sleep(0.05)
             self.pins.expire()
             self.leases.expire()
+            self.uses.expire()

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tierd.blocks import Handles, distinct, leading, unique
+from tierd.blocks import Handles, distinct, unique
 from tierd.policy.adaptive.ghosts import Ghosts
 from tierd.policy.adaptive.history import NO_BLOCKS, History, Progress, Run
 from tierd.policy.adaptive.queues import Queues
@@ -201,8 +201,9 @@ class Adaptive:
         upward = blocks[::-1][: min(count, _MAX_VICTIMS)]
         upward = upward[: facts.size[upward].cumsum().searchsorted(size) + 1]
         above = upward[1:]
-        bare = children[above] == (facts.parent[upward[:-1]] == above)
-        return upward[: 1 + leading(bare & (facts.holds[above] == 0))][::-1]
+        needed = (children[above] - (facts.parent[upward[:-1]] == above)) | facts.holds[above]
+        stops = needed.nonzero()[0]
+        return upward[stops[0] if len(stops) else None :: -1]
 
     def _bury(self, handles: Handles) -> None:
         """Turns blocks that the LRU has let go into ghosts."""

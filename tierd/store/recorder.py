@@ -1,0 +1,110 @@
+"""Appends a line for each request to a trace that `tierd replay` reads.
+
+An id is a keyed hash of a block's fingerprint. The key is random and never stored, so nobody can
+test a guessed prompt against the file, and ids from two runs of the daemon are unrelated.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import secrets
+import time
+from contextlib import suppress
+from hashlib import blake2b
+
+import numpy as np
+
+from tierd import metrics
+from tierd.blocks import Fingerprints
+from tierd.errors import StartError
+from tierd.settings.schema import RecordSettings
+from tierd.store.uses import Request
+from tierd.tasks import spawn
+from tierd.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_MAX_QUEUED_BLOCKS = 1 << 21
+_LINE_WEIGHT = 64  # in blocks
+
+
+class Recorder:
+    def __init__(self, settings: RecordSettings) -> None:
+        assert settings.path
+        self._settings = settings
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK  # a FIFO must not hang it
+        try:
+            self._file = os.open(settings.path, flags, 0o640)
+        except OSError as error:
+            raise StartError(f"cannot use record.path {settings.path}: {error.strerror}") from None
+        self._size = os.fstat(self._file).st_size
+        self._key = secrets.token_bytes(32)
+        self._epoch = time.time() - time.monotonic()
+        self._thread = Workers("record", 1)
+        self._queue: list[tuple[float, list[Fingerprints]]] = []
+        self._queued = 0
+        self._writing: asyncio.Task[None] | None = None
+        self._stopped = False
+
+    def add(self, request: Request) -> None:
+        weight = _LINE_WEIGHT + sum(map(len, request.pieces))
+        if self._stopped or self._queued + weight > _MAX_QUEUED_BLOCKS:
+            metrics.RECORDED_REQUESTS.labels("dropped").inc()
+            return
+        self._queue.append((request.started, request.pieces))
+        self._queued += weight
+        if not self._writing:
+            self._writing = spawn(self._drain())
+
+    async def flush(self, seconds: float) -> None:
+        if self._writing:
+            await asyncio.wait([self._writing], timeout=seconds)
+
+    async def _drain(self) -> None:
+        while self._queue:
+            batch, self._queue, self._queued = self._queue, [], 0
+            written = await self._thread.run(self._write, batch)
+            metrics.RECORDED_REQUESTS.labels("written").inc(written)
+            metrics.RECORDED_REQUESTS.labels("dropped").inc(len(batch) - written)
+        self._writing = None
+
+    def _write(self, batch: list[tuple[float, list[Fingerprints]]]) -> int:
+        for written, request in enumerate(batch):
+            if self._stopped:
+                return written
+            if problem := self._append(self._line(*request)):
+                self._stopped = True
+                log.warning("stopped recording to %s: %s", self._settings.path, problem)
+                return written
+        return len(batch)
+
+    def _append(self, line: bytes) -> str | None:
+        if self._size + len(line) > self._settings.size:
+            return "it has reached record.size"
+        try:
+            if os.write(self._file, line) == len(line):
+                self._size += len(line)
+                return None
+            problem = "there is no space left"
+        except OSError as error:
+            problem = str(error)
+        with suppress(OSError):
+            os.ftruncate(self._file, self._size)  # half a line would spoil the trace
+        return problem
+
+    def _line(self, started: float, pieces: list[Fingerprints]) -> bytes:
+        ids = [self._id(each) for each in dict.fromkeys(np.concatenate(pieces).tolist())]
+        tokens = self._settings.block_tokens
+        line = {
+            "timestamp": round((self._epoch + started) * 1000),
+            "input_length": len(ids) * tokens,
+            "output_length": 0,
+            "block_tokens": tokens,
+            "hash_ids": ids,
+        }
+        return json.dumps(line, separators=(",", ":")).encode() + b"\n"
+
+    def _id(self, fingerprint: int) -> int:
+        digest = blake2b(fingerprint.to_bytes(8, signed=True), digest_size=8, key=self._key)
+        return int.from_bytes(digest.digest()) >> 11  # 53 bits, which any JSON reader keeps

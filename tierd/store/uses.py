@@ -1,0 +1,126 @@
+"""Ties the lookup, gets and puts of one request together, so that they count as one use.
+
+A request id does it exactly. Without one, a call joins a recent request if it starts where that
+one stopped or first missed, or if it is a later step on the same chain.
+"""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from enum import IntEnum
+
+from tierd.blocks import Fingerprints, NamespaceId
+from tierd.policy.base import Use
+
+_MAX_OPEN = 4096
+_MAX_BLOCKS = 1 << 19  # of all the open requests
+_IDLE_SECONDS = 10.0
+_MAX_SECONDS = 120.0
+
+
+class Step(IntEnum):
+    LOOKUP = 0
+    PREPARE = 1  # a promote, a pin, or a hit in the engine's own cache
+    GET = 2
+    PUT = 3
+
+
+class _By(IntEnum):
+    ID = 0
+    HEAD = 1
+    TAIL = 2
+    FIRST_MISS = 3
+
+
+class Request(Use):
+    def __init__(self) -> None:
+        super().__init__()
+        self.started = self.touched = time.monotonic()
+        self.step = Step.LOOKUP
+        self.pieces: list[Fingerprints] = []  # of each call; they may overlap
+        self.names: dict[_By, int] = {}
+
+
+class Uses:
+    def __init__(self) -> None:
+        self.on_closed: Callable[[Request], None] = lambda _: None  # in order of arrival
+        self._open: OrderedDict[Request, None] = OrderedDict()
+        self._named: dict[tuple[_By, int], Request] = {}
+        self._blocks = 0
+
+    def lookup(self, request_id: str, id: NamespaceId, chain: Fingerprints, prefix: int) -> None:
+        request = self.join(request_id, id, Step.LOOKUP, chain, parent=0)
+        if not request_id and prefix < len(chain):
+            self._name(request, _By.FIRST_MISS, int(chain[prefix]))
+
+    def join(
+        self, request_id: str, id: NamespaceId, step: Step, chain: Fingerprints, parent: int
+    ) -> Request:
+        """The request that a call on these blocks, one at least, belongs to."""
+        if self._blocks > _MAX_BLOCKS or len(self._open) >= _MAX_OPEN:
+            self.expire()
+        if request_id:
+            by, name = _By.ID, hash((request_id, id))
+            request = self._named.get((by, name))
+        else:
+            by, name = _By.HEAD, int(chain[0])
+            request = self._guess(step, chain, parent)
+        if request is None:
+            self._open[request := Request()] = None
+            self._name(request, by, name)
+        if not (request_id or step is Step.LOOKUP):
+            self._name(request, _By.TAIL, int(chain[-1]))
+        request.step, request.touched = step, time.monotonic()
+        if not (request.pieces and _starts_with(request.pieces[0], chain)):
+            request.pieces.append(chain)
+            self._blocks += _weight(chain)
+        return request
+
+    def expire(self, everything: bool = False) -> None:
+        now = time.monotonic()
+        while self._open:
+            request = next(iter(self._open))
+            over = now - request.touched > _IDLE_SECONDS or now - request.started > _MAX_SECONDS
+            full = self._blocks > _MAX_BLOCKS or len(self._open) >= _MAX_OPEN
+            if not (everything or over or full):
+                return
+            del self._open[request]
+            for by in list(request.names):
+                self._unname(request, by)
+            self._blocks -= sum(map(_weight, request.pieces))
+            self.on_closed(request)
+
+    def _guess(self, step: Step, chain: Fingerprints, parent: int) -> Request | None:
+        head = int(chain[0])
+        stopped = self._named.get((_By.TAIL, parent))
+        if stopped and stopped.step > step:
+            stopped = None
+        missed = self._named.get((_By.FIRST_MISS, head)) if step is Step.PUT else None
+        if missed and missed.step < step and not (stopped and stopped.touched > missed.touched):
+            return missed
+        if stopped:
+            return stopped
+        if (same := self._named.get((_By.HEAD, head))) and same.step < max(step, Step.PREPARE):
+            first = same.pieces[0]
+            if _starts_with(first, chain) or _starts_with(chain, first):
+                return same
+        return None
+
+    def _name(self, request: Request, by: _By, name: int) -> None:
+        self._unname(request, by)
+        self._named[by, name], request.names[by] = request, name
+
+    def _unname(self, request: Request, by: _By) -> None:
+        if by in request.names and self._named.get(key := (by, request.names.pop(by))) is request:
+            del self._named[key]
+
+
+def _starts_with(chain: Fingerprints, start: Fingerprints) -> bool:
+    """A key covers its whole prefix, so the two ends decide."""
+    return len(start) <= len(chain) and bool(
+        chain[0] == start[0] and chain[len(start) - 1] == start[-1]
+    )
+
+
+def _weight(piece: Fingerprints) -> int:
+    return len(piece) + 16  # an array's own memory
