@@ -167,6 +167,28 @@ def test_purge_reaches_the_volume_and_nodes_that_were_up_or_down(volume, whole_t
     assert blocks.lookup(KEYS).tiers == ["disk"] * 5
 
 
+def test_purge_from_a_fast_clock_costs_a_node_its_blocks_only_once(volume):
+    put(blocks := blocks_of(volume.node()), KEYS)
+    blocks.purge()
+    (marker,) = (path for path in volume.path.glob("purges/*") if path.name != "lock")
+    marker.write_text(str(int(marker.read_text()) + 3600 * 10**6))
+    assert blocks.lookup(KEYS).prefix == 0
+    put(blocks, KEYS)
+    assert blocks.demote(KEYS) == get(blocks, KEYS) == 5
+
+
+def test_generation_that_the_volume_loses_is_put_back(volume):
+    (blocks := blocks_of(volume.node())).purge()
+    put(blocks, KEYS)
+    (marker,) = (path for path in volume.path.glob("purges/*") if path.name != "lock")
+    generation = marker.read_text()
+    marker.unlink()
+    assert blocks.demote(KEYS) == 5
+    eventually(lambda: blocks.lookup(KEYS) and marker.exists())
+    assert marker.read_text() == generation
+    assert get(blocks_of(volume.node()), KEYS) == 5
+
+
 def test_purge_takes_a_write_in_flight(volume):
     daemon = volume.node(FaultyDaemon)
     with daemon.fault("hung_mount_writes"):

@@ -30,7 +30,9 @@ async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -
     sweeps = [Sweep(tiers, namespace) for namespace in namespaces]
     tiers.writer.ledger.purge_emptied(doomed)
     await _until_durable(tiers, call)
-    while tiers.shared.generations.deleting or not all(sweep.done for sweep in sweeps):
+    while call.tenant in tiers.shared.generations.deleting or not all(
+        sweep.done for sweep in sweeps
+    ):
         if not await tiers.changed.wait(call.deadline):
             break
     return sum(sweep.count for sweep in sweeps)

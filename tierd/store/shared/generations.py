@@ -5,7 +5,6 @@ objects are misses from then on. Every node reads the generation before it reads
 and once a second, and drops its own copies when it has risen. Otherwise it would upload them again.
 """
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,6 +19,8 @@ from tierd.tiers.shared.objects import Objects, namespace_scope, tenant_prefix, 
 
 _POLL_SECONDS = 1.0
 _MAX_PENDING = 4096
+_MAX_SCOPES = 32_768
+_MAX_DELETING = 64
 
 
 class _Purge(NamedTuple):
@@ -27,15 +28,21 @@ class _Purge(NamedTuple):
     id: NamespaceId | None  # None for the whole tenant
 
 
+class _Seen(NamedTuple):
+    number: int
+    at: int  # when this node first heard of it
+
+
 class Generations:
     def __init__(self, link: Link, index: NodeIndex, changed: Signal) -> None:
         self.on_purged: Callable[[Namespace], object] = lambda _: None
-        self.deleting: set[asyncio.Task[None]] = set()
+        self.deleting: list[str] = []  # a tenant for each deletion that is running
         self._link = link
         self._index = index
         self._changed = changed
         self._pending: dict[_Purge, int] = {}  # and when it was asked for
-        self._purges = 0
+        self._highest: dict[str, _Seen] = {}  # by scope, least recently asked first
+        self._lost: dict[str, int] = {}  # what the backend has forgotten, if it was wiped
         self._work = Signal()
 
     def is_pending(self, tenant: str) -> bool:
@@ -45,21 +52,15 @@ class Generations:
     def purge(self, tenant: str, id: NamespaceId | None) -> None:
         if len(self._pending) >= _MAX_PENDING and (tenant, id) not in self._pending:
             raise OverLimit(f"{_MAX_PENDING} purges are waiting for the shared tier already")
-        self._pending[_Purge(tenant, id)] = time.time_ns() // 1000
-        self._purges += 1
+        self._pending[_Purge(tenant, id)] = _now()
         self._work.fire()
 
     async def current(self, ids: Sequence[NamespaceId]) -> list[Generation | None]:
         """None while a purge is on its way. Raises OSError."""
-        while True:
-            purges, asked = self._purges, time.monotonic()
-            scopes = [
-                scope for id in ids for scope in (tenant_scope(id.tenant), namespace_scope(id))
-            ]
-            numbers = await self._link.call("look", self._link.backend.generations(scopes))
-            if purges == self._purges:  # or the answer may be from before one
-                pairs = map(Generation, numbers[::2], numbers[1::2])
-                return [self._learn(id, generation, asked) for id, generation in zip(ids, pairs)]
+        scopes = [scope for id in ids for scope in (tenant_scope(id.tenant), namespace_scope(id))]
+        numbers = await self._link.call("look", self._link.backend.generations(scopes))
+        seen = list(map(self._see, scopes, numbers))
+        return list(map(self._learn, ids, seen[::2], seen[1::2]))
 
     async def refresh(self) -> None:
         ids = list(self._index.namespaces)
@@ -71,39 +72,70 @@ class Generations:
             with suppress(OSError):  # the link has noted it
                 while self._pending and self._link.writable:
                     await self._record(*next(iter(self._pending.items())))
+                while self._lost and self._link.writable:
+                    await self._link.call(
+                        "write", self._link.backend.raise_generation(*self._lost.popitem())
+                    )
                 if self._link.readable:
                     await self.refresh()
             if not (self._pending and self._link.writable):
                 await self._work.wait(time.monotonic() + _POLL_SECONDS)
 
-    def _learn(self, id: NamespaceId, generation: Generation, asked: float) -> Generation | None:
+    def _see(self, scope: str, number: int) -> _Seen:
+        """It never falls: answers can overtake each other, or come from an empty mount."""
+        seen = self._highest.pop(scope, _Seen(0, 0))
+        if number > seen.number:
+            seen = _Seen(number, _now())
+        elif number < seen.number:
+            self._lost[scope] = seen.number
+        if seen.number:
+            self._highest[scope] = seen
+            if len(self._highest) > _MAX_SCOPES:
+                del self._highest[next(iter(self._highest))]
+        return seen
+
+    def _learn(self, id: NamespaceId, *seen: _Seen) -> Generation | None:
         if (id.tenant, None) in self._pending or (id.tenant, id) in self._pending:
             return None
-        namespace = self._index.namespaces.get(id)
-        if namespace and asked > namespace.checked:
-            # A generation is also the purge's time, for blocks from before we first could ask.
-            known = namespace.generation or (namespace.born, namespace.born)
-            if any(new > old for new, old in zip(generation, known)):
-                self.on_purged(namespace)
-            else:
-                namespace.generation, namespace.checked = generation, asked
+        generation = Generation(*(each.number for each in seen))
+        if not (namespace := self._index.namespaces.get(id)):
+            return generation
+        if namespace.generation:
+            purged = any(new > old for new, old in zip(generation, namespace.generation))
+            generation = Generation(*map(max, generation, namespace.generation))
+        else:
+            # Its blocks came before we could ask. A generation is also the time of its purge.
+            purged = any(min(each) > namespace.born for each in seen)
+        if purged:
+            self.on_purged(namespace)
+        else:
+            namespace.generation = generation
         return generation
 
     async def _record(self, purge: _Purge, asked: int) -> None:
-        backend, (tenant, id) = self._link.backend, purge
+        link, (tenant, id) = self._link, purge
         scopes = [tenant_scope(tenant), *([namespace_scope(id)] if id else [])]
-        old = await self._link.call("write", backend.generations(scopes))
-        await self._link.call("write", backend.raise_generation(scopes[-1], asked))
+        numbers = await link.call("write", link.backend.generations(scopes))
+        old = [seen.number for seen in map(self._see, scopes, numbers)]
+        new = max(old[-1] + 1, asked)
+        await link.call("write", link.backend.raise_generation(scopes[-1], new))
+        if self._see(scopes[-1], new).number == new:
+            self._highest[scopes[-1]] = _Seen(new, asked)  # this node dropped its own blocks then
         if self._pending[purge] == asked:  # or it was asked for again meanwhile
             del self._pending[purge]
-        self._purges += 1
-        prefix = Objects(id, Generation(*old)).prefix if id else tenant_prefix(tenant, old[0])
-        self.deleting.add(spawn(self._delete(prefix)))
+        if len(self.deleting) < _MAX_DELETING:
+            prefix = Objects(id, Generation(*old)).prefix if id else tenant_prefix(tenant, old[0])
+            self.deleting.append(tenant)
+            spawn(self._delete(tenant, prefix))
         self._changed.fire()
 
-    async def _delete(self, prefix: str) -> None:
+    async def _delete(self, tenant: str, prefix: str) -> None:
         """Whatever this misses is never used again, so eviction takes it in its turn."""
         with suppress(OSError):
             await self._link.backend.delete_prefix(prefix)
-        self.deleting.discard(asyncio.current_task())
+        self.deleting.remove(tenant)
         self._changed.fire()
+
+
+def _now() -> int:
+    return time.time_ns() // 1000

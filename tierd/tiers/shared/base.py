@@ -67,8 +67,8 @@ class Backend(ABC):
         """0 for a scope that was never raised. Scopes are spelt like names, and never evicted."""
 
     @abstractmethod
-    async def raise_generation(self, scope: str, at_least: int) -> int:
-        """Durably raises it by one or more, to `at_least` or more, and returns it."""
+    async def raise_generation(self, scope: str, at_least: int) -> None:
+        """Durably. It leaves a higher one alone."""
 
     @abstractmethod
     async def used_bytes(self) -> int:

@@ -115,9 +115,8 @@ class Conformance:
     @_on_two_nodes
     async def test_generations_only_rise_and_outlast_objects(self, a: Backend, b: Backend) -> None:
         assert await a.generations(["a-", "b-"]) == [0, 0]
-        first = await a.raise_generation("a-", _EPOCH)
-        second = await b.raise_generation("a-", 1)
-        assert _EPOCH <= first < second
+        await a.raise_generation("a-", 1)
+        await asyncio.gather(b.raise_generation("a-", _EPOCH), a.raise_generation("a-", 2))
         await _write(a, _names("a", 100), stamp=_EPOCH + 10**9)
         await a.delete_prefix("a-")
-        assert await a.generations(["a-", "b-"]) == [second, 0]
+        assert await a.generations(["a-", "b-"]) == [_EPOCH, 0]

@@ -42,7 +42,7 @@ class FileBackend(Backend):
         self._cleaner = Workers("shared-clean", 1)
 
     async def open(self) -> None:
-        await self._writers.run(self._layout.create)
+        await self._lookers.run(self._layout.create)
 
     async def sizes(self, names: Sequence[str]) -> list[int]:
         files = map(regular, map(self._layout.path, names))
@@ -75,8 +75,8 @@ class FileBackend(Backend):
     async def generations(self, scopes: Sequence[str]) -> list[int]:
         return await self._lookers.run(lambda: list(map(self._generation, scopes)))
 
-    async def raise_generation(self, scope: str, at_least: int) -> int:
-        return await self._lookers.run(self._raise_generation, scope, at_least)
+    async def raise_generation(self, scope: str, at_least: int) -> None:
+        await self._lookers.run(self._raise_generation, scope, at_least)
 
     async def used_bytes(self) -> int:
         return (await self._lookers.run(usage.peek, self._layout.usage)).used
@@ -86,7 +86,7 @@ class FileBackend(Backend):
             # Whatever else has this name, a pipe say, must not block or lead elsewhere.
             fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENXIO):
                 return 0
             raise
         try:
@@ -120,13 +120,16 @@ class FileBackend(Backend):
             os.mkdir(os.path.dirname(path), 0o700)
         try:
             os.rename(draft, path)
-        except IsADirectoryError:  # not ours to remove, so this block stays a miss
+        except (
+            IsADirectoryError,
+            NotADirectoryError,
+        ):  # not ours to remove, so this block stays a miss
             return False
         return not old or old.st_size != size
 
     def _touch(self, stamps: Sequence[tuple[str, int]]) -> None:
         for name, stamp in stamps:
-            with suppress(FileNotFoundError, PermissionError):
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 os.utime(self._layout.path(name), ns=(stamp * 1000,) * 2, follow_symlinks=False)
 
     def _delete_prefix(self, prefix: str) -> None:
@@ -143,11 +146,10 @@ class FileBackend(Backend):
         # A damaged file must not read as "never purged". Its own time is as good a generation.
         return int(text) if text.isdigit() and len(text) < 19 else path.stat().st_mtime_ns // 1000
 
-    def _raise_generation(self, scope: str, at_least: int) -> int:
+    def _raise_generation(self, scope: str, at_least: int) -> None:
         with layout.lock(self._layout.purges / "lock"):
-            generation = max(self._generation(scope) + 1, at_least)
-            self._layout.replace(self._layout.purges / scope, str(generation))
-        return generation
+            if self._generation(scope) < at_least:
+                self._layout.replace(self._layout.purges / scope, str(at_least))
 
 
 def _transfer(
