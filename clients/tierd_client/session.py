@@ -77,6 +77,7 @@ class Session:
 
     def call(self, name: str, request: Any, revoke: Callable[[], None] | None = None) -> Any:
         """Calls `revoke` before it raises, unless the daemon has surely finished with the call."""
+        self.wait(self.hello)  # if it is refused, that is the cause to report
         finished = False
         try:
             response = self.method(name)(request, self.options.timeout, self._metadata)
@@ -93,6 +94,7 @@ class Session:
                 revoke()
 
     def stream(self, name: str, request: Any) -> Any:
+        self.wait(self.hello)
         try:
             return self.method(name)(request, None, self._metadata)
         except ValueError:  # another thread has closed the channel

@@ -49,6 +49,7 @@ class Window:
     def attach(self, session: Session) -> str:
         """The window's id in this session."""
         assert session.lifeline
+        session.wait(session.hello)
         with self._lock:
             if self.revoked or self._closed:
                 raise WindowRevoked("the window is closed, or a call through it timed out")
