@@ -104,20 +104,18 @@ class Gpu:
 
 
 class Stream:
-    """A queue of copies that waits for no other stream. One thread at a time may use it."""
+    """A queue of copies that waits for no other stream. Several threads may use it at once."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._spare_events: list[Any] = []
         with gpu.current():
             self._stream = _call("cuStreamCreate", _driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
-            flags = _driver().CUevent_flags  # so that waiting sleeps instead of spinning
-            self._done = _call(
-                "cuEventCreate", flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING
-            )
 
     def copy(self, moves: Iterable[tuple[int, int, int]], to_gpu: bool) -> None:
         """Does each (GPU pointer, host address, length). None runs on after it, even on error."""
         with self._gpu.current():
+            done = self._event()
             try:
                 for pointer, address, length in moves:
                     if to_gpu:
@@ -125,8 +123,9 @@ class Stream:
                     else:
                         _call("cuMemcpyDtoHAsync", address, pointer, length, self._stream)
             finally:
-                _call("cuEventRecord", self._done, self._stream)
-                _call("cuEventSynchronize", self._done)
+                _call("cuEventRecord", done, self._stream)
+                _call("cuEventSynchronize", done)
+                self._spare_events.append(done)
 
     def write(self, pointer: int, data: bytes) -> None:
         source = ctypes.create_string_buffer(data, len(data))
@@ -139,5 +138,15 @@ class Stream:
 
     def close(self) -> None:
         with self._gpu.current():
-            _call("cuEventDestroy", self._done)
+            while self._spare_events:
+                _call("cuEventDestroy", self._spare_events.pop())
             _call("cuStreamDestroy", self._stream)
+
+    def _event(self) -> Any:
+        try:
+            return self._spare_events.pop()
+        except IndexError:
+            flags = _driver().CUevent_flags  # blocking, so that waiting sleeps instead of spinning
+            return _call(
+                "cuEventCreate", flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING
+            )

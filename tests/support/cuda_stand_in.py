@@ -36,6 +36,7 @@ class StandInDriver:
         self._memory = {}  # GPU pointer to (path, mapping, GPU)
         self._pointers = itertools.count(1 << 60, 1 << 40)  # never a valid host address
         self._thread = threading.local()
+        self._copying = threading.Lock()
 
     def __getattr__(self, name):
         """Types and flags are the real binding's, and so is each function's signature."""
@@ -147,7 +148,8 @@ class StandInDriver:
     def _cuStreamDestroy(self, stream):
         assert not stream
 
-    _cuEventDestroy = _cuStreamDestroy
+    def _cuEventDestroy(self, event):
+        pass
 
     def _cuMemcpyHtoDAsync(self, pointer, address, size, stream):
         stream.append(
@@ -160,16 +162,17 @@ class StandInDriver:
         )
 
     def _cuEventRecord(self, event, stream):
-        event += stream
-        stream.clear()
+        event[:] = stream, list(stream)
 
     def _cuEventSynchronize(self, event):
         time.sleep(0.002)
         while "stall" in self.faults():
             (self.folder / f"stalled-{threading.get_ident()}").touch()
             time.sleep(0.01)
-        while event:
-            event.pop(0)()
+        stream, earlier = event
+        with self._copying:
+            while stream and stream[0] in earlier:
+                stream.pop(0)()
 
     def _map(self, path, access=mmap.ACCESS_WRITE):
         with path.open("r+b") as file:

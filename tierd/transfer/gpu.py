@@ -2,7 +2,6 @@
 
 import logging
 import mmap
-import threading
 from itertools import takewhile
 
 from tierd.cuda import CudaError, Gpu, Stream
@@ -15,24 +14,19 @@ from tierd.workers import Workers
 log = logging.getLogger(__name__)
 
 # With one thread the bus would idle while Python finishes one copy and starts the next.
-_THREADS = 3
+_THREADS = 4
 
 
 class GpuCopier:
-    """The daemon's context on one GPU, and threads with a stream each."""
+    """The daemon's context on one GPU, and its copy threads. Making one blocks."""
 
-    def __init__(self, gpu: Gpu, arena_address: int) -> None:
-        self.gpu = gpu
+    def __init__(self, ordinal: int, arena_address: int) -> None:
+        self.gpu = Gpu(ordinal)
         self.arena_address = arena_address
+        # One stream each way. On several, copies would share the bus and end together, and it
+        # would then idle while all of them go through Python.
+        self.to_gpu, self.from_gpu = Stream(self.gpu), Stream(self.gpu)
         self.workers = Workers("gpu-copy", _THREADS)
-        self._local = threading.local()
-
-    @property
-    def stream(self) -> Stream:
-        if not hasattr(self._local, "stream"):
-            self._local.stream = Stream(self.gpu)
-        stream: Stream = self._local.stream
-        return stream
 
     def open(self, memory: pb.CudaMemory, size: int) -> int:
         """Maps a window, and proves that both sides see the same memory. It blocks."""
@@ -40,9 +34,9 @@ class GpuCopier:
         try:
             if (room := self.gpu.bytes_from(pointer)) < max(size, len(memory.pattern)):
                 raise Invalid(f"the window claims {size} bytes, but its allocation has {room}")
-            if self.stream.read(pointer, len(memory.pattern)) != memory.pattern:
+            if self.from_gpu.read(pointer, len(memory.pattern)) != memory.pattern:
                 raise CudaFailed("the test pattern did not reach the daemon")
-            self.stream.write(pointer, memory.pattern[::-1])
+            self.to_gpu.write(pointer, memory.pattern[::-1])
         except BaseException:
             self.gpu.close(pointer)
             raise
@@ -73,7 +67,8 @@ class GpuWindow(Window):
         copies = (
             (self._pointer + window, base + arena, length) for window, arena, length in wanted
         )
-        self._copier.stream.copy(copies, to_gpu=not to_arena)
+        stream = self._copier.from_gpu if to_arena else self._copier.to_gpu
+        stream.copy(copies, to_gpu=not to_arena)
 
     async def _unmap(self) -> None:
         self._control.close()

@@ -54,7 +54,7 @@ class Windows:
                 visible = await asyncio.to_thread(cuda.gpu_uuids)
                 if uuid not in visible:
                     raise CudaFailed(f"the daemon cannot see GPU-{UUID(bytes=uuid)}")
-                gpu = await asyncio.to_thread(cuda.Gpu, visible.index(uuid))
-                self._gpus[uuid] = GpuCopier(gpu, self.copier.arena_address)
+                ordinal, address = visible.index(uuid), self.copier.arena_address
+                self._gpus[uuid] = await asyncio.to_thread(GpuCopier, ordinal, address)
         await self.page_lock.start(self._gpus[uuid].gpu)
         return self._gpus[uuid]

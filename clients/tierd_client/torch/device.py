@@ -49,7 +49,9 @@ class DevicePath:
             # Now, so that a forced mode fails here, and the memory is taken before the engine's.
             with suppress(Unavailable), ExitStack() as borrowed:
                 for _ in range(count):
-                    borrowed.enter_context(self.pipeline.slots.borrow())
+                    window = borrowed.enter_context(self.pipeline.slots.borrow())
+                    if (session := blocks.connection.session()).lifeline:
+                        window.attach(session)
         except BaseException:
             self.pipeline.close()
             raise

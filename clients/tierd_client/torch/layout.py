@@ -51,7 +51,7 @@ class Layout:
             raise InvalidArgument(f"block_ids must be {count} integers, one for each key")
         if count and not 0 <= ids.min() <= ids.max() < self.blocks:
             raise InvalidArgument(f"block_ids must be from 0 to {self.blocks - 1}")
-        if unique and len(np.unique(ids)) < count:
+        if unique and not np.diff(np.sort(ids)).all():
             raise InvalidArgument("block_ids repeat: two blocks cannot load into one place")
         return ids.astype(np.int64)
 
