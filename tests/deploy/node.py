@@ -56,8 +56,10 @@ class Container:
         return self.process.wait(seconds)
 
     def kill(self):
-        self.process.kill()
-        self.process.wait()
+        if self.process.poll() is None:
+            for pid in _children(self.process.pid):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait(30)
 
 
 class Node(ExitStack):
@@ -158,7 +160,8 @@ def _as_its_user(spec):
     assert context["runAsUser"] or not context.get("runAsNonRoot")
     added = "".join(f",+{name.lower()}" for name in context["capabilities"].get("add", ()))
     ids = (f"--reuid={context['runAsUser']}", f"--regid={context['runAsGroup']}", "--clear-groups")
-    return "setpriv", *ids, f"--bounding-set=-all{added}", "--inh-caps=-all", "--no-new-privs"
+    limits = (f"--bounding-set=-all{added}", "--inh-caps=-all", "--no-new-privs")
+    return "setpriv", *ids, *limits, "--pdeathsig=keep"  # a change of user would undo --kill-child
 
 
 def _children(pid):
