@@ -150,12 +150,16 @@ class Blocks:
         return int(self.connection.session().call("Purge", request).count)
 
     def report(
-        self, kind: Literal["holds", "uses", "dropped", "cleared"], keys: Iterable[bytes] = ()
+        self,
+        kind: Literal["holds", "uses", "dropped", "cleared"],
+        keys: Iterable[bytes] = (),
+        *,
+        also: Sequence["Blocks"] = (),
     ) -> None:
         """Tells the daemon about the engine's own memory, for `locate` and for eviction."""
         if kind not in ("holds", "uses", "dropped", "cleared"):
             raise InvalidArgument(f"kind is {kind!r}; it must be holds, uses, dropped or cleared")
-        for _ in self._each("Report", keys, (), kind=f"KIND_{kind.upper()}"):
+        for _ in self._each("Report", keys, also, kind=f"KIND_{kind.upper()}"):
             pass
 
     def locate(self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = ()) -> list[Holder]:

@@ -15,8 +15,8 @@ _MAX_USES = 1024  # chains waiting; they are only hints
 class Reporter:
     """Keeps the latest state, not a log, so its memory is bounded while the daemon is away."""
 
-    def __init__(self, blocks: Blocks) -> None:
-        self._blocks = blocks
+    def __init__(self, blocks: Blocks, also: Sequence[Blocks] = ()) -> None:
+        self._blocks, self._also = blocks, also
         self._state, self._sending = threading.Lock(), threading.Lock()
         self._held: set[bytes] = set()
         self._unsent: set[bytes] = set()
@@ -75,10 +75,10 @@ class Reporter:
             held, dropped = changed & self._held, changed - self._held
             self._told, self._unsent = session, set()
         if afresh:
-            self._blocks.report("cleared")
+            self._blocks.report("cleared", also=self._also)
         if dropped:
-            self._blocks.report("dropped", dropped)
+            self._blocks.report("dropped", dropped, also=self._also)
         if held:
-            self._blocks.report("holds", held)
+            self._blocks.report("holds", held, also=self._also)
         while self._uses:
-            self._blocks.report("uses", self._uses.popleft())
+            self._blocks.report("uses", self._uses.popleft(), also=self._also)

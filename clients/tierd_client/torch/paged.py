@@ -2,16 +2,19 @@
 
 import copy
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
 import torch
 
+from tierd_client.batch import Batch
 from tierd_client.blocks import Blocks
 from tierd_client.cuda import Mode
 from tierd_client.errors import InvalidArgument, Unsupported
+from tierd_client.fence import Fence
 from tierd_client.misses import count_or_miss
+from tierd_client.pipeline import Stage
 from tierd_client.torch.host import HostPath
 from tierd_client.torch.layout import Layout
 
@@ -23,6 +26,8 @@ class PagedCache:
 
     `store` and `load` return at once. Leave their blocks alone until the future ends: after that,
     nothing touches them. A failure of the daemon only makes the count smaller.
+
+    With `blocks_per_key`, a stored block is that many of the tensors' blocks, back to back.
     """
 
     def __init__(
@@ -32,8 +37,9 @@ class PagedCache:
         *,
         mode: Mode = "auto",
         window_bytes: int | None = None,
+        blocks_per_key: int = 1,
     ) -> None:
-        self.blocks = blocks
+        self.blocks, self._per_key = blocks, blocks_per_key
         layout = self._layout_of(tensors)
         self._path = _open_path(blocks, layout, mode, window_bytes)
         weakref.finalize(self._path, self._path.pipeline.close).atexit = False
@@ -60,26 +66,35 @@ class PagedCache:
         parent: bytes | None = None,
         *,
         request_id: str | None = None,
+        fence: Fence | None = None,
     ) -> Future[int]:
         """A future of how many leading blocks the daemon kept."""
         batch = self.blocks.batch(keys, parent, request_id)
-        gather = self._tensors.gatherer(self._layout.checked(block_ids, len(batch.keys), False))
-        return self._keep_open(count_or_miss(lambda: self._path.pipeline.store(batch, gather)))
+        ids = self._layout.checked(block_ids, len(batch.keys) * self._per_key, False)
+        return self._start(self._path.pipeline.store, batch, self._tensors.gatherer(ids), fence)
 
     def load(
-        self, keys: Iterable[bytes], block_ids: BlockIds, *, request_id: str | None = None
+        self,
+        keys: Iterable[bytes],
+        block_ids: BlockIds,
+        *,
+        request_id: str | None = None,
+        fence: Fence | None = None,
     ) -> Future[int]:
         """A future of how many leading blocks were loaded. No other block is written."""
         batch = self.blocks.batch(keys, None, request_id)
-        scatter = self._tensors.scatterer(self._layout.checked(block_ids, len(batch.keys), True))
-        return self._keep_open(count_or_miss(lambda: self._path.pipeline.load(batch, scatter)))
+        ids = self._layout.checked(block_ids, len(batch.keys) * self._per_key, True)
+        return self._start(self._path.pipeline.load, batch, self._tensors.scatterer(ids), fence)
 
-    def over(self, tensors: Sequence[torch.Tensor], blocks: Blocks | None = None) -> Self:
+    def over(
+        self, tensors: Sequence[torch.Tensor], blocks: Blocks | None = None, blocks_per_key: int = 1
+    ) -> Self:
         """A cache of other tensors on the same device, which shares this one's windows."""
         other = copy.copy(self)
-        other.blocks = blocks or self.blocks
+        other.blocks, other._per_key = blocks or self.blocks, blocks_per_key
         layout = other._layout_of(tensors)
-        if layout.device != self._layout.device or layout.block_bytes > self.blocks.block_bytes:
+        too_large = other.blocks.block_bytes > self.blocks.block_bytes
+        if layout.device != self._layout.device or too_large:
             raise Unsupported(
                 f"these windows take blocks of up to {self.blocks.block_bytes} bytes, "
                 f"on {self._layout.device}"
@@ -93,15 +108,29 @@ class PagedCache:
 
     def _layout_of(self, tensors: Sequence[torch.Tensor]) -> Layout:
         layout = Layout(tensors)
-        if layout.block_bytes != self.blocks.block_bytes:
+        if (size := layout.block_bytes * self._per_key) != self.blocks.block_bytes:
             raise Unsupported(
-                f"unknown layout: with blocks on axis 0 these tensors make {layout.block_bytes} "
+                f"unknown layout: with blocks on axis 0 these tensors make {size} "
                 f"bytes a block, but the namespace has block_bytes={self.blocks.block_bytes}"
             )
         return layout
 
     def _bind(self, layout: Layout) -> None:
         self._layout, self._tensors = layout, self._path.bind(layout)
+
+    def _start(
+        self,
+        move: Callable[[Batch, Stage[Any]], Future[int]],
+        batch: Batch,
+        copy_blocks: Stage[Any],
+        fence: Fence | None,
+    ) -> Future[int]:
+        def stage(window: Any, start: int, stop: int) -> None:
+            copy_blocks(window, start * self._per_key, stop * self._per_key)
+
+        return self._keep_open(
+            count_or_miss(lambda: fence.start(move, batch, stage) if fence else move(batch, stage))
+        )
 
     def _keep_open(self, transfer: Future[int]) -> Future[int]:
         """The windows close with the last reference to the path, so a transfer must hold one."""

@@ -1,7 +1,8 @@
 """Tells a model's weights from any others, whatever the model is called."""
 
+from typing import Any
+
 import torch
-from xxhash import xxh3_128
 
 from tierd_client.errors import Unsupported
 
@@ -23,7 +24,7 @@ class Weights:
         A change shows in a tensor's address, its version or its first bytes. Only a write through
         `.data` that spares the first bytes of every tensor goes unseen.
         """
-        tensors = dict([*self._model.named_parameters(), *self._model.named_buffers()])
+        tensors = self._tensors()
         stamp = [
             (name, tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
             for name, tensor in tensors.items()
@@ -33,8 +34,16 @@ class Weights:
             self._hash(tensors)
         return self._digest
 
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return dict([*self._model.named_parameters(), *self._model.named_buffers()])
+
+    def _new_hash(self) -> Any:
+        from xxhash import xxh3_128  # here, since vLLM's image lacks it and brings its own
+
+        return xxh3_128()
+
     def _hash(self, tensors: dict[str, torch.Tensor]) -> None:
-        state, self._windows = xxh3_128(), {}
+        state, self._windows = self._new_hash(), {}
         for name, tensor in tensors.items():
             try:
                 data = tensor.detach().reshape(-1).view(torch.uint8)
