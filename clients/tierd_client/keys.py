@@ -14,9 +14,16 @@ _SCHEME = "tierd-sha256-v1"
 
 
 def block_keys(
-    token_ids: ArrayLike, block_tokens: int = 16, salt: bytes | str | None = None
+    token_ids: ArrayLike,
+    block_tokens: int = 16,
+    salt: bytes | str | None = None,
+    *,
+    parent: bytes | None = None,
 ) -> list[bytes]:
-    """A key for each full block of tokens. Each covers all the tokens before it, and the salt."""
+    """A key for each full block of tokens. Each covers all the tokens before it, and the salt.
+
+    With `parent`, the key of the block before these tokens, they continue its chain.
+    """
     try:
         tokens = np.asarray(token_ids)
     except (TypeError, ValueError) as error:  # ragged, or on a GPU
@@ -29,6 +36,7 @@ def block_keys(
         raise InvalidArgument(f"block_tokens must be at least 1, not {block_tokens}")
     salt_bytes = salt.encode() if isinstance(salt, str) else salt or b""
     key = sha256(_SCHEME.encode() + struct.pack("<Q", block_tokens) + salt_bytes).digest()
+    key = parent or key
     data, step = tokens.astype("<i8").tobytes(), 8 * block_tokens
     return [
         key := sha256(key + data[end - step : end]).digest()

@@ -1,0 +1,71 @@
+"""Names what vLLM or SGLang stored, from a process that has neither."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tierd_client.blocks import Blocks, Holder
+from tierd_client.client import Client
+from tierd_client.engine_keys import engine_keys
+from tierd_client.groups import SHARD_NAME, Group
+
+
+@dataclass
+class StoredModel:
+    """The namespaces of one set of weights, run with one set of settings."""
+
+    name: str
+    last_use: float = 0.0
+    namespaces: list[Blocks] = field(default_factory=list)
+
+    def locate(
+        self, token_ids: Sequence[int], cache_salt: str | None = None, lora_id: str | None = None
+    ) -> list[Holder]:
+        """Who holds the start of the prompt in every shard of its first KV group, best first."""
+        if not (groups := self._groups()):
+            return []
+        first, *others = groups[0].shards
+        keys = engine_keys(token_ids, first.namespace.key_scheme, cache_salt, lora_id)
+        return first.locate(keys, also=others)
+
+    def promote(
+        self, token_ids: Sequence[int], cache_salt: str | None = None, lora_id: str | None = None
+    ) -> int:
+        """Raises to RAM what an engine would load for the prompt. Counts the blocks, once each."""
+        count = 0
+        for group in self._groups():
+            keys = engine_keys(token_ids, group.shards[0].namespace.key_scheme, cache_salt, lora_id)
+            if group.window:
+                keys = [keys[at] for at in group.needed(group.lookup(keys).tiers)]
+            count += group.promote(keys, wait=True)
+        return count
+
+    def purge(self) -> int:
+        return sum(blocks.purge() for blocks in self.namespaces)
+
+    def _groups(self) -> list[Group]:
+        """Full attention first. None at all if one lacks a shard, since nothing can then hit."""
+        found: dict[tuple[int, str, int], list[Blocks]] = {}
+        for blocks in self.namespaces:
+            if name := SHARD_NAME.fullmatch(blocks.name):
+                group = int(name["window"]), name["group"], int(name["shards"])
+                found.setdefault(group, []).append(blocks)
+        if any(len(shards) < count for (_, _, count), shards in found.items()):
+            return []
+        return [Group(found[group], group[0]) for group in sorted(found)]
+
+
+def stored_models(client: Client, name: str | None = None) -> list[StoredModel]:
+    """What the tenant's engines have stored, for one served name or all, the latest used first."""
+    models: dict[str, StoredModel] = {}
+    for each in client.status().namespaces:
+        found = each.namespace
+        if parts := SHARD_NAME.fullmatch(found.name):
+            model = models.setdefault(parts["model"], StoredModel(found.model))
+            model.last_use = max(model.last_use, each.last_use)
+            model.namespaces.append(
+                client.namespace(
+                    found.name, found.block_bytes, model=found.model, key_scheme=found.key_scheme
+                )
+            )
+    chosen = [model for model in models.values() if name in (None, model.name)]
+    return sorted(chosen, key=lambda model: -model.last_use)
