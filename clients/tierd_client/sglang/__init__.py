@@ -1,0 +1,9 @@
+"""tierd as a storage backend of SGLang's HiCache."""
+
+from tierd_client.versions import require
+
+require("sglang", "1.0")
+
+from tierd_client.sglang.storage import TierdStorage  # noqa: E402
+
+__all__ = ["TierdStorage"]

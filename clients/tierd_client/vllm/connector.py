@@ -1,0 +1,136 @@
+"""The class that vLLM loads. It tells the two halves what an offloading spec never gets to see."""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import yield_req_data
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
+    OffloadingConnectorScheduler,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from tierd_client.vllm.loaded import layout_of
+from tierd_client.vllm.manager import Manager
+from tierd_client.vllm.messages import Outcome, Shard, Step
+from tierd_client.vllm.settings import blocks_per_chunk, checked_settings, offloading_view
+from tierd_client.vllm.spec import METRIC_PREFIX, TierdSpec
+from tierd_client.vllm.worker import Worker
+
+
+class TierdConnector(OffloadingConnector):
+    _manager: Manager
+    _worker: Worker
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        # Not the parent's, which would make a spec from the user's config, and show it no more.
+        KVConnectorBase_V1.__init__(self, vllm_config, role, kv_cache_config)
+        settings = checked_settings(vllm_config)
+        # The scheduler reads this next. Its default would end a request whose load failed.
+        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        sparse = vllm_config.cache_config.prefix_cache_retention_interval
+        view = offloading_view(
+            vllm_config,
+            # By default vLLM offers sliding windows only at a prompt's end, never in a reply.
+            dense=settings.store_replies and not sparse and not kv_cache_config.has_mamba_layers,
+            blocks_per_chunk=blocks_per_chunk(vllm_config, kv_cache_config, settings.chunk_bytes),
+            offload_prompt_only=not settings.store_replies,
+        )
+        self._spec = TierdSpec(build_offloading_config(view, kv_cache_config), view, settings)
+        self._gauges: dict[str, int] = {}
+        self.connector_scheduler = self.connector_worker = None
+        if role == KVConnectorRole.SCHEDULER:
+            scheduler = OffloadingConnectorScheduler(self._spec, view, kv_cache_config)
+            self.connector_scheduler, self._manager = scheduler, scheduler.manager
+        else:
+            self.connector_worker = OffloadingConnectorWorker(self._spec, view, kv_cache_config)
+
+    @classmethod
+    def build_prom_metrics(cls, vllm_config: VllmConfig, *arguments: Any, **named: Any) -> Any:
+        view = offloading_view(
+            vllm_config, spec_name=TierdSpec.__name__, spec_module_path=TierdSpec.__module__
+        )
+        return super().build_prom_metrics(view, *arguments, **named)
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._spec.layout = layout_of(self._vllm_config, self._kv_cache_config, kv_caches)
+        super().register_kv_caches(kv_caches)
+        assert self.connector_worker
+        self._worker = self.connector_worker.worker
+
+    def get_handshake_metadata(self) -> Shard:
+        return self._worker.shard  # as last seen: during a wake-up the weights may be unmapped
+
+    def handle_preemptions(self, kv_connector_metadata: Step) -> None:
+        self._worker.begin_step(kv_connector_metadata.roll_call)
+        super().handle_preemptions(kv_connector_metadata)
+
+    def build_connector_worker_meta(self) -> Outcome | None:
+        jobs, (shards, counts) = super().build_connector_worker_meta(), self._worker.take_news()
+        if not (jobs or shards or counts):
+            return None
+        return Outcome(**vars(jobs or OffloadingWorkerMetadata()), shards=shards, counts=counts)
+
+    # In the scheduler.
+
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._manager.bind(gpu_block_pool)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Shard]) -> None:
+        self._manager.workers_have(list(metadata.values()))
+
+    def on_new_request(self, request: Request) -> None:
+        super().on_new_request(request)
+        self._manager.arrived(request)
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
+        self._manager.considered(request, num_computed_tokens)
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: Any, num_external_tokens: int
+    ) -> None:
+        self._manager.admitted(request)
+        self._manager.held.allocated(chain(*blocks.get_block_ids()))
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
+        new_blocks = (groups or () for _, groups, _ in yield_req_data(scheduler_output))
+        self._manager.held.allocated(id for groups in new_blocks for ids in groups for id in ids)
+        step = super().build_connector_meta(scheduler_output)
+        return Step(**vars(step), roll_call=self._manager.roll.called)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        if outcome := connector_output.kv_connector_worker_meta:
+            if outcome.shards:
+                self._manager.workers_have(outcome.shards)
+            for (name, label), times in outcome.counts.items():
+                self._manager.link.count(name, label, times)
+        super().update_connector_output(connector_output)
+
+    def get_kv_connector_stats(self) -> OffloadingConnectorStats | None:
+        if not self.connector_scheduler:
+            return None
+        stats = super().get_kv_connector_stats() or OffloadingConnectorStats()
+        for (name, label), times in self._manager.link.take_counts().items():
+            stats.increase_counter(METRIC_PREFIX + name, times, (label,))
+        if (gauges := self._manager.link.gauges()) != self._gauges:
+            self._gauges = gauges
+            for name, value in gauges.items():
+                stats.set_gauge(METRIC_PREFIX + name, value)
+        return None if stats.is_empty() else stats

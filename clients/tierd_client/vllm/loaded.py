@@ -1,0 +1,131 @@
+"""Tells what a worker has really loaded: everything but the tokens that decides its KV bytes."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from importlib.metadata import version
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from blake3 import blake3
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from tierd_client.errors import Unsupported
+from tierd_client.keys import namespace_name
+from tierd_client.misses import log_miss
+from tierd_client.torch.weights import Weights
+
+_ASK = 'set "weights_id" in kv_connector_extra_config to a name that changes whenever they do'
+_PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
+
+
+class _ServedWeights(Weights):
+    def _new_hash(self) -> Any:
+        return blake3()
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        """Of the buffers only the scales: the others are scratch, or follow from the config."""
+        scales = [each for each in self._model.named_buffers() if each[0].endswith("scale")]
+        return dict([*self._model.named_parameters(), *scales])
+
+
+class Loaded:
+    def __init__(self, runner: Any, weights_id: str, device: torch.device) -> None:
+        self._weights_id = weights_id
+        self._model = runner and runner.get_model()
+        self._adapters: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        # Reading on the engine's stream would wait for the step that is running there.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._weights = [] if weights_id else list(map(_ServedWeights, _visible_models(runner)))
+        try:
+            self._digest()
+        except Unsupported as error:
+            raise Unsupported(f"tierd {error}; {_ASK}") from None
+
+    def weights(self) -> str:
+        try:
+            return self._digest()
+        except Unsupported as error:  # in the middle of an update
+            log_miss(error)
+            return ""
+
+    def adapters(self) -> dict[int, str]:
+        """The LoRA adapters in memory. Their files may have changed since."""
+        manager = getattr(self._model, "lora_manager", None)
+        adapters = manager.list_adapters() if manager else {}
+        for adapter in adapters.values():
+            if adapter not in self._adapters:
+                state = blake3()
+                for piece in _pieces({name: vars(each) for name, each in adapter.loras.items()}):
+                    state.update(piece)
+                self._adapters[adapter] = state.hexdigest()
+        return {number: self._adapters[adapter] for number, adapter in adapters.items()}
+
+    def _digest(self) -> str:
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            return self._weights_id or "+".join(each.digest() for each in self._weights)
+
+
+def layout_of(engine: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, torch.Tensor]) -> str:
+    model, parallel, draft = engine.model_config, engine.parallel_config, engine.speculative_config
+    layers = engine.compilation_config.static_forward_context
+    config = json.dumps(_settings(model.hf_config.to_dict()), sort_keys=True, default=str)
+    return namespace_name(
+        "layout",
+        vllm=version("vllm"),
+        config=config,
+        # These two kinds of RoPE choose their scale by the longest sequence allowed.
+        length=model.max_model_len if '"longrope"' in config or '"dynamic"' in config else None,
+        types=[str(model.dtype), model.quantization, engine.cache_config.cache_dtype],
+        media=repr(model.multimodal_config and model.multimodal_config.mm_processor_kwargs),
+        draft=[engine.num_hash_lookahead_tokens, draft and draft.method],
+        context=[parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size],
+        interleave=parallel.cp_kv_cache_interleave_size,
+        order=[cache.kv_cache_layout, os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")],
+        groups=[
+            [
+                [name, repr(spec), tensors[name].shape[1:], _backend(layers.get(name))]
+                for name, spec in group.kv_cache_specs.items()
+                if name in tensors
+            ]
+            + [repr(group.manager_config.params)]
+            for group in cache.kv_cache_groups
+        ],
+    )
+
+
+def _visible_models(runner: Any) -> list[torch.nn.Module]:
+    if not runner:
+        raise Unsupported(f"tierd cannot find this worker's weights: {_ASK}")
+    draft = getattr(runner, "get_draft_model", lambda: None)()
+    models = [runner.get_model()] if draft is None else [runner.get_model(), draft]
+    for model in models:
+        for name, weight in model.named_parameters():
+            if name.endswith(".weight") and not weight.numel():
+                raise Unsupported(f"tierd cannot see weights that a kernel holds ({name}): {_ASK}")
+    return models
+
+
+def _settings(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {str(name): _settings(each) for name, each in config.items() if name not in _PROVENANCE}
+
+
+def _backend(layer: Any) -> str | None:
+    return layer and str(layer.get_attn_backend().__name__)
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    if isinstance(value, torch.Tensor):
+        yield f"{value.dtype}{tuple(value.shape)}".encode()
+        yield value.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, dict | list | tuple):
+        yield f"[{len(value)}".encode()
+        for each in sorted(value.items()) if isinstance(value, dict) else value:
+            yield from _pieces(each)
+    else:
+        yield f"{value!r},".encode()

@@ -1,0 +1,63 @@
+"""What the scheduler and the workers tell each other, inside vLLM's own messages."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
+    OffloadingConnectorMetadata,
+    OffloadingWorkerMetadata,
+)
+from vllm.v1.kv_offload.base import LoadStoreSpec
+
+
+@dataclass
+class Shard(KVConnectorHandshakeMetadata):
+    """What one worker has loaded."""
+
+    rank: int
+    layout: str
+    blocks_per_chunk: int
+    chunk_bytes: list[int]  # for each KV group; 0 where this pipeline stage has none of its layers
+    weights: str  # empty while they cannot be read
+    adapters: dict[int, str]
+    roll_call: int = 0  # the latest that it has answered
+
+
+class Chunks(NamedTuple):
+    """One KV group's part in a job."""
+
+    names: dict[int, str]  # of the namespaces, by rank
+    key_scheme: str
+    keys: list[bytes]
+    parents: list[bytes | None]
+
+
+@dataclass
+class Job(LoadStoreSpec):
+    """A worker refuses it unless it still has the weights that the keys stand for."""
+
+    request_id: str
+    groups: list[Chunks]
+    weights: dict[int, str]  # by rank
+    adapter: int | None
+    adapter_weights: dict[int, str]
+
+
+@dataclass
+class Step(OffloadingConnectorMetadata):
+    roll_call: int = 0  # when it rises, each worker says what it has loaded
+
+
+@dataclass
+class Outcome(OffloadingWorkerMetadata):
+    shards: list[Shard] = field(default_factory=list)
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def aggregate(self, other: "Outcome") -> "Outcome":
+        return Outcome(
+            **vars(super().aggregate(other)),
+            shards=self.shards + other.shards,
+            counts=self.counts + other.counts,
+        )

@@ -1,0 +1,72 @@
+"""The connector's options, and what it asks of the engine's."""
+
+import copy
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from tierd_client.engine_settings import EngineSettings
+from tierd_client.errors import InvalidArgument, Unsupported
+
+_MAX_CHUNK_TOKENS = 256  # a hit is whole chunks, so a small model must not get long ones
+
+
+@dataclass(frozen=True)
+class Settings(EngineSettings):
+    salted_only: bool = False
+    store_replies: bool = True
+    max_keep_seconds: float = 3600.0
+    chunk_bytes: int = 2 << 20
+    transfer_mode: str = "auto"
+    window_bytes: int = 0
+
+
+def caller_with(attribute: str) -> Any:
+    """The nearest object up the stack that has it. vLLM tells a connector nothing of its owner."""
+    frame = inspect.currentframe()
+    while frame and not hasattr(frame.f_locals.get("self"), attribute):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
+def checked_settings(engine: VllmConfig) -> Settings:
+    transfer, parallel = engine.kv_transfer_config, engine.parallel_config
+    if caller_with("all_children_support_hma"):
+        raise Unsupported(
+            "TierdConnector does not work inside MultiConnector: make it the only kv_connector"
+        )
+    if transfer.kv_role != "kv_both":
+        raise InvalidArgument(f'kv_role is "{transfer.kv_role}", but tierd needs "kv_both"')
+    if parallel.nnodes_within_dp > 1:
+        raise Unsupported(
+            "tierd needs all of an engine's ranks on one node: lower --nnodes, or leave tierd out"
+        )
+    return Settings.parse(transfer.kv_connector_extra_config, "kv_connector_extra_config")
+
+
+def blocks_per_chunk(engine: VllmConfig, cache: KVCacheConfig, chunk_bytes: int) -> int:
+    """A power of two. It avoids a worker's own layer count, which pipeline stages disagree on."""
+    groups = cache.kv_cache_groups
+    if cache.has_mamba_layers:  # vLLM hands recurrent state over one block at a time
+        return 1
+    shares = len(groups) * engine.parallel_config.pipeline_parallel_size
+    layers = engine.model_config.get_total_num_hidden_layers() / shares
+    page = max(spec.page_size_bytes for group in groups for spec in group.distinct_specs)
+    most = _MAX_CHUNK_TOKENS / max(group.block_size for group in groups)
+    power = min(round(math.log2(chunk_bytes / (page * layers))), math.floor(math.log2(most)))
+    return int(2 ** max(0, power))
+
+
+def offloading_view(engine: VllmConfig, dense: bool = False, **extra: Any) -> VllmConfig:
+    """A copy of the engine's config, as vLLM's offloading code should see it."""
+    view = copy.copy(engine)
+    view.kv_transfer_config = copy.copy(engine.kv_transfer_config)
+    view.kv_transfer_config.kv_connector_extra_config = extra
+    if dense:
+        view.cache_config = copy.copy(engine.cache_config)
+        view.cache_config.prefix_cache_retention_interval = None
+    return view
