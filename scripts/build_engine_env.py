@@ -1,0 +1,74 @@
+"""Builds a virtual environment in which an engine runs on a CPU, then adds tierd to it.
+
+    python scripts/build_engine_env.py vllm .venv-vllm
+
+What the engine's environment held before tierd is left in `before-tierd.txt`, so that a test can
+show that tierd moved none of it.
+"""
+
+import argparse
+import re
+import subprocess
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TORCH = "torch==2.13.0"
+VLLM = ["vllm==0.35.0", "xgrammar==0.2.9"]
+SGLANG = ["sglang==1.0.1"]
+GPU_ONLY = re.compile(
+    "torch|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed"
+    "|humming|xgrammar"
+)
+# What SGLang's cache modules import. The rest of its requirements need a GPU.
+SGLANG_IMPORTS = (
+    "numpy tqdm requests pybase64 aiohttp msgspec packaging meteorjson psutil pyzmq pydantic triton"
+    " ninja"
+)
+SHARED_WITH_TIERD = re.compile("grpcio|numpy|prometheus-client|protobuf|uvloop|xxhash")
+TEST_TOOLS = ["pytest", "pytest-timeout"]
+
+
+def output(python: Path, *arguments: str) -> str:
+    return subprocess.run([python, *arguments], check=True, stdout=subprocess.PIPE).stdout.decode()
+
+
+def install(python: Path, *arguments: str) -> None:
+    quiet = ["--quiet", "--no-compile", "--no-warn-conflicts", "--disable-pip-version-check"]
+    output(python, "-m", "pip", "install", *quiet, *arguments)
+
+
+def requirements(python: Path, package: str) -> list[str]:
+    listing = f"from importlib.metadata import requires; print(*requires('{package}'), sep='\\n')"
+    return [line for line in output(python, "-c", listing).splitlines() if "extra ==" not in line]
+
+
+def install_vllm(python: Path) -> None:
+    install(python, "--no-deps", *VLLM)
+    install(python, TORCH, *(r for r in requirements(python, "vllm") if not GPU_ONLY.match(r)))
+    install(python, "--editable", str(ROOT / "tests" / "engines" / "cpu_platform"))
+
+
+def install_sglang(python: Path) -> None:
+    install(python, "--no-deps", *SGLANG)
+    shared = [r for r in requirements(python, "sglang") if SHARED_WITH_TIERD.match(r)]
+    install(python, *SGLANG_IMPORTS.split(), *shared)
+
+
+def main() -> None:
+    engines = {"vllm": install_vllm, "sglang": install_sglang}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("engine", choices=engines)
+    parser.add_argument("folder", type=Path)
+    arguments = parser.parse_args()
+
+    venv.create(arguments.folder, clear=True, symlinks=True, with_pip=True)
+    python = arguments.folder / "bin" / "python"
+    install(python, TORCH, *TEST_TOOLS)
+    engines[arguments.engine](python)
+    (arguments.folder / "before-tierd.txt").write_text(output(python, "-m", "pip", "freeze"))
+    install(python, "--editable", str(ROOT))
+
+
+if __name__ == "__main__":
+    main()

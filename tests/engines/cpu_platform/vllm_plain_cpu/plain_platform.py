@@ -1,0 +1,20 @@
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+
+class PlainCpuPlatform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls):
+        return CpuArchEnum.OTHER  # which selects the model runner that needs no Triton
+
+    @classmethod
+    def import_kernels(cls):
+        """The wheel's kernels need CUDA."""
+
+    @classmethod
+    def check_and_update_config(cls, config):
+        if config.parallel_config.worker_cls == "auto":
+            config.parallel_config.worker_cls = "vllm_plain_cpu.worker.Worker"
+        config.compilation_config.custom_ops = ["none"]
+        config.kernel_config.enable_jit_warmup = False
+        super().check_and_update_config(config)

@@ -1,0 +1,161 @@
+"""What must miss, what must not be stored, and what is refused at start."""
+
+import pytest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.request import Request
+
+from tests.engines.vllm_scheduler.configs import CONNECTOR
+from tests.engines.vllm_scheduler.driver import continued, tokens
+from tests.engines.vllm_scheduler.rank import Rank
+from tests.support.daemon import eventually
+from tierd_client import InvalidArgument, Unsupported
+from tierd_client.router import stored_models
+
+PROMPT = tokens(1, 70)
+
+
+def reload(engine, weight):
+    for rank in engine.ranks:
+        rank.model.weight.data.fill_(weight)
+
+
+def test_whatever_changes_the_bytes_is_a_miss(start):
+    start().run(PROMPT)
+    assert start().run(PROMPT) == 64
+    others = [
+        start(weight=2),
+        start(ranks=2),
+        start(model={"dtype": "bfloat16"}),
+        start(model={"hf_overrides": {"rms_norm_eps": 0.1}}),
+        start(options={"tenant": "other"}),
+    ]
+    assert [other.run(PROMPT) for other in others] == [0] * len(others)
+
+
+def test_another_image_behind_the_same_tokens_is_a_miss(start, monkeypatch):
+    def run(image):
+        place = PlaceholderRange(offset=4, length=8)
+        feature = MultiModalFeatureSpec(None, "image", image, place)
+        return engine.run(PROMPT, mm_features=[feature])
+
+    engine = start()
+    engine.run(PROMPT)
+    monkeypatch.setattr(Request, "has_encoder_inputs", False)  # this model has no encoder to run
+    assert [run("cat"), run("dog"), run("cat")] == [0, 0, 64]
+
+
+def test_weights_reloaded_in_place_miss_and_the_old_ones_hit_when_they_return(start):
+    engine = start(ranks=2)
+    engine.run(PROMPT)
+    reload(engine, 2)
+    assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 64]
+    reload(engine, 1)
+    engine.scheduler.reset_prefix_cache(reset_connector=True)
+    assert engine.run(PROMPT) == 64
+
+
+def test_kv_from_before_a_reload_is_never_stored_for_either_weights(start, monkeypatch):
+    engine, longer = start(), PROMPT + tokens(2, 70)
+    running = engine.add(PROMPT, reply=80)
+    while running.num_tokens < 80:
+        engine.step()
+    with monkeypatch.context() as patch:  # the engine itself now mixes the two, as vLLM does
+        patch.setattr(Rank, "forward", lambda *_: None)
+        reload(engine, 2)
+        engine.drain()
+        assert engine.run(longer, forget=False) == 64
+    assert start(weight=2).run(longer) == 0
+    assert start(weight=1).run(continued(PROMPT, 80)[0]) == 64
+
+
+def test_a_busy_engine_that_has_not_heard_of_a_reload_loads_nothing_stale(start):
+    engine = start()
+    engine.run(PROMPT)
+    engine.scheduler.reset_prefix_cache()
+    engine.add([1])
+    request = engine.add(PROMPT)
+    eventually(engine.connector._manager._requests[request.request_id].keyed.lookup.future.done)
+    reload(engine, 2)
+    engine.drain()
+    assert engine.reused[request.request_id] == 0
+    assert engine.metrics["skipped_loads", "weights"] == 1
+
+
+def test_weights_that_cannot_be_seen_need_a_weights_id(start, monkeypatch):
+    monkeypatch.delattr(Rank, "get_model")
+    with pytest.raises(Unsupported, match='set "weights_id"'):
+        start()
+    reused = [start(options={"weights_id": id}).run(PROMPT) for id in ("v1", "v2", "v1")]
+    assert reused == [0, 0, 64]
+
+
+def test_salted_only_leaves_other_requests_out(start, daemon):
+    engine = start(options={"salted_only": True})
+    assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 0]
+    assert not stored_models(daemon.client())
+    assert [engine.run(PROMPT, cache_salt="a"), engine.run(PROMPT, cache_salt="a")] == [0, 64]
+
+
+@pytest.mark.parametrize("hints", [{"store": False}, {"store": "no"}, {"stor": False}, "keep"])
+def test_a_request_that_opts_out_or_garbles_its_hints_is_not_stored(start, hints):
+    engine = start()
+    assert [engine.run(PROMPT, hints=hints), engine.run(PROMPT)] == [0, 0]
+    assert engine.run(PROMPT, hints=hints) == 64
+
+
+def test_keeping_pins_the_full_layers_and_the_last_window_for_a_capped_time(start, daemon):
+    engine = start("full window", options={"max_keep_seconds": 1})
+    engine.run(tokens(1, 170), hints={"keep_seconds": 1e9})
+    client = daemon.client()
+    eventually(lambda: client.status().pinned_bytes == (5 + 2) * 4096)
+    eventually(lambda: client.status().pinned_bytes == 0)
+
+
+def test_the_daemon_follows_what_the_engine_holds(start, daemon):
+    def on_gpu():
+        return [each.prefix for each in model.locate(PROMPT) if each.tier == "gpu"]
+
+    engine = start(ranks=2, blocks=28)
+    engine.run(PROMPT)
+    (model,) = stored_models(daemon.client())
+    eventually(lambda: on_gpu() == [2])
+    engine.run(tokens(2, 24 * 16), forget=False)
+    eventually(lambda: on_gpu() == [1])
+    engine.run([1])
+    eventually(lambda: on_gpu() == [])
+
+
+def test_a_load_is_skipped_when_recomputing_is_sooner(start):
+    start().run(PROMPT)
+    assert start(options={"prefill_tokens_per_second": 10}).run(PROMPT) == 64
+    fast = start(options={"prefill_tokens_per_second": 1e12})
+    assert fast.run(PROMPT) == 0 and fast.metrics["skipped_loads", "slower"] == 1
+
+
+def test_a_request_is_looked_up_once_however_often_it_is_retried(start, daemon):
+    engine = start()
+    engine.run(PROMPT)
+    engine.run(PROMPT + tokens(2, 64))
+    counts = [daemon.metric("lookup_blocks_total", tier=tier) for tier in ("ram", "none")]
+    assert counts == [2, 2 + 2]
+
+
+def test_an_engine_that_hashes_differently_warns(start, caplog):
+    first = start()
+    first.run(PROMPT)
+    second = start(options={"chunk_bytes": 1})
+    eventually(lambda: second.run([1]) == 0 and second.metrics["key_scheme_mismatch",])
+    assert "as tierd-sha256-v1/32 and this one as tierd-sha256-v1/16" in caplog.text
+    assert not first.metrics["key_scheme_mismatch",]
+
+
+def test_bad_settings_say_what_to_change(start):
+    with pytest.raises(InvalidArgument, match="did you mean salted_only"):
+        start(options={"salt_only": True})
+    with pytest.raises(InvalidArgument, match="must be true or false"):
+        start(options={"salted_only": "false"})
+    with pytest.raises(InvalidArgument, match='needs "kv_both"'):
+        start(kv_role="kv_producer")
+    multi = {"kv_connector": "MultiConnector", "kv_connector_module_path": None}
+    with pytest.raises(Unsupported, match="inside MultiConnector"):
+        start(**multi, kv_connector_extra_config={"connectors": [CONNECTOR]})
