@@ -68,7 +68,7 @@ class Cluster(ExitStack):
         eventually(lambda: self.items("v1", "ServiceAccount", name), 60)
 
     def helm(self, *arguments, values=None):
-        home = {f"HELM_{each}_HOME": str(self._folder) for each in ("CACHE", "CONFIG", "DATA")}
+        home = {"HOME": str(self._folder)}
         arguments = (*arguments, f"--kubeconfig={self._kubeconfig}")
         if values is not None:
             arguments = (*arguments, CHART, "--values=-")
