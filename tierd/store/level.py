@@ -103,7 +103,8 @@ class Level:
                     break
                 asyncio.get_running_loop().call_soon(self._changed.fire)
                 return None
-            wanted = short if short > 0 else min(size, space.chunk, plenty - space.free_bytes)
+            step = min(size, max(space.chunk, size // 4))  # an eviction has a fixed cost
+            wanted = short if short > 0 else min(step, plenty - space.free_bytes)
             tenant, reason = (namespace.tenant, "quota") if over else (None, "full")
             if self.evict(wanted, sys.maxsize, reason, tenant) is None:
                 if short <= 0:

@@ -48,9 +48,13 @@ class Adaptive:
             self._queues.age()
             handles = self._with_implied(handles)
         here, numbers, body = self._lru.has(handles), self._run[handles], progress.body
-        if len(resident := handles[here]) < len(handles):
-            ghosts = self._ghosts.take(self._facts.fingerprints(handles[~here]))
-            numbers[~here] = ghosts * (ghosts < body.number)
+        resident = handles[here]
+        if progress.new:  # below a block that was never seen, there are no ghosts
+            numbers *= here
+        elif len(resident) < len(handles):
+            absent = ~here if len(resident) else slice(None)
+            ghosts = self._ghosts.take(self._facts.fingerprints(handles[absent]))
+            numbers[absent] = ghosts * (ghosts < body.number)
         self._run[handles] = body.number
         if len(resident):
             self._spare[resident] = False
