@@ -31,3 +31,18 @@ TierdSlowLookups:
 TierdCudaFallback:
   fires: {'tierd_cuda_fallback_windows{node="a", reason="daemon"}': 1x20}
   quiet: {'tierd_cuda_fallback_windows{node="a", reason="daemon"}': 0x20}
+TierdUnreachableFromEngine:
+  fires: {'vllm:tierd_skipped_loads_total{node="a", reason="unavailable"}': 0+1x20}
+  quiet:
+    'vllm:tierd_skipped_loads_total{node="a", reason="slower"}': 0+9x20
+    'sglang:tierd_skipped_loads_total{node="a", reason="unavailable"}': 0x17 5 9 9
+TierdEngineCallsFailing:
+  fires:
+    'sglang:tierd_errors_total{node="a", operation="load"}': 0+4x20
+    'sglang:tierd_timeouts_total{node="a", operation="load"}': 0+4x20
+  quiet:
+    'vllm:tierd_errors_total{node="a", operation="load"}': 0+4x20
+    'vllm:tierd_timeouts_total{node="a", operation="load"}': 0x20
+TierdEnginesHashDifferently:
+  fires: {'vllm:tierd_key_scheme_mismatch{node="a"}': 1x20}
+  quiet: {'vllm:tierd_key_scheme_mismatch{node="a"}': 0x15 1x5}

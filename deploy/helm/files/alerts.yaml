@@ -55,3 +55,31 @@ groups:
         annotations:
           summary: GPU clients on {{ $labels.node }} fell back to host mode ({{ $labels.reason }}).
           advice: Run `tierd doctor` in the engine's pod. Set gpu.enabled, and runAsUser to the engine's user.
+  # These read the engines' own /metrics, which this chart does not scrape.
+  - name: tierd-engines
+    rules:
+      - alert: TierdUnreachableFromEngine
+        expr: >-
+          rate(vllm:tierd_skipped_loads_total{reason="unavailable"}[5m]) > 0
+          or rate(sglang:tierd_skipped_loads_total{reason="unavailable"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The engine {{ $labels.pod }} recomputes prompts because tierd does not answer it.
+          advice: The engine's log has the cause. Check its TIERD_ADDRESS, the mount and its token.
+      - alert: TierdEngineCallsFailing
+        expr: >-
+          rate(vllm:tierd_errors_total[5m]) + rate(vllm:tierd_timeouts_total[5m]) > 0.1
+          or rate(sglang:tierd_errors_total[5m]) + rate(sglang:tierd_timeouts_total[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The engine {{ $labels.pod }} has {{ $labels.operation }} calls to tierd that fail.
+          advice: The engine's log has the cause. Loads also fail when blocks leave after their lookup.
+      - alert: TierdEnginesHashDifferently
+        expr: vllm:tierd_key_scheme_mismatch == 1 or sglang:tierd_key_scheme_mismatch == 1
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Engines of {{ $labels.model_name }} name their blocks differently, and share none.
+          advice: Give them the same block size, chunk size and hash settings. Their logs name both schemes.
