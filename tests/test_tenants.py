@@ -94,6 +94,17 @@ def test_nothing_crosses_between_tenants_but_the_admin_sees_all(start):
     theirs.lookup(KEYS)
     assert daemon.metric("tenant_used_bytes", tenant="a", tier="ram") == MI
     assert daemon.metric("tenant_lookup_blocks_total", tenant="b", result="miss") == 6
+    view = (
+        "top",
+        "--address",
+        daemon.address,
+        "--http",
+        daemon.settings["http"],
+        "--interval=100ms",
+    )
+    lines = tierd(*view, env={"TIERD_TOKEN_FILE": str(daemon.folder / "admin")}).stdout.splitlines()
+    rows = [line.split()[:3] for line in lines if line.startswith(("a ", "b "))]
+    assert rows == [["a", "1Mi", "4Mi"], ["b", "256Ki", "-"]]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +124,24 @@ def test_flood_evicts_its_own_blocks(start, quotas):
     assert (ram, disk) == (4 * MI, 8 * MI) if quotas else ram > 8 * MI and disk > 16 * MI
     assert quiet.demote(kept) == get(quiet, kept) == 48
     assert get(flood, chain(19, 32)) == 32
+
+
+def test_tenant_at_its_quota_keeps_it_beside_anothers_puts_and_promotions(start):
+    daemon = start(b={"ram_quota": "1Mi"}, disk_size="128Mi")
+    flood, quiet = (as_tenant(daemon, name).namespace("m", SIZE) for name in "ab")
+    put(quiet, KEYS)
+    put(flood, keys := chain("flood", 300))
+    assert flood.demote(keys) == 300 and flood.promote(keys[:128]) + flood.promote(keys[128:])
+    assert quiet.lookup(KEYS).tiers == ["ram"] * 8
+
+
+def test_full_index_evicts_the_tenant_that_fills_it(start):
+    daemon = start(a={"disk_quota": "0B"}, disk_size="32Mi", index_max_blocks=400)
+    flood, quiet = (as_tenant(daemon, name).namespace("m", 16) for name in "ab")
+    put(quiet, KEYS)
+    daemon.wait_until_written()
+    put(flood, chain("flood", 2000))
+    assert get(quiet, KEYS) == 8
 
 
 def test_quota_bounds_pins_blocks_and_promotion_and_holds_after_a_restart(start):

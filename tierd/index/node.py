@@ -106,10 +106,7 @@ class NodeIndex:
         """The namespace, created if need be. It lasts while it is open or has entries."""
         namespace = self.namespaces.get(id)
         if namespace is None:
-            tenant, limit = (
-                self.tenants.get(id.tenant, 0),
-                MAX_NAMESPACES // (len(self.tenants) or 1),
-            )
+            tenant, limit = self.tenants.get(id.tenant, 0), self.per_tenant(MAX_NAMESPACES)
             own = sum(each.tenant == tenant for each in self._numbered.values())
             if len(self._numbered) >= MAX_NAMESPACES or (own >= limit and salt is None):
                 raise OverLimit(f"the limit of {limit} namespaces is reached: purge some")
@@ -123,6 +120,10 @@ class NodeIndex:
             yield namespace
         finally:
             self._leave(namespace, 1)
+
+    def per_tenant(self, limit: int) -> int:
+        """An equal part of a limit, so that no listed tenant can use it up for the others."""
+        return limit // (len(self.tenants) or 1)
 
     def find(self, id: NamespaceId, keys: Sequence[bytes]) -> Handles:
         namespace = self.namespaces.get(id)

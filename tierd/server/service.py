@@ -1,6 +1,7 @@
 """The RPCs: messages in, one call to the store, messages out."""
 
 import math
+from collections import Counter
 from collections.abc import AsyncGenerator, Coroutine, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
@@ -33,7 +34,7 @@ class Service:
         self._windows = windows
         self._node = node
         self._background: set[object] = set()
-        self._inline_bytes = 0
+        self._inline_bytes = Counter[int]()  # by tenant
 
     async def put(self, call: Call, request: pb.PutRequest) -> pb.PutResponse:
         id, keys = requests.namespace(call.tenant, request.namespace), requests.keys(request.keys)
@@ -53,7 +54,7 @@ class Service:
             )
         else:
             source = Span(InlineWindow(self._windows.copier, np.frombuffer(data, np.uint8)), 0)
-        with self._inline(len(data)):
+        with self._inline(call, len(data)):
             await self._store.put(call, id, keys, parent, source)
         return pb.PutResponse(count=len(keys))
 
@@ -63,7 +64,7 @@ class Service:
         if request.HasField("span"):
             tiers = await self._store.get(call, id, keys, self._span(call, request, size))
             return pb.GetResponse(count=len(tiers), tiers=tiers)
-        with self._inline(size):
+        with self._inline(call, size):
             window = InlineWindow(self._windows.copier, np.empty(size, np.uint8))
             tiers = await self._store.get(call, id, keys, Span(window, 0))
             data = window.memory[: len(tiers) * id.block_bytes].tobytes()
@@ -167,16 +168,18 @@ class Service:
         return client.span(request.span.window_id, request.span.offset, size)
 
     @contextmanager
-    def _inline(self, size: int) -> Iterator[None]:
+    def _inline(self, call: Call, size: int) -> Iterator[None]:
         if size > wire.MAX_INLINE_BYTES:
             raise Invalid(f"the batch has {size} bytes, over the inline limit of 256Mi: split it")
-        if self._inline_bytes + size > MAX_RUNNING_INLINE_BYTES:
+        index = self._store.tiers.index
+        running = self._inline_bytes[tenant := index.tenants.get(call.tenant, 0)]
+        if running and running + size > index.per_tenant(MAX_RUNNING_INLINE_BYTES):
             raise OverLimit("too many inline calls are running: retry, or use a window")
-        self._inline_bytes += size
+        self._inline_bytes[tenant] += size
         try:
             yield
         finally:
-            self._inline_bytes -= size
+            self._inline_bytes[tenant] -= size
 
     async def _count(self, call: Call, work: Coroutine[Any, Any, int], no_wait: bool) -> int:
         if not no_wait:

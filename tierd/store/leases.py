@@ -74,10 +74,8 @@ class Leases:
         while self._queue and self._queue[0].expiry <= now:
             self._end_queued(0)
 
-    def _give_way(self, tenant: int | None) -> bool:
-        at = next(
-            (at for at, lease in enumerate(self._queue) if tenant in (None, lease.tenant)), None
-        )
+    def _give_way(self, tenant: int) -> bool:
+        at = next((at for at, lease in enumerate(self._queue) if lease.tenant == tenant), None)
         if at is not None:
             self._end_queued(at)
         return at is not None

@@ -45,8 +45,8 @@ class Level:
         facts = Facts(index.parent, index.stride, self.holds, len(quotas) + 1, index.fingerprint)
         self.policies = [policy(facts, tenant) for tenant in range(facts.policies)]
         self.on_removed: Callable[[Namespace, Places], None] = lambda *_: None
-        # Ends some holds, of one tenant if it is given, and says whether it did.
-        self.on_all_held: Callable[[int | None], bool] = lambda _: False
+        # Ends some of a tenant's holds, and says whether it did.
+        self.on_all_held: Callable[[int], bool] = lambda _: False
         self._index = index
         self._events = events
         self._changed = changed
@@ -105,12 +105,16 @@ class Level:
                 return None
             step = min(size, max(space.chunk, size // 4))  # an eviction has a fixed cost
             wanted = short if short > 0 else min(step, plenty - space.free_bytes)
-            tenant, reason = (namespace.tenant, "quota") if over else (None, "full")
-            if self.evict(wanted, sys.maxsize, reason, tenant) is None:
-                if short <= 0:
+            for tenant in (
+                [namespace.tenant] if over else self.shares.donors(namespace.tenant, size)
+            ):
+                victims = self.evict(wanted, sys.maxsize, "quota" if over else "full", tenant)
+                if victims is not None or (short > 0 and self.on_all_held(tenant)):
                     break
-                if not self.on_all_held(tenant):
+            else:
+                if short > 0:
                     return None
+                break
         self.shares.reserved[namespace.tenant] += size
         return Places.over(space.take(size), namespace.stride)
 
@@ -149,17 +153,12 @@ class Level:
         self._vacate(namespace, handles)
         self._place(handles, places)
 
-    def evict(
-        self, size: int, count: int, reason: str, tenant: int | None = None
-    ) -> Handles | None:
-        """Drops what this tenant's policy picks, or the fullest's. None if every block is held."""
-        by_blocks = reason == "index_full"
-        for each in self.shares.fullest_first(by_blocks) if tenant is None else [tenant]:
-            if (victims := self.policies[each].evict(size, count)) is not None:
-                self._index.mark(victims, self._cut_bit)
-                self._forget(victims, reason)
-                return victims
-        return None
+    def evict(self, size: int, count: int, reason: str, tenant: int) -> Handles | None:
+        """Drops what the tenant's policy picks. None if all its blocks are held."""
+        if (victims := self.policies[tenant].evict(size, count)) is not None:
+            self._index.mark(victims, self._cut_bit)
+            self._forget(victims, reason)
+        return victims
 
     def drop(self, handles: Handles, reason: str) -> None:
         """Drops those of the blocks that are here and not held."""

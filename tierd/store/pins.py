@@ -31,7 +31,6 @@ class Pins:
         self._index = index
         self._labels = column(np.int32, index.length)  # how many pin each block
         self._groups: dict[tuple[Namespace, str], _Group] = {}
-        self._total = 0
         self._next_expiry = math.inf
 
     @property
@@ -61,9 +60,11 @@ class Pins:
                 f"pinning {format_size(size)} beside {format_size(pinned)} passes the "
                 f"limit of {format_size(limit)}: unpin something, or raise ram.pin_percent"
             )
-        groups = len(self._groups) + sum((ns, label) not in self._groups for ns, _ in batches)
-        if groups > MAX_GROUPS or self._total + sum(len(batch) for _, batch in batches) > MAX_PINS:
-            raise OverLimit(f"there are at most {MAX_PINS} pins, under {MAX_GROUPS} labels")
+        own = [len(group.handles) for (ns, _), group in self._groups.items() if ns.tenant == tenant]
+        groups = len(own) + sum((ns, label) not in self._groups for ns, _ in batches)
+        most_groups, most_pins = map(self._index.per_tenant, (MAX_GROUPS, MAX_PINS))
+        if groups > most_groups or sum(own) + sum(len(batch) for _, batch in batches) > most_pins:
+            raise OverLimit(f"there are at most {most_pins} pins, under {most_groups} labels")
 
     def add(self, namespace: Namespace, label: str, handles: Handles, ttl: float) -> None:
         handles = unique(handles)
@@ -72,7 +73,6 @@ class Pins:
         self._ram.hold(handles)
         self.by_tenant[namespace.tenant] += namespace.stride * int((~self.has(handles)).sum())
         self._labels[handles] += 1
-        self._total += len(handles)
         self.remove(namespace, label, handles)  # the new time replaces the old
         expiry = time.monotonic() + ttl
         group = _Group(handles, np.full(len(handles), expiry))
@@ -106,7 +106,6 @@ class Pins:
             self._groups[namespace, label] = _Group(group.handles[~chosen], group.expiries[~chosen])
         handles = group.handles[chosen]
         self._labels[handles] -= 1
-        self._total -= len(handles)
         self.by_tenant[namespace.tenant] -= namespace.stride * int((~self.has(handles)).sum())
         self._ram.release(handles)
         return handles

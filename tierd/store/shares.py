@@ -34,7 +34,14 @@ class Shares:
             0 if quota is None else max(0, self.used[tenant] + self.reserved[tenant] + size - quota)
         )
 
-    def fullest_first(self, by_blocks: bool) -> list[int]:
-        have = self.blocks if by_blocks else self.used
+    def donors(self, asking: int = UNLISTED, size: int = 0) -> list[int]:
+        """Whose blocks may go so that a tenant can have `size` more bytes, fullest first."""
+
+        def fullness(tenant: int) -> float:
+            claimed = self.used[tenant] + self.reserved[tenant] + size * (tenant == asking)
+            return claimed / max(1, self.assured[tenant])
+
         tenants = [tenant for tenant, count in enumerate(self.blocks) if count]
-        return sorted(tenants, key=lambda tenant: -have[tenant] / max(1, self.assured[tenant]))
+        if self.blocks[asking] and fullness(asking) > 1:  # then others keep their part
+            tenants = [tenant for tenant in tenants if fullness(tenant) > 1]
+        return sorted(tenants, key=fullness, reverse=True)

@@ -90,7 +90,11 @@ class Store:
         engines = self.tiers.engines
         for id in ids:
             new = len(set(keys).difference(engine.blocks.get(id, set())))
-            fits = engines.count + new <= self._index.max_blocks // 2
+            own = sum(
+                len(held) for each in engines.of(call.tenant) for held in each.blocks.values()
+            )
+            limit = self._index.max_blocks // 2
+            fits = engines.count + new <= limit and own + new <= self._index.per_tenant(limit)
             if not (fits and await self.tiers.make_index_room(new, call.deadline)):
                 raise OverLimit("gpu entries may take half of the index: raise index.max_blocks")
             engines.add(engine, id, keys)

@@ -146,17 +146,24 @@ class Tiers:
         """Evicts whole blocks, from the bottom, until `count` more entries fit."""
         index = self.index
         while (excess := index.count + self.engines.count + count - index.max_blocks) > 0:
-            victims = self.disk.level.evict(sys.maxsize, excess, "index_full")
-            if victims is not None:
-                self.ram.drop(victims, "index_full")
-            else:
-                victims = self.ram.evict(sys.maxsize, excess, "index_full")
-            all_held = victims is None and not self.ram.on_all_held(None)
-            if all_held and not await self.changed.wait(deadline):
+            if not self._evict_entries(excess) and not await self.changed.wait(deadline):
                 return False
             if excess > 1024:
                 await asyncio.sleep(0)
         return True
+
+    def _evict_entries(self, count: int) -> bool:
+        """From the tenant that has the most. False if every block is held."""
+        entries = list(map(max, self.ram.shares.blocks, self.disk.level.shares.blocks))
+        for tenant in sorted(range(len(entries)), key=entries.__getitem__, reverse=True):
+            victims = self.disk.level.evict(sys.maxsize, count, "index_full", tenant)
+            if victims is not None:
+                self.ram.drop(victims, "index_full")
+            else:
+                victims = self.ram.evict(sys.maxsize, count, "index_full", tenant)
+            if victims is not None or self.ram.on_all_held(tenant):
+                return True
+        return False
 
     async def _expire(self) -> None:
         while True:

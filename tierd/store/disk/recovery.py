@@ -64,7 +64,7 @@ class Recovery:
             while excess := self._level.shares.over_quota(tenant, 0):
                 self._level.evict(excess, sys.maxsize, "quota", tenant)
         while (excess := self._level.used_bytes - self._drive.capacity) > 0:
-            self._level.evict(excess, sys.maxsize, "full")
+            self._level.evict(excess, sys.maxsize, "full", self._level.shares.donors()[0])
         self._find_holes()
         if self._drive.files.oversized():
             await self._shrink()

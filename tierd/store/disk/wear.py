@@ -31,7 +31,8 @@ class Wear:
         return self._saved
 
     def spend(self, size: int) -> None:
-        self._saved -= size
+        """Demote spends without asking, but must not stop all other writes for days."""
+        self._saved = max(self._saved - size, -self._burst)
 
     def admit(self, chance: float, count: int, stride: int, room: float, limit: float) -> int:
         """How many leading blocks of a run to write, with `room` of `limit` bytes left to queue."""
@@ -44,6 +45,7 @@ class Wear:
                 fitting = (
                     max(0, int(left // stride)) if self._ranks(chance, 1 - left / whole) else 0
                 )
+                fitting = max(fitting, left >= whole)  # or a large block would never be written
                 if fitting < count:
                     metrics.SKIPPED_WRITES.labels(reason).inc(count - fitting)
                     count = fitting
