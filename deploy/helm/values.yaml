@@ -33,6 +33,12 @@ shared:
   existingClaim: "" # ReadWriteMany, in the release's namespace. Blocks go in its folder `tierd`.
   url: "" # It lands in a ConfigMap. If it holds a password, set TIERD_SHARED_URL in extraEnv too.
 
+# With none, there is no authentication. Such as {acme: {ramQuota: 16Gi, diskQuota: 200Gi}, blue: {}}.
+tenants: {}
+tokens:
+  existingSecret: "" # Needed with tenants: it has a key for each, named after it, with its token.
+  adminKey: "" # A key of that Secret with the admin's token, which `tierd top` in the pod then uses.
+
 gpu:
   enabled: false # Shows the daemon every GPU without requesting one, for CUDA IPC.
   hostMemory: 1Gi # Added to the memory limit, for CUDA contexts.

@@ -4,6 +4,7 @@ Each gets PID, IPC, mount and network namespaces of its own, and its user, capab
 read-only root. There is no cgroup: the memory limit is only written where the daemon reads it.
 """
 
+import base64
 import os
 import shlex
 import signal
@@ -106,6 +107,11 @@ class Node(ExitStack):
             found = self._cluster.call("GET", f"{maps}/{volume['configMap']['name']}")
             for name, text in found["data"].items():
                 (folder / name).write_text(text)
+        if "secret" in volume:
+            secrets = f"/api/v1/namespaces/{pod['metadata']['namespace']}/secrets"
+            found = self._cluster.call("GET", f"{secrets}/{volume['secret']['secretName']}")
+            for name, encoded in found["data"].items():
+                (folder / name).write_bytes(base64.b64decode(encoded))
         return folder
 
     def _start(self, pod, spec, volumes):

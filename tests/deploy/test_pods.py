@@ -104,3 +104,28 @@ def test_socket_mode_keeps_out_other_groups(node, install):
     node.output(client("tierd", "status", group=10001))
     outsider = node.start(client("tierd", "status"))
     assert outsider.process.wait(60) == 1 and "ermission" in outsider.log, outsider.log
+
+
+def test_tenants_get_their_tokens_from_a_secret(node, install, cluster):
+    tenants = {"acme": {"ramQuota": "64Mi"}, "blue": {}}
+    pod = install(
+        {**LAPTOP, "tenants": tenants, "tokens": {"existingSecret": "tokens", "adminKey": "admin"}}
+    )
+    secret = {
+        "metadata": {"name": "tokens"},
+        "stringData": {name: f"{name}!" for name in (*tenants, "admin")},
+    }
+    cluster.call("POST", f"/api/v1/namespaces/{pod['metadata']['namespace']}/secrets", secret)
+    node.start_daemon(pod)
+    show = "from tierd_client import Client; status = Client({}).status(); "
+    show += "print([(each.name, each.ram_quota >> 20) for each in status.tenants])"
+    assert (
+        node.output(client("python", "-c", show.format("tenant='blue', token='blue!'")))
+        == "[('blue', 0)]\n"
+    )
+    assert (
+        node.output(client("python", "-c", show.format("token='admin!'")))
+        == "[('acme', 64), ('blue', 0)]\n"
+    )
+    outsider = node.start(client("tierd", "status", "--tenant", "acme"))
+    assert outsider.process.wait(60) == 1 and "token" in outsider.log, outsider.log

@@ -5,11 +5,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from tierd.errors import StartError
-from tierd_client import Client, Unavailable
+from tierd_client import Client, Refused, Unavailable
 
 
 class ChildDaemon:
@@ -34,7 +35,11 @@ class ChildDaemon:
             self._command += ["--disk-path", str(self.folder / "disk"), "--disk-size", f"{disk}B"]
 
     def __enter__(self) -> Self:
-        self.start()
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -50,7 +55,8 @@ class ChildDaemon:
         with Client(self.address) as client:
             while self.process.poll() is None:
                 try:
-                    client.status()
+                    with suppress(Refused):  # with tenants, that is an answer too
+                        client.status()
                     return
                 except Unavailable:
                     time.sleep(0.05)

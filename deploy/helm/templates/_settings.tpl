@@ -18,8 +18,22 @@
 {{- end -}}
 {{- $_ = set $own "shared" (dict "url" ($v.shared.url | default "file:///mnt/shared/tierd") "size" $v.shared.size) -}}
 {{- end -}}
+{{- if ne (empty $v.tenants) (empty $v.tokens.existingSecret) -}}
+{{- fail "tenants and tokens.existingSecret go together: set both, or neither" -}}
+{{- end -}}
+{{- if $v.tenants -}}
+{{- $tenants := dict -}}
+{{- range $name, $quotas := $v.tenants -}}
+{{- $tenant := dict "token_file" (printf "/etc/tierd-tokens/%s" $name) -}}
+{{- with $quotas.ramQuota }}{{ $_ := set $tenant "ram_quota" . }}{{ end -}}
+{{- with $quotas.diskQuota }}{{ $_ := set $tenant "disk_quota" . }}{{ end -}}
+{{- $_ := set $tenants $name $tenant -}}
+{{- end -}}
+{{- $_ = set $own "tenants" $tenants -}}
+{{- with $v.tokens.adminKey }}{{ $_ := set $own "admin_token_file" (printf "/etc/tierd-tokens/%s" .) }}{{ end -}}
+{{- end -}}
 {{- /* Limits, ports and mounts follow from these, so they may come only from their own values. */ -}}
-{{- range $name := list "socket" "http" "grpc" "flush_timeout" "ram.size" "index.max_blocks" "disk.path" "disk.size" "shared.url" "shared.size" -}}
+{{- range $name := list "socket" "http" "grpc" "flush_timeout" "ram.size" "index.max_blocks" "disk.path" "disk.size" "shared.url" "shared.size" "tenants" "admin_token_file" -}}
 {{- $section := get $v.settings (first (splitList "." $name)) -}}
 {{- if or (hasKey $v.settings $name) (and (kindIs "map" $section) (hasKey $section (last (splitList "." $name)))) -}}
 {{- fail (printf "settings.%s has a value of its own in this chart: see values.yaml" $name) -}}

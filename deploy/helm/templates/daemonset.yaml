@@ -80,6 +80,9 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
             {{- end }}
+            {{- if and .Values.tenants .Values.tokens.adminKey }}
+            - {name: TIERD_TOKEN_FILE, value: /etc/tierd-tokens/{{ .Values.tokens.adminKey }}}
+            {{- end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: {{ .Values.http.port }}}
@@ -115,11 +118,18 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: settings, mountPath: /etc/tierd, readOnly: true}
+            {{- if .Values.tenants }}
+            - {name: tokens, mountPath: /etc/tierd-tokens, readOnly: true}
+            {{- end }}
             {{- include "tierd.folderMounts" . | nindent 12 }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - name: settings
           configMap: {name: {{ include "tierd.name" . }}}
+        {{- if .Values.tenants }}
+        - name: tokens
+          secret: {secretName: {{ quote .Values.tokens.existingSecret }}}
+        {{- end }}
         - name: socket
           hostPath: {path: {{ quote .Values.socket.hostPath }}, type: DirectoryOrCreate}
         {{- if .Values.disk.enabled }}

@@ -26,6 +26,8 @@ def check(settings: Settings) -> Iterator[Finding]:
 
 
 def _memory(settings: Settings) -> Finding:
+    if settings.ram == Settings.ram:  # perhaps this is an engine's pod, with a limit of its own
+        return Finding("memory", "skip", "ram.size is not set here")
     try:
         blocks = index_capacity(settings)
     except StartError as error:

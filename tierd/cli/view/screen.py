@@ -39,6 +39,7 @@ def lines(summary: Summary) -> list[Line]:
             map(_tier, summary["tiers"]),
         ),
         Line(),
+        *_tenants(summary["tenants"]),
         *_activity(summary),
         Line(f"clients of tenant {summary['tenant']}: {clients}"),
         *_table(("NAMESPACE", "BLOCK", "RAM", "DISK"), map(_namespace, summary["namespaces"])),
@@ -58,6 +59,18 @@ def _activity(summary: Summary) -> list[Line]:
         *(Line(f"{name:<12}{_counts(values)}") for name, values in counts.items()),
         Line(),
     ]
+
+
+def _tenants(tenants: list[Summary]) -> list[Line]:
+    """One tenant with no quota would only repeat the tiers."""
+    if len(tenants) == 1 and not (tenants[0]["ram_quota"] or tenants[0]["disk_quota"]):
+        return []
+    sizes = ("ram_bytes", "ram_quota", "disk_bytes", "disk_quota")
+    rows = [
+        (each["name"], *(_size(each[size]) for size in sizes), _percent(each["hit_rate"]))
+        for each in tenants
+    ]
+    return [*_table(("TENANT", "RAM", "QUOTA", "DISK", "QUOTA", "HITS"), rows), Line()]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[Line]:

@@ -54,6 +54,7 @@ def summarize(before: Reading, now: Reading) -> Summary:
         },
         "queues": _nonzero(now.by("queue", "queue_depth")),
         "tenant": ", ".join(tenant.name for tenant in status.tenants),
+        "tenants": [_tenant(tenant, interval) for tenant in status.tenants],
         "clients": sorted(client.pod for client in status.clients),
         "namespaces": [
             {
@@ -91,6 +92,19 @@ def _tier(tier: pb.TierStatus, interval: _Interval, shares: dict[str, float]) ->
         "hit_rate": shares.get(name),
         "read_bytes_per_second": moved.get("read"),
         "write_bytes_per_second": moved.get("write"),
+    }
+
+
+def _tenant(tenant: pb.TenantStatus, interval: _Interval) -> Summary:
+    lookups = interval.rates("result", "tenant_lookup_blocks_total", tenant=tenant.name)
+    total = sum(lookups.values())
+    return {
+        "name": tenant.name,
+        "ram_bytes": tenant.ram_bytes,
+        "ram_quota": tenant.ram_quota or None,
+        "disk_bytes": tenant.disk_bytes,
+        "disk_quota": tenant.disk_quota or None,
+        "hit_rate": lookups["hit"] / total if total else None,
     }
 
 
