@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Literal
 
+from tierd.cuda import ALLOCATION_BYTES as ALLOCATION_BYTES
 from tierd.cuda import CONTEXT_BYTES, CudaError, Gpu, Stream
 from tierd.v1 import attach_pb2 as pb
 from tierd_client.connection import Connection

@@ -10,6 +10,7 @@ from tests.support.data import MI, chain
 from tierd.cuda import CONTEXT_BYTES
 from tierd_client import CudaUnavailable
 from tierd_client.torch import PagedCache
+from tierd_client.torch.device import SLOTS
 
 HALF_A_SECOND = 1_000_000_000  # in GPU clock cycles, or more
 PAGE_TABLES = 8 * MI  # the driver takes some beside what is asked for
@@ -19,6 +20,7 @@ import sys, torch
 from tests.support.data import chain
 from tierd_client import Client
 from tierd_client.torch import PagedCache
+from tierd_client.torch.device import SLOTS
 
 address, name = sys.argv[1:]
 kv = torch.full((64, 1 << 20), int(name), dtype=torch.uint8, device="cuda")
@@ -90,13 +92,14 @@ def test_engines_share_a_daemon_and_a_dead_ones_memory_is_released(start_daemon)
     engines = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
     try:
         assert [engine.stdout.readline() for engine in engines] == [b"64\n", b"64\n"]
-        assert daemon.metric("windows", kind="cuda") == 12
+        assert daemon.metric("windows", kind="cuda") == 3 * SLOTS
     finally:
         for engine in engines:
             engine.kill()
             engine.communicate()
     eventually(
-        lambda: daemon.metric("windows", kind="cuda") == 4 and free_bytes() > before - 32 * MI, 2
+        lambda: daemon.metric("windows", kind="cuda") == SLOTS and free_bytes() > before - 32 * MI,
+        2,
     )
     for name in (1, 2):
         assert cache.load(chain(name, 64), range(64)).result() == 64
@@ -112,7 +115,7 @@ def test_daemon_that_cannot_see_the_gpu_means_host_mode(start_daemon, caplog):
     assert cache.store(keys, range(8)).result() == cache.load(keys, range(8, 16)).result() == 8
     assert (kv[:16] == 7).all()
     assert (cache.mode, len(caplog.records)) == ("host", 1)
-    assert daemon.metric("cuda_fallback_windows", reason="daemon") == 4
+    assert daemon.metric("cuda_fallback_windows", reason="daemon") == SLOTS
 
 
 def test_full_gpu_means_host_mode(start_daemon):

@@ -6,7 +6,6 @@ import logging
 import os
 import resource
 import signal
-import sys
 from urllib.parse import quote
 
 import uvloop
@@ -42,8 +41,6 @@ def run(settings: Settings) -> None:
     max_blocks = index_capacity(settings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # A copy thread needs the interpreter between two copies, and must not wait 5 ms for it.
-    sys.setswitchinterval(0.0005)
     with sockets.claim(settings.socket):
         probes = Probes()
         _serve_http(settings, probes)

@@ -1,5 +1,6 @@
 """Stores blocks, piece by piece: make room, copy, and only then make them visible."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -14,7 +15,8 @@ from tierd.tiers.places import Places
 from tierd.transfer.base import Span
 from tierd.units import format_size
 
-_PIECE_BYTES = 64 << 20
+_PIECE_BYTES = 128 << 20
+_STREAM_BYTES = 16 << 20  # a put this large seldom comes alone
 _PIECE_BLOCKS = 2048
 
 
@@ -98,6 +100,9 @@ class Putter:
         try:
             with self._tiers.ram_writes.moving(len(handles) * size):
                 moves = pair(_extents(source.offset, size, chosen), places.payload(size))
+                if places.size >= _STREAM_BYTES and self._ram.overflowed:
+                    # While the copy runs, and not while the next put waits.
+                    asyncio.get_running_loop().call_soon(self._ram.prepare, namespace, places.size)
                 await source.window.copy(moves, to_arena=True)
         except BaseException:
             self._ram.cancel(namespace, places)

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from tierd.blocks import Extent, Mask, runs
 
+_FEW = 64  # blocks, for which a loop is quicker than NumPy
+
 
 @dataclass
 class Places:
@@ -57,21 +59,21 @@ class Places:
 
     def extents(self) -> list[Extent]:
         """All extents in block order, with neighbours merged."""
-        if not len(self):
-            return []
-        joined = self.offsets[1:] - self.offsets[:-1] == self.stride
-        if self.splits:
-            whole = ~np.isin(self.offsets, list(self.splits))
-            joined &= whole[1:] & whole[:-1]
+        if len(self) > _FEW and not self.splits:
+            joined = self.offsets[1:] - self.offsets[:-1] == self.stride
+            return [
+                (int(self.offsets[first]), (stop - first) * self.stride)
+                for first, stop in runs(joined)
+            ]
         merged: list[Extent] = []
-        for first, stop in runs(joined):
-            at = int(self.offsets[first])
-            for start, length in self.splits.get(at) or [(at, (stop - first) * self.stride)]:
-                if merged and sum(merged[-1]) == start:
-                    merged[-1] = merged[-1][0], merged[-1][1] + length
-                else:
-                    merged.append((start, length))
-        return merged
+        first = end = -1
+        for at in self.offsets.tolist():
+            for start, length in self.splits.get(at) or ((at, self.stride),):
+                if start != end:
+                    merged.append((first, end - first))
+                    first = start
+                end = start + length
+        return [*merged, (first, end - first)][1:]
 
     def each_payload(self, block_bytes: int) -> list[list[Extent]]:
         """Every block's own extents, less its padding."""

@@ -1,6 +1,7 @@
 """Free space in the arena or on disk, as extents that merge when they touch."""
 
 from collections.abc import Iterable
+from itertools import chain
 
 from tierd.blocks import Extent, padded
 
@@ -26,11 +27,11 @@ class Space:
 
     def take(self, size: int) -> list[Extent]:
         assert size <= self.free_bytes
-        extents = []
+        extents, top = [], self.capacity.bit_length()
         while size:
             # The smallest hole that is sure to do, or else the largest.
             sure = (2 * size - 1).bit_length()
-            order = (*range(sure, _BINS), *range(sure - 1, 0, -1))
+            order = chain(range(sure, top + 1), range(sure - 1, 0, -1))
             start, length = next(self._bins[at] for at in order if self._bins[at]).popitem()
             self._forget(start, length)
             if length > size:

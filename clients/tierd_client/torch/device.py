@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from tierd_client.blocks import Blocks
-from tierd_client.cuda import BounceWindow, GpuWindow, GpuWindows, Mode
+from tierd_client.cuda import ALLOCATION_BYTES, BounceWindow, GpuWindow, GpuWindows, Mode
 from tierd_client.errors import Unavailable
 from tierd_client.pipeline import Pipeline, Stage
 from tierd_client.torch.layout import WORDS, Ids, Layout
 from tierd_client.torch.rows import find_rows
 
 WINDOW_BYTES = 256 << 20
-SLOTS = 4
+SLOTS = 3  # two leave the bus idle between RPCs, and four cost more RPCs
 
 
 def _tensor_at(address: int, size: int, device: torch.device) -> torch.Tensor:
@@ -38,7 +38,10 @@ class DevicePath:
     ) -> None:
         window_bytes = window_bytes or WINDOW_BYTES
         count = max(1, min(SLOTS, window_bytes // blocks.block_bytes))
-        size = max(blocks.block_bytes, window_bytes // count)
+        size = window_bytes // count
+        if size > ALLOCATION_BYTES:  # or the driver would round it up
+            size -= size % ALLOCATION_BYTES
+        size = max(size, blocks.block_bytes)
         self.device = device
         self._windows = GpuWindows(blocks.connection, device.index, mode, size, count)
         self._slots: WeakKeyDictionary[GpuWindow, _Slot] = WeakKeyDictionary()
@@ -65,6 +68,7 @@ class DevicePath:
 
     def slot(self, window: GpuWindow) -> _Slot:
         if (slot := self._slots.get(window)) is None:
+            torch.cuda.set_device(self.device)
             slot = self._slots[window] = _Slot(
                 _tensor_at(window.pointer, window.size, self.device),
                 # High priority: these kernels are short, and a request is waiting for them.
@@ -88,27 +92,28 @@ class DeviceTensors:
         return self._stage(ids, gather=False)
 
     def _stage(self, ids: Ids, gather: bool) -> Stage[GpuWindow]:
+        # Once, and from page-locked memory: a copy for each slot would queue behind the daemon's.
+        index = torch.from_numpy(ids).pin_memory().to(self._device, non_blocking=True)
         # A load waits too: the engine's queued work may still read those blocks.
         ready = torch.cuda.current_stream(self._device).record_event()
 
+        @torch.inference_mode()
         def stage(window: GpuWindow, start: int, stop: int) -> None:
-            # Or this thread would go back to GPU 0 afterwards, and create a context there.
-            torch.cuda.set_device(self._device)
             slot = self._path.slot(window)
+            # For good, on this worker thread: going back to GPU 0 would create a context there.
+            torch.cuda.set_stream(slot.stream)
             staged = slot.memory[: (stop - start) * self._layout.block_bytes]
             host = _host_side(window, len(staged))
-            with torch.cuda.stream(slot.stream), torch.inference_mode():
-                try:
-                    index = torch.from_numpy(ids[start:stop]).to(self._device, non_blocking=True)
-                    if host is not None and not gather:
-                        staged.copy_(host, non_blocking=True)
-                    slot.stream.wait_event(ready)
-                    self._move(index, staged, gather)
-                    if host is not None and gather:
-                        host.copy_(staged, non_blocking=True)
-                finally:
-                    slot.done.record(slot.stream)
-                    slot.done.synchronize()
+            try:
+                if host is not None and not gather:
+                    staged.copy_(host, non_blocking=True)
+                slot.stream.wait_event(ready)
+                self._move(index[start:stop], staged, gather)
+                if host is not None and gather:
+                    host.copy_(staged, non_blocking=True)
+            finally:
+                slot.done.record(slot.stream)
+                slot.done.synchronize()
 
         return stage
 

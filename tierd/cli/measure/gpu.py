@@ -1,7 +1,6 @@
 """PagedCache on a GPU, beside one page-locked copy of the same bytes."""
 
 import argparse
-import random
 import statistics
 import threading
 import time
@@ -46,7 +45,7 @@ class _Pool:
         ]
         bf16 = [layer.view(torch.bfloat16) for layer in self._layers]
         self.cache = PagedCache(client.namespace("bench", block_bytes), bf16, mode=mode)
-        ids = random.sample(range(2 * count), 2 * count)
+        ids = torch.randperm(2 * count)
         self._source, self._target = ids[:count], ids[count:]
 
     def store(self) -> float:
@@ -58,7 +57,7 @@ class _Pool:
         return timed(lambda: self._all(self.cache.load(self._keys, self._target).result()))
 
     def checked_load(self) -> float:
-        source, target = (torch.tensor(ids, device="cuda") for ids in (self._source, self._target))
+        source, target = self._source.cuda(), self._target.cuda()
         for layer in self._layers:
             layer[target] = 0
         torch.cuda.synchronize()

@@ -23,6 +23,8 @@ class Reply(NamedTuple):
 class Engine:
     def __init__(self, client: Client, model: Model, pool_tokens: int) -> None:
         self._model = model
+        # cuDNN plans each new length for a second or more, which would swamp the timings.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         described = PrefixCache(client, model.network)  # for its namespace and shapes
         described.close()
         self._size = size = described.block_tokens
