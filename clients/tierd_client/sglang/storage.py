@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -35,12 +36,17 @@ _SMALL_PAGE_BYTES = 256 << 10
 Extra: TypeAlias = HiCacheStorageExtraInfo | None
 
 
+@dataclass(frozen=True)
+class Settings(EngineSettings):
+    allow_clear: bool = False
+
+
 class TierdStorage(HiCacheStorage):
     rank_keyed_mha_drafts = True
 
     def __init__(self, config: HiCacheStorageConfig, _factory_options: object = None) -> None:
         self._config = config
-        self._settings = EngineSettings.parse(config.extra_config, _WHERE, _SGLANG_OPTIONS)
+        self._settings = Settings.parse(config.extra_config, _WHERE, _SGLANG_OPTIONS)
         if not self._settings.weights_id:
             raise InvalidArgument(
                 f'SGLang does not show tierd its weights: set "weights_id" in {_WHERE} to a name '
@@ -130,6 +136,9 @@ class TierdStorage(HiCacheStorage):
 
     def clear(self) -> None:
         """Removes this rank's pages from the daemon, for every engine with the same weights."""
+        if not self._settings.allow_clear:  # SGLang also calls this by itself, on a role switch
+            log.warning('tierd: keeping pages that engines share: set "allow_clear" in %s', _WHERE)
+            return
         for pages in self._pools.values():
             pages.blocks.purge()
 

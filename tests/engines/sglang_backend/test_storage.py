@@ -202,8 +202,15 @@ def test_a_router_names_what_sglang_stored(backend, daemon, salt):
     (model,) = stored_models(daemon.client())
     assert [holder.prefix for holder in model.locate(TOKENS, salt)] == [4]
     assert not model.locate(TOKENS, "bob")
-    storage.clear()
-    assert not model.locate(TOKENS, salt)
+
+
+def test_clearing_spares_shared_pages_unless_it_is_allowed(backend):
+    storage = backend(mha_pool())
+    assert all(store(storage, KEYS))
+    backend(mha_pool()).clear()
+    assert storage.batch_exists(KEYS) == 4
+    backend(mha_pool(), {"allow_clear": True}).clear()
+    assert storage.batch_exists(KEYS) == 0
 
 
 @pytest.mark.parametrize(
