@@ -24,6 +24,7 @@ from vllm.v1.request import Request
 from tierd_client.vllm.loaded import layout_of
 from tierd_client.vllm.manager import Manager
 from tierd_client.vllm.messages import Outcome, Shard, Step
+from tierd_client.vllm.runner import flush_before_blocks_change
 from tierd_client.vllm.settings import blocks_per_chunk, checked_settings, offloading_view
 from tierd_client.vllm.spec import METRIC_PREFIX, TierdSpec
 from tierd_client.vllm.worker import Worker
@@ -51,6 +52,7 @@ class TierdConnector(OffloadingConnector):
         )
         self._spec = TierdSpec(build_offloading_config(view, kv_cache_config), view, settings)
         self._gauges: dict[str, int] = {}
+        self._begun: Step | None = None
         self.connector_scheduler = self.connector_worker = None
         if role == KVConnectorRole.SCHEDULER:
             scheduler = OffloadingConnectorScheduler(self._spec, view, kv_cache_config)
@@ -72,13 +74,16 @@ class TierdConnector(OffloadingConnector):
         super().register_kv_caches(kv_caches)
         assert self.connector_worker
         self._worker = self.connector_worker.worker
+        flush_before_blocks_change(self.handle_preemptions)
 
     def get_handshake_metadata(self) -> Shard:
         return self._worker.shard  # as last seen: during a wake-up the weights may be unmapped
 
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
-        self._worker.begin_step(kv_connector_metadata.roll_call)
-        super().handle_preemptions(kv_connector_metadata)
+        if kv_connector_metadata is not self._begun:
+            self._begun = kv_connector_metadata
+            self._worker.begin_step(kv_connector_metadata.roll_call)
+            super().handle_preemptions(kv_connector_metadata)
 
     def build_connector_worker_meta(self) -> Outcome | None:
         jobs, (shards, counts) = super().build_connector_worker_meta(), self._worker.take_news()
@@ -99,6 +104,7 @@ class TierdConnector(OffloadingConnector):
         self._manager.arrived(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
+        self._manager.roll.engine_is_awake()
         self._manager.considered(request, num_computed_tokens)
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
@@ -112,8 +118,10 @@ class TierdConnector(OffloadingConnector):
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
         new_blocks = (groups or () for _, groups, _ in yield_req_data(scheduler_output))
         self._manager.held.allocated(id for groups in new_blocks for ids in groups for id in ids)
+        if scheduler_output.total_num_scheduled_tokens:
+            self._manager.roll.engine_is_awake()
         step = super().build_connector_meta(scheduler_output)
-        return Step(**vars(step), roll_call=self._manager.roll.called)
+        return Step(**vars(step), roll_call=self._manager.roll.sent)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         if outcome := connector_output.kv_connector_worker_meta:

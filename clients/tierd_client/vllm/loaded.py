@@ -17,19 +17,30 @@ from tierd_client.errors import Unsupported
 from tierd_client.keys import namespace_name
 from tierd_client.misses import log_miss
 from tierd_client.torch.weights import Weights
+from tierd_client.vllm.media import media_settings
 
 _ASK = 'set "weights_id" in kv_connector_extra_config to a name that changes whenever they do'
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 
 
 class _ServedWeights(Weights):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        # Noted once, since a reload may register them again as persistent.
+        self._scratch = {
+            f"{path}.{name}".lstrip(".")
+            for path, module in model.named_modules()
+            for name in module._non_persistent_buffers_set
+            if not name.endswith("scale")
+        }
+
     def _new_hash(self) -> Any:
         return blake3()
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        """Of the buffers only the scales: the others are scratch, or follow from the config."""
-        scales = [each for each in self._model.named_buffers() if each[0].endswith("scale")]
-        return dict([*self._model.named_parameters(), *scales])
+        """Without the buffers that are scratch, or follow from the config."""
+        tensors = super()._tensors()
+        return {name: each for name, each in tensors.items() if name not in self._scratch}
 
 
 class Loaded:
@@ -80,7 +91,7 @@ def layout_of(engine: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, to
         # These two kinds of RoPE choose their scale by the longest sequence allowed.
         length=model.max_model_len if '"longrope"' in config or '"dynamic"' in config else None,
         types=[str(model.dtype), model.quantization, engine.cache_config.cache_dtype],
-        media=repr(model.multimodal_config and model.multimodal_config.mm_processor_kwargs),
+        media=media_settings(engine),
         draft=[engine.num_hash_lookahead_tokens, draft and draft.method],
         context=[parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size],
         interleave=parallel.cp_kv_cache_interleave_size,

@@ -88,6 +88,8 @@ class Lookups:
             self._link.count("errors", "pin")
             return
         # A label for each time, or a short pin would replace a long one on a shared prefix.
+        # The daemon allows only so many labels, so times are rounded up to a power of two.
+        seconds = min(2 ** math.ceil(math.log2(max(seconds, 1))), self._settings.max_keep_seconds)
         first, *others = group.shards
         call = partial(first.pin, keys, seconds, label=f"keep-{seconds:.0f}s", also=others)
         self._pins.add(pinning := self._pinner.submit(self._try, "pin", call))

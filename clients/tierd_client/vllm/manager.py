@@ -49,7 +49,9 @@ class Manager(OffloadingManager):
 
     def bind(self, pool: Any) -> None:
         self.held = Held(pool)
-        self._outdated = Outdated(pool)
+        self._outdated = Outdated(
+            pool, list(self._groups), lambda: (each.request for each in self._requests.values())
+        )
 
     def workers_have(self, shards: Sequence[Shard]) -> None:
         if self.roll.update(shards):
@@ -86,6 +88,7 @@ class Manager(OffloadingManager):
     def admitted(self, request: Request) -> None:
         if not (tracked := self._requests.get(request.request_id)):
             return
+        self._outdated.admitted(request, self._adapter(request))
         if tracked.skipped:
             self.link.count("skipped_loads", tracked.skipped)
         if (keyed := self._current(tracked)) and not keyed.loaded:
@@ -140,8 +143,11 @@ class Manager(OffloadingManager):
                 known = (chunk + 1) * self._shapes[group].tokens <= tracked.local_tokens
             else:
                 known = bool(answer.tier(group, chunk))
-            if not known and self._lookups.available:
+            if not known:
                 new[key] = group, chunk
+        if new and not self._lookups.available:
+            self.link.count("errors", "store")
+            new.clear()
         keyed.stored.update(new.values())
         tracked.stores += bool(new)
         return PrepareStoreOutput(list(new), keyed.job(tracked.request, new.values()), [])

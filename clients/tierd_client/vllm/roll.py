@@ -13,14 +13,18 @@ log = logging.getLogger("vllm.tierd")  # vLLM shows only its own loggers' inform
 class Roll:
     def __init__(self, link: Link, shapes: Sequence[Shape], replicated: bool) -> None:
         self.model: Model | None = None
-        self.called = 0
+        self._called = self.sent = 0
         self._link, self._shapes, self._replicated = link, shapes, replicated
         self._shards: dict[int, Shard] = {}
         self._announced: dict[int, str] = {}
 
     def call(self) -> int:
-        self.called += 1
-        return self.called
+        self._called += 1
+        return self._called
+
+    def engine_is_awake(self) -> None:
+        """Calls wait for this: a sleeping engine takes empty steps, with its weights unmapped."""
+        self.sent = self._called
 
     def answered(self, call: int) -> bool:
         return all(shard.roll_call >= call for shard in self._shards.values())

@@ -19,6 +19,8 @@ class Rank:
         config.parallel_config.rank = self._rank = rank
         self.model = torch.nn.Linear(1, 1, bias=False)
         self.model.weight.data.fill_(weight)
+        self.model.register_buffer("layer_scalar", torch.ones(1))
+        self.model.register_buffer("scratch", torch.rand(1), persistent=False)
         layout = config.cache_config.get_resolved_kv_cache_layout()
         tensors = allocate_kv_cache(cache, torch.device("cpu"), layout)
         self._layers = [
@@ -32,12 +34,17 @@ class Rank:
     def get_model(self):
         return self.model
 
-    def begin(self, output):
-        self.connector.handle_preemptions(output.kv_connector_metadata)
-        self.connector.bind_connector_metadata(output.kv_connector_metadata)
+    def update_requests(self, output):
+        for _, _, pages in self._layers:
+            pages[output.new_block_ids_to_zero or []] = 0
         for _, _, pages in self._layers:
             for move in output.kv_cache_block_copies or ():
                 pages[move.dst_block_id] = pages[move.src_block_id]
+
+    def begin(self, output):
+        self.update_requests(output)
+        self.connector.handle_preemptions(output.kv_connector_metadata)
+        self.connector.bind_connector_metadata(output.kv_connector_metadata)
 
     def forward(self, tables, states, start, stop):
         """`states[i]` stands for the KV of token i. Those before `start` must be there already."""

@@ -1,15 +1,25 @@
 """What must miss, what must not be stored, and what is refused at start."""
 
+import subprocess
+
 import pytest
+from vllm.config import LoRAConfig, MultiModalConfig, ParallelConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from tests.engines.vllm_scheduler.configs import CONNECTOR
+from tests.engines.vllm_scheduler.configs import (
+    CONNECTOR,
+    cache_configs,
+    engine_config,
+    write_model,
+)
 from tests.engines.vllm_scheduler.driver import continued, tokens
 from tests.engines.vllm_scheduler.rank import Rank
-from tests.support.daemon import eventually
+from tests.support.daemon import eventually, python
 from tierd_client import InvalidArgument, Unsupported
+from tierd_client.blocks import Blocks
 from tierd_client.router import stored_models
+from tierd_client.vllm.loaded import layout_of
 
 PROMPT = tokens(1, 70)
 
@@ -42,6 +52,36 @@ def test_another_image_behind_the_same_tokens_is_a_miss(start, monkeypatch):
     engine.run(PROMPT)
     monkeypatch.setattr(Request, "has_encoder_inputs", False)  # this model has no encoder to run
     assert [run("cat"), run("dog"), run("cat")] == [0, 0, 64]
+
+
+def test_whatever_changes_how_media_is_encoded_changes_the_namespace(tmp_path):
+    def layout(lora=None, **options):
+        config.model_config.multimodal_config = MultiModalConfig(**options)
+        config.lora_config = lora
+        return layout_of(config, cache, {})
+
+    config = engine_config(write_model(tmp_path), CONNECTOR, 1, 0, False)
+    (cache,), _, _ = cache_configs(config, ["full"], 200)
+    assert layout() == layout(mm_processor_cache_gb=1)
+    layouts = [
+        layout(),
+        layout(video_pruning_rate=0.5),
+        layout(mm_encoder_attn_dtype="fp8"),
+        layout(media_io_kwargs={"video": {"num_frames": 4}}),
+        layout(mm_processor_kwargs={"max_pixels": 4}),
+        layout(LoRAConfig(enable_tower_connector_lora=True)),
+    ]
+    (tmp_path / "preprocessor_config.json").write_text('{"image_mean": 0.5}')
+    assert len({*layouts, layout()}) == len(layouts) + 1
+
+
+def test_a_checkpoints_buffers_count_as_weights_and_scratch_does_not(start):
+    engine = start()
+    engine.run(PROMPT)
+    engine.ranks[0].model.scratch.fill_(2)
+    assert engine.run(PROMPT) == 64
+    engine.ranks[0].model.layer_scalar.fill_(2)
+    assert engine.run(PROMPT) == 0
 
 
 def test_weights_reloaded_in_place_miss_and_the_old_ones_hit_when_they_return(start):
@@ -111,6 +151,15 @@ def test_keeping_pins_the_full_layers_and_the_last_window_for_a_capped_time(star
     eventually(lambda: client.status().pinned_bytes == 0)
 
 
+def test_times_to_keep_share_a_few_pin_labels(start, monkeypatch):
+    engine, pins = start(), []
+    monkeypatch.setattr(Blocks, "pin", lambda _, keys, seconds, label, also: pins.append(label))
+    for seconds in (520, 600, 1000.5, 3000, 1e9):
+        engine.run(PROMPT, hints={"keep_seconds": seconds})
+    eventually(lambda: len(pins) == 5)
+    assert pins == ["keep-1024s"] * 3 + ["keep-3600s"] * 2
+
+
 def test_the_daemon_follows_what_the_engine_holds(start, daemon):
     def on_gpu():
         return [each.prefix for each in model.locate(PROMPT) if each.tier == "gpu"]
@@ -159,3 +208,23 @@ def test_bad_settings_say_what_to_change(start):
     multi = {"kv_connector": "MultiConnector", "kv_connector_module_path": None}
     with pytest.raises(Unsupported, match="inside MultiConnector"):
         start(**multi, kv_connector_extra_config={"connectors": [CONNECTOR]})
+
+
+def test_an_engine_that_spans_nodes_is_refused(start, monkeypatch):
+    monkeypatch.setattr(ParallelConfig, "nnodes_within_dp", 2)
+    with pytest.raises(Unsupported, match="lower --nnodes"):
+        start()
+
+
+def test_a_runner_that_may_overwrite_blocks_unseen_is_refused(start, monkeypatch):
+    monkeypatch.delattr(Rank, "update_requests")
+    with pytest.raises(Unsupported, match="vLLM's own runners"):
+        start()
+
+
+def test_another_vllm_release_is_refused(tmp_path):
+    (tmp_path / "vllm-0.36.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.36.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.36.0\n")
+    script = "import sys; sys.path.insert(0, sys.argv[1]); import tierd_client.vllm"
+    _, said = python(script, tmp_path, stderr=subprocess.PIPE).communicate()
+    assert "works with vllm 0.35.x, but 0.36.0 is installed" in said

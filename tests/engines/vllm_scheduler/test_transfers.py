@@ -148,6 +148,32 @@ def test_a_frozen_daemon_holds_up_reuse_of_blocks_only_briefly(start, daemon):
     assert engine.run(prompts[0]) < 384  # and what it does load is right
 
 
+def test_stores_dropped_for_want_of_a_daemon_are_counted(start, daemon):
+    engine = start(options={"lookup_timeout": 0.05})
+    with daemon.frozen():
+        engine.run(tokens(1, 70))
+    assert not engine.started and engine.metrics["errors", "store"]
+
+
+def test_a_store_gathers_its_blocks_before_the_runner_zeroes_them(start):
+    engine, prompt = start(blocks=28), tokens(1, 70)
+    engine.scheduler.needs_kv_cache_zeroing = True
+    first = engine.add(prompt)
+    while not first.is_finished():
+        engine.step()
+    manager = engine.scheduler.kv_cache_manager
+    pool = manager.block_pool
+    spare = pool.get_new_blocks(pool.get_num_free_blocks() - 5)
+    second = engine.add(tokens(2, 31))
+    manager.take_new_block_ids = lambda: [*manager.get_block_ids(second.request_id)[0]]
+    engine.step()
+    assert second.is_finished()
+    del manager.take_new_block_ids
+    engine.drain()
+    pool.free_blocks(spare)
+    assert start().run(prompt) == 64
+
+
 def test_promotion_starts_while_the_request_waits(start, daemon):
     engine, prompt = start(), tokens(1, 70)
     engine.run(prompt)
