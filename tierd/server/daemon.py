@@ -74,7 +74,7 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
     tiers = store.tiers
     clients, node = Clients(store), Node(settings.cluster.node, f"unix://{settings.socket}")
     threads = settings.ram.copy_threads or min(4, len(os.sched_getaffinity(0)))
-    copier = Copier(tiers.arena.address, threads)
+    copier = Copier(tiers.arena.address, threads, bool(settings.tenants))
     windows = Windows(copier, tiers.arena.size)
     rpc = RpcServer(Service(store, clients, windows, node), clients, auth, tiers.changed)
     if settings.grpc:

@@ -97,18 +97,22 @@ class Putter:
     ) -> None:
         size = namespace.block_bytes
         self._copying[namespace.tenant] += places.size
+        # Once the threads are copying, make the next put's room, so that it need not wait for that.
+        prepare = None
+        if places.size >= _STREAM_BYTES and self._ram.overflowed:
+            loop = asyncio.get_running_loop()
+            prepare = loop.call_later(0.001, self._ram.prepare, namespace, places.size)
         try:
             with self._tiers.ram_writes.moving(len(handles) * size):
                 moves = pair(_extents(source.offset, size, chosen), places.payload(size))
-                if places.size >= _STREAM_BYTES and self._ram.overflowed:
-                    # While the copy runs, and not while the next put waits.
-                    asyncio.get_running_loop().call_soon(self._ram.prepare, namespace, places.size)
                 await source.window.copy(moves, to_arena=True)
         except BaseException:
             self._ram.cancel(namespace, places)
             raise
         finally:
             self._copying[namespace.tenant] -= places.size
+            if prepare:  # afterwards, the policy would no longer spare this put's own chain
+                prepare.cancel()
         new = self._ram.admit(namespace, handles, places)
         self._tiers.origin[new] = Tier.RAM
 

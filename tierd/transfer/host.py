@@ -16,11 +16,13 @@ from tierd.workers import Workers
 
 _INLINE_BYTES = 256 << 10  # copied on the loop: handing it to a thread would take longer
 _SHARE_BYTES = 1 << 20  # the least that is worth another thread
-_STEP_BYTES = 4 << 20  # between two looks at the revoked word, and at the queue
+# Between two looks at the revoked word and at the queue. Each look needs the interpreter.
+_STEP_BYTES, _FAIR_STEP_BYTES = 32 << 20, 4 << 20
 
 
 class Copier:
-    def __init__(self, arena_address: int, threads: int) -> None:
+    def __init__(self, arena_address: int, threads: int, has_tenants: bool) -> None:
+        self.step_bytes = _FAIR_STEP_BYTES if has_tenants else _STEP_BYTES
         self.arena_address = arena_address
         self.workers = Workers("copy", threads)
 
@@ -39,7 +41,10 @@ class _MemoryWindow(Window):
             self._move(moves, to_arena)
             return
         threads = max(1, min(workers.threads, size // _SHARE_BYTES))
-        shares, tenant = list(_share_out(moves, -(-size // threads))), TENANT.get()
+        shares, tenant = (
+            list(_share_out(moves, -(-size // threads), self._copier.step_bytes)),
+            TENANT.get(),
+        )
         while shares:
             jobs = (workers.run(self._move_for, tenant, share, to_arena) for share in shares)
             shares = list(filter(None, await asyncio.gather(*jobs)))
@@ -60,12 +65,12 @@ class _MemoryWindow(Window):
             ctypes.memmove(*((here, there) if to_arena else (there, here)), length)
 
 
-def _share_out(moves: list[Move], share_bytes: int) -> Iterator[list[Move]]:
+def _share_out(moves: list[Move], share_bytes: int, step_bytes: int) -> Iterator[list[Move]]:
     share: list[Move] = []
     room = share_bytes
     for window, arena, length in moves:
         while length:
-            step = min(length, room, _STEP_BYTES)
+            step = min(length, room, step_bytes)
             share.append(Move(window, arena, step))
             window, arena, length, room = window + step, arena + step, length - step, room - step
             if not room:

@@ -36,9 +36,10 @@ class Transfers:
 
         def get_all() -> None:
             for at in range(0, len(keys), per_call):
-                blocks.get(keys[at : at + per_call], out[at : at + per_call])
+                part = keys[at : at + per_call]
+                check(blocks.get(part, out[at : at + per_call]) == len(part), "every block hits")
 
         self.target.fill(0)
         seconds = timed(get_all)
-        check(np.array_equal(self.target.view(np.uint64), self.source.view(np.uint64)), "get")
+        check(np.array_equal(self.target.view(np.uint64), self.source.view(np.uint64)), "the bytes")
         return seconds
