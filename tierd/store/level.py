@@ -41,7 +41,6 @@ class Level:
         self.set_space(space)
         self.bit, self._cut_bit = _BITS[tier]
         self.blocks = self.used_bytes = 0
-        self.overflowed = False  # it has had to evict
         self.holds = column(np.int32, index.length)
         facts = Facts(index.parent, index.stride, self.holds, len(quotas) + 1, index.fingerprint)
         self.policies = [policy(facts, tenant) for tenant in range(facts.policies)]
@@ -91,33 +90,19 @@ class Level:
 
     def reserve(self, namespace: Namespace, count: int) -> Places | None:
         """Evicts as needed. After None, wait for a change and ask again."""
-        if not self._make_room(namespace, size := count * namespace.stride):
-            return None
-        self.shares.reserved[namespace.tenant] += size
-        return Places.over(self.space.take(size), namespace.stride)
-
-    def prepare(self, namespace: Namespace, size: int) -> None:
-        """Evicts for a put that is likely to come next, if that leaves no more free than slack."""
-        if size <= self._slack() and not self.shares.over_quota(namespace.tenant, size):
-            self._make_room(namespace, size, plenty=self._slack())
-
-    def _slack(self) -> int:
-        capacity = self.space.capacity
-        return max(0, int(min(capacity * _SLACK, capacity * _MOST_FREE - self._largest)))
-
-    def _make_room(self, namespace: Namespace, size: int, plenty: int = 0) -> bool:
-        """Until `size` bytes fit well, or `plenty` are free."""
-        space, plenty = self.space, plenty or size + self._slack()
+        size, space = count * namespace.stride, self.space
+        slack = min(space.capacity * _SLACK, space.capacity * _MOST_FREE - self._largest)
+        plenty = size + max(0, int(slack))
         stop = time.monotonic() + _EVICT_SECONDS
         while (over := self.shares.over_quota(namespace.tenant, size)) or (
             space.free_bytes < plenty and not space.fits_well(size)
         ):
-            short, self.overflowed = over or size - space.free_bytes, True
+            short = over or size - space.free_bytes
             if time.monotonic() > stop:
                 if short <= 0:
                     break
                 asyncio.get_running_loop().call_soon(self._changed.fire)
-                return False
+                return None
             step = min(size, max(space.chunk, size // 4))  # an eviction has a fixed cost
             wanted = short if short > 0 else min(step, plenty - space.free_bytes)
             for tenant in (
@@ -127,8 +112,11 @@ class Level:
                 if victims is not None or (short > 0 and self.on_all_held(tenant)):
                     break
             else:
-                return short <= 0
-        return True
+                if short > 0:
+                    return None
+                break
+        self.shares.reserved[namespace.tenant] += size
+        return Places.over(space.take(size), namespace.stride)
 
     def cancel(self, namespace: Namespace, places: Places) -> None:
         """Gives back reserved space."""

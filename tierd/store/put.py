@@ -1,6 +1,5 @@
 """Stores blocks, piece by piece: make room, copy, and only then make them visible."""
 
-import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +15,6 @@ from tierd.transfer.base import Span
 from tierd.units import format_size
 
 _PIECE_BYTES = 128 << 20
-_STREAM_BYTES = 16 << 20  # a put this large seldom comes alone
 _PIECE_BLOCKS = 2048
 
 
@@ -97,11 +95,6 @@ class Putter:
     ) -> None:
         size = namespace.block_bytes
         self._copying[namespace.tenant] += places.size
-        # Once the threads are copying, make the next put's room, so that it need not wait for that.
-        prepare = None
-        if places.size >= _STREAM_BYTES and self._ram.overflowed:
-            loop = asyncio.get_running_loop()
-            prepare = loop.call_later(0.001, self._ram.prepare, namespace, places.size)
         try:
             with self._tiers.ram_writes.moving(len(handles) * size):
                 moves = pair(_extents(source.offset, size, chosen), places.payload(size))
@@ -111,8 +104,6 @@ class Putter:
             raise
         finally:
             self._copying[namespace.tenant] -= places.size
-            if prepare:  # afterwards, the policy would no longer spare this put's own chain
-                prepare.cancel()
         new = self._ram.admit(namespace, handles, places)
         self._tiers.origin[new] = Tier.RAM
 

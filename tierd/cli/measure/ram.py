@@ -44,7 +44,9 @@ def paged(args: argparse.Namespace) -> Iterator[Row]:
 
         def load() -> float:
             ids = random.sample(range(count), count)
-            seconds = timed(lambda: cache.load(data.keys, ids).result())
+            seconds = timed(
+                lambda: check(cache.load(data.keys, ids).result() == count, "every block hits")
+            )
             for number, layer in enumerate(layers):
                 loaded = layer.view(torch.uint8).numpy().reshape(count, -1).view(np.uint64)
                 check(np.array_equal(loaded[ids], expected[:, number]), "PagedCache.load")
