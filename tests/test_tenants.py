@@ -131,7 +131,8 @@ def test_tenant_at_its_quota_keeps_it_beside_anothers_puts_and_promotions(start)
     flood, quiet = (as_tenant(daemon, name).namespace("m", SIZE) for name in "ab")
     put(quiet, KEYS)
     put(flood, keys := chain("flood", 300))
-    assert flood.demote(keys) == 300 and flood.promote(keys[:128]) + flood.promote(keys[128:])
+    assert flood.demote(keys) == 300
+    assert flood.promote(keys[:128]) == flood.promote(keys[128:]) == 120  # 15 of the 16 MiB
     assert quiet.lookup(KEYS).tiers == ["ram"] * 8
 
 

@@ -25,6 +25,7 @@ class Shares:
         scale = min(1, capacity / max(1, sum(claims)))
         # With tenants listed, the unlisted are blocks from older settings, and go first.
         self.assured = [0 if listed else capacity, *(int(claim * scale) for claim in claims)]
+        self._capacity = capacity
         self.limits = [capacity if quota is None else min(quota, capacity) for quota in self.quotas]
 
     def over_quota(self, tenant: int, size: int) -> int:
@@ -33,6 +34,11 @@ class Shares:
         return (
             0 if quota is None else max(0, self.used[tenant] + self.reserved[tenant] + size - quota)
         )
+
+    def within_reach(self, tenant: int) -> int:
+        """The most that the tenant could have now, since others keep what they are assured of."""
+        kept = list(map(min, self.used, self.assured))
+        return min(self.limits[tenant], self._capacity - sum(kept) + kept[tenant])
 
     def donors(self, asking: int = UNLISTED, size: int = 0) -> list[int]:
         """Whose blocks may go so that a tenant can have `size` more bytes, fullest first."""
