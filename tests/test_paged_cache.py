@@ -140,3 +140,12 @@ def test_store_outlives_a_cache_that_nobody_keeps(client, device, mode):
     )
     assert store.result() == 64
     eventually(lambda: client.status().clients[0].windows == 0)
+
+
+def test_load_does_not_wait_behind_a_backlog_of_stores(client, device, mode):
+    cache = paged(client, [noise(64, 32768, device=device)], mode=mode, window_bytes=1 << 18)
+    assert cache.store(keys := chain("a", 4), range(4)).result() == 4
+    stores = [cache.store(chain(turn, 32), range(32)) for turn in range(10)]
+    assert cache.load(keys, range(60, 64)).result() == 4
+    assert not stores[-1].done()
+    assert [store.result() for store in stores] == [32] * 10
