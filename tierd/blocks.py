@@ -1,5 +1,6 @@
 """The words that every layer shares."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -50,6 +51,11 @@ class Generation(NamedTuple):
 
 def fingerprints(id: NamespaceId, keys: Sequence[bytes]) -> Fingerprints:
     return np.fromiter(map(hash, keys), np.int64, len(keys)) ^ hash(id)
+
+
+def microseconds() -> int:
+    """Since the Unix epoch: the clock of generations and stamps, which nodes compare."""
+    return time.time_ns() // 1000
 
 
 def padded(size: int) -> int:

@@ -22,6 +22,7 @@ from tierd.blocks import (
     Tier,
     distinct,
     fingerprints,
+    microseconds,
     padded,
     unique,
 )
@@ -59,7 +60,7 @@ class Namespace:
         self.model = self.key_scheme = ""
         self.last_use = time.time()
         self.purged = False
-        self.born = time.time_ns() // 1000
+        self.born = microseconds()
         self.generation: Generation | None = None  # of its blocks, once the shared tier has said
         self.blocks = dict.fromkeys((Tier.RAM, Tier.DISK), 0)
         self.shards: list[dict[bytes, int]] = [{} for _ in range(SHARDS)]
@@ -82,7 +83,7 @@ class Namespace:
 
 class NodeIndex:
     def __init__(self, max_blocks: int, tenants: Sequence[str] = ()) -> None:
-        self.tenants = {name: number for number, name in enumerate(tenants, start=1)}  # others: 0
+        self.tenants = {name: number for number, name in enumerate(tenants, start=1)}
         self.max_blocks = max_blocks
         # `enter` borrows a handle for every key, known or not.
         self.length = length = max_blocks + wire.MAX_KEYS + 2
@@ -106,7 +107,7 @@ class NodeIndex:
         """The namespace, created if need be. It lasts while it is open or has entries."""
         namespace = self.namespaces.get(id)
         if namespace is None:
-            tenant, limit = self.tenants.get(id.tenant, 0), self.per_tenant(MAX_NAMESPACES)
+            tenant, limit = self.tenant_number(id.tenant), self.per_tenant(MAX_NAMESPACES)
             own = sum(each.tenant == tenant for each in self._numbered.values())
             if len(self._numbered) >= MAX_NAMESPACES or (own >= limit and salt is None):
                 raise OverLimit(f"the limit of {limit} namespaces is reached: purge some")
@@ -120,6 +121,10 @@ class NodeIndex:
             yield namespace
         finally:
             self._leave(namespace, 1)
+
+    def tenant_number(self, name: str) -> int:
+        """0 for every tenant that the settings do not list."""
+        return self.tenants.get(name, 0)
 
     def per_tenant(self, limit: int) -> int:
         """An equal part of a limit, so that no listed tenant can use it up for the others."""

@@ -172,7 +172,7 @@ class Service:
         if size > wire.MAX_INLINE_BYTES:
             raise Invalid(f"the batch has {size} bytes, over the inline limit of 256Mi: split it")
         index = self._store.tiers.index
-        running = self._inline_bytes[tenant := index.tenants.get(call.tenant, 0)]
+        running = self._inline_bytes[tenant := index.tenant_number(call.tenant)]
         if running and running + size > index.per_tenant(MAX_RUNNING_INLINE_BYTES):
             raise OverLimit("too many inline calls are running: retry, or use a window")
         self._inline_bytes[tenant] += size

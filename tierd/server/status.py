@@ -74,7 +74,7 @@ def describe(node: Node, tiers: Tiers, clients: Clients, call: Call) -> pb.Statu
 def _tenant(tiers: Tiers, name: str, namespaces: list[pb.NamespaceStatus]) -> pb.TenantStatus:
     own, number = (
         [each for each in namespaces if each.tenant == name],
-        tiers.index.tenants.get(name, 0),
+        tiers.index.tenant_number(name),
     )
     return pb.TenantStatus(
         name=name,

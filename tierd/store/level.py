@@ -40,7 +40,6 @@ class Level:
         self.shares = Shares(quotas)
         self.set_space(space)
         self.bit, self._cut_bit = _BITS[tier]
-        self.blocks = self.used_bytes = 0
         self.holds = column(np.int32, index.length)
         facts = Facts(index.parent, index.stride, self.holds, len(quotas) + 1, index.fingerprint)
         self.policies = [policy(facts, tenant) for tenant in range(facts.policies)]
@@ -54,6 +53,14 @@ class Level:
         self._splits: dict[int, list[Extent]] = {}
         self._largest = 0  # of the blocks so far
 
+    @property
+    def blocks(self) -> int:
+        return sum(self.shares.blocks)
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(self.shares.used)
+
     def set_space(self, space: Space) -> None:
         """Only while nothing is reserved."""
         self.space = space
@@ -62,7 +69,7 @@ class Level:
 
     def limit(self, tenant: str) -> int:
         """The most that the tenant may have here."""
-        return self.shares.limits[self._index.tenants.get(tenant, 0)]
+        return self.shares.limits[self._index.tenant_number(tenant)]
 
     def places(self, namespace: Namespace, handles: Handles) -> Places:
         return Places.among(namespace.stride, self._offset[handles], self._splits)
@@ -194,8 +201,6 @@ class Level:
 
     def _count(self, change: Change, namespace: Namespace, handles: Handles) -> None:
         step = len(handles) if change is Change.STORED else -len(handles)
-        self.blocks += step
-        self.used_bytes += step * namespace.stride
         self.shares.blocks[namespace.tenant] += step
         self.shares.used[namespace.tenant] += step * namespace.stride
         namespace.blocks[self.tier] += step

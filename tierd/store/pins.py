@@ -39,7 +39,7 @@ class Pins:
 
     def unpinned(self, tenant: str) -> int:
         """How much RAM the tenant's other blocks can have."""
-        own = self._ram.limit(tenant) - self.by_tenant[self._index.tenants.get(tenant, 0)]
+        own = self._ram.limit(tenant) - self.by_tenant[self._index.tenant_number(tenant)]
         return min(own, self._ram.space.capacity - self.pinned_bytes)
 
     def has(self, handles: Handles) -> Mask:

@@ -60,7 +60,7 @@ class Store:
 
     async def promote(self, call: Call, ids: Ids, keys: Keys) -> int:
         # More than RAM holds would only push out the head.
-        tenant = self._index.tenants.get(call.tenant, 0)
+        tenant = self._index.tenant_number(call.tenant)
         room = self._ram.shares.within_reach(tenant) - self.tiers.pins.by_tenant[tenant]
         keys = keys[: await self.lookups.prefix(call, ids, keys)]
         keys = keys[: self._fitting(ids, keys, room)]

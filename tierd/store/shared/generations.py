@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tierd.blocks import Generation, NamespaceId
+from tierd.blocks import Generation, NamespaceId, microseconds
 from tierd.errors import OverLimit
 from tierd.index.node import Namespace, NodeIndex
 from tierd.store.shared.link import Link
@@ -52,7 +52,7 @@ class Generations:
     def purge(self, tenant: str, id: NamespaceId | None) -> None:
         if len(self._pending) >= _MAX_PENDING and (tenant, id) not in self._pending:
             raise OverLimit(f"{_MAX_PENDING} purges are waiting for the shared tier already")
-        self._pending[_Purge(tenant, id)] = _now()
+        self._pending[_Purge(tenant, id)] = microseconds()
         self._work.fire()
 
     async def current(self, ids: Sequence[NamespaceId]) -> list[Generation | None]:
@@ -85,7 +85,7 @@ class Generations:
         """It never falls: answers can overtake each other, or come from an empty mount."""
         seen = self._highest.pop(scope, _Seen(0, 0))
         if number > seen.number:
-            seen = _Seen(number, _now())
+            seen = _Seen(number, microseconds())
         elif number < seen.number:
             self._lost[scope] = seen.number
         if seen.number:
@@ -135,7 +135,3 @@ class Generations:
             await self._link.backend.delete_prefix(prefix)
         self.deleting.remove(tenant)
         self._changed.fire()
-
-
-def _now() -> int:
-    return time.time_ns() // 1000

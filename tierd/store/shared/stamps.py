@@ -3,12 +3,11 @@
 Every node stamps what it writes and uses, a microsecond lower for each block down the chain.
 """
 
-import time
 from collections import deque
 
 import numpy as np
 
-from tierd.blocks import Handles
+from tierd.blocks import Handles, microseconds
 from tierd.columns import column
 from tierd.index.node import QUEUED_FOR_SHARED, Namespace, NodeIndex
 from tierd.v1 import wire
@@ -25,7 +24,7 @@ class Stamps:
 
     def stored(self, namespace: Namespace, chain: Handles) -> None:
         """A chain that grows is in use, back to its head."""
-        top = time.time_ns() // 1000
+        top = microseconds()
         if parent := int(self._index.parent[chain[0]]):
             if self.of[parent] < top - _FRESH:
                 self.used(namespace, self._path_to(parent), force=True)
@@ -35,7 +34,7 @@ class Stamps:
             self.touches.append((namespace, self._index.keys(chain), top))
 
     def used(self, namespace: Namespace, chain: Handles, force: bool = False) -> None:
-        now = time.time_ns() // 1000
+        now = microseconds()
         if len(chain) and (force or self.of[chain[-1]] < now - _FRESH):
             self.of[chain] = now - np.arange(len(chain))
             self.touches.append((namespace, self._index.keys(chain), now))
