@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: docs test-deploy demo bench bench-engines test test-install test-engines test-gpu lint stubs
+.PHONY: docs test-deploy demo bench bench-engines test test-install test-engines test-fleet test-gpu lint stubs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[transformers,cuda,dev]'
+	$(BIN)/pip install --quiet --editable '.[transformers,cuda,valkey,s3,dev]'
 	touch $@
 
 demo: $(VENV)/.installed
@@ -18,6 +18,10 @@ bench: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(BIN)/pytest --quiet --numprocesses 2
+
+# Several daemons, on real Valkey and S3 servers. Needs the programs of scripts/install_tools.sh.
+test-fleet: $(VENV)/.installed
+	$(BIN)/pytest --quiet --numprocesses 2 tests/fleet/test_*.py
 
 # Builds the wheel and uses it outside the checkout. Needs grpcurl on PATH.
 test-install: $(VENV)/.installed

@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 
 import yaml
 
-from tests.deploy.tools import CHART, attempt, opener, run, server
 from tests.support.daemon import eventually, free_port
+from tests.support.tools import CHART, attempt, opener, run, server
 
 NODE = "node-a"
 _CONTROLLERS = "daemonset,serviceaccount,garbagecollector,ephemeral-volume,pvc-protection"

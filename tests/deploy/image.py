@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tests.deploy.tools import ROOT, run
+from tests.support.tools import ROOT, run
 
 # What Debian's own slim image leaves out.
 _SLIM = ("usr/share/doc", "usr/share/info", "usr/share/locale", "usr/share/man")

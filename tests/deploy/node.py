@@ -16,8 +16,8 @@ from functools import reduce
 from pathlib import Path
 
 from tests.deploy.cluster import NODE
-from tests.deploy.tools import attempt, program
 from tests.support.daemon import eventually
+from tests.support.tools import attempt, program
 from tierd.units import parse_size
 
 POD_IP = "192.0.2.10"  # exists only inside each container's own network namespace

@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from tests.deploy.cluster import NODE, Refused
-from tests.deploy.tools import CHART, EXAMPLES, attempt
 from tests.deploy.values import FULLEST, example, manifests, render
 from tests.support.daemon import eventually
+from tests.support.tools import CHART, EXAMPLES, attempt
 from tierd.settings.memory import BASE_BYTES, BYTES_PER_BLOCK
 from tierd.units import parse_duration, parse_size
 from tierd.v1 import wire

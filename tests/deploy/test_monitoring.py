@@ -12,10 +12,10 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from tests.deploy.tools import opener, run, server
 from tests.deploy.values import FULLEST, render
 from tests.support.daemon import free_port
 from tests.support.data import KI, chain, get, put
+from tests.support.tools import opener, run, server
 from tierd_client import link
 
 CASES = yaml.safe_load(Path(__file__).with_name("alert_cases.yaml").read_text())

@@ -2,7 +2,7 @@
 
 import yaml
 
-from tests.deploy.tools import CHART, EXAMPLES, run
+from tests.support.tools import CHART, EXAMPLES, run
 
 _MONITORING = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
 LAPTOP = {"ram": {"size": "256Mi"}, "disk": {"enabled": True, "size": "1Gi"}}

@@ -38,13 +38,14 @@ _SCAN_KEYS = 1024
 # Bits of NodeIndex.flags.
 IN_RAM, ON_DISK = 1, 2
 STORED = IN_RAM | ON_DISK
-READING_DISK, READING_SHARED = 4, 64  # on its way up to RAM
-READING = READING_DISK | READING_SHARED
+READING_DISK, READING_SHARED, READING_PEER = 4, 64, 2048  # on its way up to RAM
+READING = READING_DISK | READING_SHARED | READING_PEER
 UNWRITTEN = 8  # queued for the disk
 CUT_FROM_RAM, CUT_FROM_DISK = 16, 32  # this tier evicted it, or stores it below such a block
 ON_SHARED = 128  # when this node last looked
 OWED_TO_SHARED, QUEUED_FOR_SHARED = 256, 512
 SKIPPED = 1024  # kept off the disk, to spare it
+ON_PEER = 4096  # when this node last looked
 
 
 class Namespace:
@@ -212,6 +213,11 @@ class NodeIndex:
         numbers = self._number[handles]
         for number in unique(numbers).tolist():
             yield self._numbered[number], handles[numbers == number]
+
+    @property
+    def is_sweeping(self) -> bool:
+        """Whether a purged namespace still has entries."""
+        return len(self._numbered) > len(self.namespaces)
 
     def by_tenant(self, handles: Handles) -> Iterable[tuple[int, Handles]]:
         if not self.tenants:

@@ -97,7 +97,6 @@ def _tiers(tiers: Tiers) -> list[pb.TierStatus]:
         ),
     ]
     if disk.settings.path:
-        io = "" if not disk.opened else ", O_DIRECT" if disk.drive.files.direct else ", buffered"
         found.append(
             pb.TierStatus(
                 tier=pb.TIER_DISK,
@@ -105,7 +104,7 @@ def _tiers(tiers: Tiers) -> list[pb.TierStatus]:
                 used_bytes=disk.level.used_bytes,
                 blocks=disk.level.blocks,
                 error=disk.health.error,
-                detail=f"{disk.settings.path}{io}",
+                detail=disk.detail,
                 unwritten_bytes=tiers.writer.unwritten_bytes,
             )
         )

@@ -130,7 +130,7 @@ class Lookups:
         nowhere = ~each.any(axis=0)
         absent = int(nowhere.sum())
         reasons = {"partial": int((~each.all(axis=0)).sum()) - absent}
-        if namespace and not self._tiers.disk.health.readable:
+        if namespace and self._tiers.disk.health.error:
             stuck = self._index.has(namespace.find(keys), ON_DISK) & nowhere
             reasons["tier_failed"] = int(stuck.sum())
         reasons["absent" if namespace else "unknown_namespace"] = absent - reasons.get(

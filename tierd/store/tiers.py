@@ -1,7 +1,6 @@
 """The node's tiers and index, wired together: the state that every operation works on."""
 
 import asyncio
-import errno
 import logging
 import sys
 import time
@@ -11,14 +10,13 @@ from numpy.typing import NDArray
 
 from tierd.blocks import Handles, Mask, Tier, distinct
 from tierd.columns import column
-from tierd.errors import StartError
 from tierd.index.engines import Engines
 from tierd.index.events import Events
-from tierd.index.node import ON_SHARED, STORED, Namespace, NodeIndex
+from tierd.index.node import IN_RAM, ON_SHARED, Namespace, NodeIndex
 from tierd.policy.choices import POLICIES
 from tierd.settings.schema import Settings
 from tierd.store.call import Call
-from tierd.store.disk.recovery import Recovery
+from tierd.store.disk.opening import open_disk
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.writer import DiskWriter
 from tierd.store.leases import Leases
@@ -30,15 +28,10 @@ from tierd.store.shared.tier import SharedTier
 from tierd.store.shared.writer import SharedWriter
 from tierd.store.uses import Request, Step, Uses
 from tierd.tasks import Signal, spawn
-from tierd.tiers.disk.drive import DiskError, Drive
 from tierd.tiers.ram import Arena
 from tierd.tiers.space import Space
 
 log = logging.getLogger(__name__)
-
-# By the index's IN_RAM and ON_DISK bits.
-_BEST = np.array([Tier.NONE, Tier.RAM, Tier.DISK, Tier.RAM], np.uint8)
-_BEST_WITHOUT_DISK = np.array([Tier.NONE, Tier.RAM, Tier.NONE, Tier.RAM], np.uint8)
 
 
 class Tiers:
@@ -68,21 +61,8 @@ class Tiers:
             self.uses.on_closed = self.recorder.add
 
     async def start(self) -> None:
-        if path := self.disk.settings.path:
-            try:
-                self.disk.drive = Drive(
-                    path, self.disk.settings.size, self.index.max_blocks, self.arena.view
-                )
-                await Recovery(self.disk, self.writer.ledger, self.index, self.arena.size).run()
-            except DiskError as error:
-                if getattr(error, "errno", 0) in (errno.EACCES, errno.EEXIST, errno.ENOTDIR):
-                    raise StartError(f"cannot use disk.path {path}: {error}") from None
-                advice = "restart tierd once it is fixed"
-                self.disk.health.fail(f"cannot open {path}: {error}; {advice}", readable=False)
-            else:
-                self.disk.opened = True
-                spawn(self.writer.run())
-                spawn(self.writer.watch())
+        if self.disk.settings.path:
+            await open_disk(self.disk, self.writer, self.index, self.arena)
         if self.shared.settings.url:
             await self.shared.start()
             spawn(self.uploader.run())
@@ -110,8 +90,8 @@ class Tiers:
 
     def best(self, handles: Handles) -> NDArray[np.uint8]:
         """The fastest local tier that a get could load each block from."""
-        table = _BEST if self.disk.health.readable else _BEST_WITHOUT_DISK
-        tiers: NDArray[np.uint8] = table[self.index.flags[handles] & STORED]
+        tiers = self.disk.loadable(handles) * np.uint8(Tier.DISK)
+        tiers[self.index.has(handles, IN_RAM)] = Tier.RAM
         return tiers
 
     def source(self, handles: Handles) -> NDArray[np.uint8]:

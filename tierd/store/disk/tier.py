@@ -1,6 +1,7 @@
 """The disk tier as the store sees it: what is on it, and reads from it."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from tierd import metrics
 from tierd.blocks import Handles, Mask, Tier
 from tierd.columns import column
 from tierd.index.events import Events
-from tierd.index.node import Namespace, NodeIndex
+from tierd.index.node import ON_DISK, Namespace, NodeIndex
 from tierd.policy.lru import Lru
 from tierd.settings.schema import DiskSettings
 from tierd.store.health import Health
@@ -49,6 +50,20 @@ class DiskTier:
     @property
     def writable(self) -> bool:
         return self.opened and not self.health.error
+
+    @property
+    def detail(self) -> str:
+        io = "" if not self.opened else ", O_DIRECT" if self.drive.files.direct else ", buffered"
+        return f"{self.settings.path}{io}"
+
+    @property
+    def folders(self) -> list[Path]:
+        """Those that this daemon has locked."""
+        return [self.drive.path] if self.opened else []
+
+    def loadable(self, handles: Handles) -> Mask:
+        """Which blocks are on a disk that can be read."""
+        return self._index.has(handles, ON_DISK * self.health.readable)
 
     def is_stuck(self) -> bool:
         return max(self.readers.longest_job(), self.writers.longest_job()) > self.settings.timeout

@@ -1,0 +1,65 @@
+"""How a setting is declared, and the parsers of its text. They raise ValueError."""
+
+import os
+from collections.abc import Callable
+from dataclasses import field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from tierd.units import format_size, parse_duration, parse_size
+
+
+def setting(default: Any, parse: Callable[[str], Any], help: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": help})
+
+
+def size_from(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not least <= (size := parse_size(text)) <= 1 << 50:
+            raise ValueError(f"it must be from {format_size(least)} to 1Pi")
+        return size
+
+    return parse
+
+
+def count(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise ValueError(f"it must be a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def parse_timeout(text: str) -> float:
+    if (seconds := parse_duration(text)) < 0.1:
+        raise ValueError("it must be at least 100ms")
+    return seconds
+
+
+def choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"it must be one of: {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def or_off(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: None if text.lower() in ("off", "false") else parse(text)
+
+
+def parse_path(text: str) -> Path:
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def parse_url(text: str) -> str:
+    if not urlsplit(text).scheme:
+        raise ValueError("it must be a URL, such as file:///mnt/kv")
+    return text
+
+
+def parse_socket_path(text: str) -> Path:
+    return parse_path(text.removeprefix("unix://"))
