@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+KILLS ?= 1000
+SEED ?= 1
 
-.PHONY: docs test-deploy demo bench bench-engines test test-install test-engines test-fleet test-gpu lint stubs
+.PHONY: soak fuzz docs test-deploy demo bench bench-engines test test-install test-engines test-fleet test-gpu lint stubs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -18,6 +20,14 @@ bench: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(BIN)/pytest --quiet --numprocesses 2
+
+# Kills, freezes and damages a busy daemon and its clients, and checks every byte.
+soak: $(VENV)/.installed
+	$(BIN)/python -m tests.soak --kills $(KILLS) --seed $(SEED)
+
+# The fuzz tests of `make test`, with a hundred times the examples.
+fuzz: $(VENV)/.installed
+	FUZZ_SCALE=100 $(BIN)/pytest --quiet --numprocesses 2 --timeout 0 tests/test_fuzz*.py
 
 # Several daemons, on real Valkey and S3 servers. Needs the programs of scripts/install_tools.sh.
 test-fleet: $(VENV)/.installed
@@ -63,3 +73,4 @@ docs: $(VENV)/.installed
 
 stubs: $(VENV)/.installed
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/tierd/v1/*.proto
+	$(BIN)/python -m tests.support.api

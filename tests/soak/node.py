@@ -1,0 +1,99 @@
+"""The daemon and its clients, and the checks that they keep going."""
+
+import multiprocessing
+import time
+
+from tests.soak import client
+from tests.soak.board import PATHS, TIERS, open_board
+from tests.support.daemon import Daemon, free_port
+
+PATIENCE = 30  # seconds; a busy machine is slow, but not this slow
+_HOST = "127.0.0.2"  # so that no other test takes its ports while the daemon is down
+
+# A new client costs a fork, not a second of imports.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["tests.soak.client"])
+
+
+class Node:
+    def __init__(self, folder, rng):
+        self.volume, self.board = folder / "volume", open_board(folder, "w+")
+        self.daemon = Daemon(
+            folder,
+            http=f"{_HOST}:{free_port()}",
+            grpc=f"{_HOST}:{free_port()}",
+            ram_size="32Mi",
+            disk_size="64Mi",
+            shared_url=self.volume.as_uri(),
+            shared_size="192Mi",
+        )
+        self.clients = {}
+        self._rng = rng
+
+    def start_client(self, seat):
+        inline = PATHS[seat] == "inline"
+        address = self.daemon.settings["grpc"] if inline else self.daemon.address
+        arguments = (self.daemon.folder, seat, address, self._rng.getrandbits(64))
+        self.clients[seat] = _processes.Process(target=client.run, args=arguments)
+        self.clients[seat].start()
+
+    def kill_client(self, seat):
+        self._check_alive()
+        process = self.clients.pop(seat)
+        process.kill()
+        process.join()
+        process.close()
+
+    def kill_daemon(self):
+        self._check_alive()
+        self.daemon.kill()
+
+    def wait_for_hits(self):
+        """Until every client has loaded blocks again."""
+        before = self.board.copy()
+        if not self._wait(lambda: (self.board["hits"] > before["hits"]).all()):
+            # Asked anew, since a client may have made calls before it hung.
+            calls = self.board["calls"].copy()
+            self._wait(lambda: (self.board["calls"] > calls).all(), 10 * client.TIMEOUT)
+            assert (self.board["calls"] > calls).all(), "a client hangs"
+            raise AssertionError(f"hits did not return: {self.board['hits'] - before['hits']}")
+
+    def wait_for_tiers(self, since):
+        """Until each tier has served blocks that `since`, a copy of the board, does not count."""
+        for tier in TIERS:
+            served = self._wait(lambda t=tier: self.board[t].sum() > since[t].sum())
+            assert served, f"hits did not return from {tier}"
+
+    def stop_clients(self):
+        """They must exit, and the daemon must let go of all that was theirs."""
+        self._check_alive()
+        for process in self.clients.values():
+            process.terminate()
+        for seat, process in list(self.clients.items()):
+            process.join(PATIENCE)
+            assert process.exitcode == 0, f"client {seat} failed, or hangs at exit"
+            del self.clients[seat]
+        for name in ("clients", "windows", "held_bytes", "pinned_bytes", "unwritten_bytes"):
+            drained = self._wait(lambda name=name: not self.daemon.metric(name))
+            assert drained, f"tierd_{name} stays at {self.daemon.metric(name)} with no clients"
+
+    def close(self):
+        for process in self.clients.values():
+            process.kill()
+        if self.daemon.process:
+            self.daemon.kill()
+
+    def _wait(self, done, seconds=PATIENCE):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self._check_alive()
+            if done():
+                return True
+            time.sleep(0.01)
+        return False
+
+    def _check_alive(self):
+        assert self.daemon.process.poll() is None, "the daemon died by itself"
+        for seat, process in self.clients.items():
+            assert process.is_alive(), f"client {seat} failed: see above"
+        assert not self.board["failed"].any(), "a client failed: see above"
