@@ -1,4 +1,4 @@
-"""Writes docs/settings.md and docs/metrics.md from the code. `make docs` runs it."""
+"""Writes docs/settings.md, metrics.md and limits.md from the code. `make docs` runs it."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,15 @@ from pathlib import Path
 from prometheus_client.metrics_core import Metric
 
 from tierd import metrics
+from tierd.index import events, node, owners
+from tierd.server import attach, auth, clients, http, rpc, service, sockets
+from tierd.settings import load, memory, tenants
 from tierd.settings.schema import SETTINGS
+from tierd.store import call, pins
+from tierd.store.shared import generations
+from tierd.units import format_size
+from tierd.v1 import wire
+from tierd_client import pipeline
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
@@ -40,6 +48,74 @@ No label holds a key or a pod. `model` also takes the names that clients give.
 
 """
 
+LIMITS_PAGE = """\
+# Limits
+
+`make docs` writes this page from the constants in the code.
+
+For scale, a busy node has eight engines of up to eight ranks each. A prompt of a million tokens is
+65,536 blocks of 16 tokens, and such a block of a 70B model takes 5 MiB.
+"""
+
+# For each heading: what happens past these limits, and then each one.
+LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
+    "One call": (
+        "Past these, a call fails at once with `INVALID_ARGUMENT` and changes nothing. The Python\n"
+        "client splits calls with too many keys or inline bytes by itself.",
+        {
+            "Bytes in a key": f"{wire.MIN_KEY_BYTES} to {wire.MAX_KEY_BYTES}",
+            "Keys": wire.MAX_KEYS,
+            "Namespaces": wire.MAX_NAMESPACES_PER_CALL,
+            "A block, which must also fit in RAM": format_size(wire.MAX_BLOCK_BYTES),
+            "Inline bytes": format_size(wire.MAX_INLINE_BYTES),
+            "A message; gRPC answers `RESOURCE_EXHAUSTED`": format_size(wire.MAX_MESSAGE_BYTES),
+            "Bytes in a namespace's name": wire.MAX_NAME_BYTES,
+            "Bytes in a tenant, pod, label or request id": wire.MAX_LABEL_BYTES,
+            "A window": format_size(wire.MAX_WINDOW_BYTES),
+            "A message on the attach socket": format_size(wire.MAX_ATTACH_BYTES),
+        },
+    ),
+    "The node": (
+        "Past these, a call fails at once with `RESOURCE_EXHAUSTED`, and works again when there\n"
+        "is room. Listed tenants get equal parts of those marked †.",
+        {
+            "Attached clients": attach.MAX_CONNECTIONS,
+            "Windows of one client": clients.MAX_WINDOWS,
+            "Calls at once": rpc.MAX_CALLS,
+            "Calls running with `no_wait`": service.MAX_BACKGROUND_CALLS,
+            "Inline bytes in running calls †": format_size(service.MAX_RUNNING_INLINE_BYTES),
+            "Namespaces that hold blocks †": node.MAX_NAMESPACES,
+            "Pinned bytes": "`ram.pin_percent` of the tenant's share of RAM",
+            "Pins †": pins.MAX_PINS,
+            "Pairs of a pin's label and a namespace †": pins.MAX_GROUPS,
+            "`gpu` entries †": "Half of `index.max_blocks`",
+            "Watchers": events.MAX_WATCHERS,
+            "Keys that a watcher may fall behind": events.MAX_QUEUED_KEYS,
+            "Purges that wait for the shared tier": generations._MAX_PENDING,
+            "Batches queued in the Python client, which refuses more": pipeline.MAX_QUEUED_PARTS,
+        },
+    ),
+    "Settings": (
+        "Past these, the daemon does not start.",
+        {
+            "The settings file": format_size(load.MAX_FILE_BYTES),
+            "Listed tenants": tenants.MAX_TENANTS,
+            "Characters in a token": auth._MAX_TOKEN_BYTES,
+            "Bytes in the socket's path": sockets.MAX_PATH_BYTES,
+        },
+    ),
+    "Bounds that refuse nothing": (
+        "The daemon carries on past these.",
+        {
+            "Blocks before it evicts, unless `index.max_blocks` is set": memory.MAX_BLOCKS,
+            "A call's wait before it answers with what it has": f"{call.MAX_WAIT:g} s",
+            "Pods remembered as owners": owners.MAX_PODS,
+            "Models with their own label in the metrics": metrics.MAX_MODELS,
+            "HTTP requests at once; more wait": http._MAX_CONNECTIONS,
+        },
+    ),
+}
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = (header, ["---"] * len(header), *rows)
@@ -58,6 +134,12 @@ def metric_row(family: Metric) -> tuple[str, ...]:
     return f"`{name}`", family.type, described, family.documentation
 
 
+def limits_section(heading: str) -> str:
+    text, limits = LIMITS[heading]
+    rows = [(what, f"{n:,}" if isinstance(n, int) else n) for what, n in limits.items()]
+    return f"\n## {heading}\n\n{text}\n\n" + table(("What", "Limit"), rows)
+
+
 def pages() -> dict[str, str]:
     settings = [(f"`{s.name}`", f"`{s.flag}`<br>`{s.variable}`", s.help) for s in SETTINGS.values()]
     families = [each for each in metrics.REGISTRY.collect() if each.name.startswith("tierd_")]
@@ -65,6 +147,7 @@ def pages() -> dict[str, str]:
         "settings.md": SETTINGS_PAGE + table(("Key", "Flag and variable", "Meaning"), settings),
         "metrics.md": METRICS_PAGE
         + table(("Metric", "Type", "Labels", "Meaning"), map(metric_row, families)),
+        "limits.md": LIMITS_PAGE + "".join(map(limits_section, LIMITS)),
     }
 
 
