@@ -58,6 +58,7 @@ def test_pipe_gets_one_frame_with_no_control_codes(start_daemon):
     assert "\x1b" not in text and r"pod\x1b[2J" in text and r"name\x1b[31m\n" in text
     summary = json.loads(tierd(*flags(daemon), "--interval=100ms", "--json").stdout)
     assert summary["namespaces"][0]["ram_bytes"] == 256 * KI
+    assert summary["clients"] == ["pod\x1b[2J"]  # and not top itself
 
 
 def test_fill_shows_without_metrics_and_nothing_without_a_daemon(start_daemon):

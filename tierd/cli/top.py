@@ -6,7 +6,7 @@ import time
 
 from tierd.cli import arguments, output
 from tierd.cli.view import screen
-from tierd.cli.view.reading import read
+from tierd.cli.view.reading import VIEWER_POD, read
 from tierd.cli.view.summary import summarize
 from tierd.cli.view.terminal import Terminal
 from tierd.errors import StartError
@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
     settings = load(args.config, os.environ, {"http": args.http} if args.http else {})
     if args.config and not args.address:
         args.address = str(settings.socket)
+    args.pod = VIEWER_POD
     with arguments.connect(args) as client:
         if args.once or args.json or not (sys.stdin.isatty() and sys.stdout.isatty()):
             before = read(client, settings.http)

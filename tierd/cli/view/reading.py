@@ -11,6 +11,8 @@ from tierd.units import Address
 from tierd.v1 import block_store_pb2 as pb
 from tierd_client import Client
 
+VIEWER_POD = "tierd top"  # no real pod has a space in its name
+
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _TIMEOUT_SECONDS = 2
 

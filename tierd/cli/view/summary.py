@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tierd.cli.view.reading import Reading
+from tierd.cli.view.reading import VIEWER_POD, Reading
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
@@ -55,7 +55,7 @@ def summarize(before: Reading, now: Reading) -> Summary:
         "queues": _nonzero(now.by("queue", "queue_depth")),
         "tenant": ", ".join(tenant.name for tenant in status.tenants),
         "tenants": [_tenant(tenant, interval) for tenant in status.tenants],
-        "clients": sorted(client.pod for client in status.clients),
+        "clients": sorted(each.pod for each in status.clients if each.pod != VIEWER_POD),
         "namespaces": [
             {
                 "name": each.namespace.name,
