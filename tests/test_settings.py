@@ -42,6 +42,19 @@ def test_flags_beat_the_environment_which_beats_the_file(read):
     assert read(CLEAN, {"TIERD_DISK_PATH": "off"}).disk.path is None
 
 
+@pytest.mark.parametrize(
+    ("text", "variable", "paths"),
+    [
+        ("disk:\n  path:\n  - /a, b\n  - '/é: #'\n  size: 1Gi", "", ["/a, b", "/é: #"]),
+        ("disk: {path: [/a], size: 1Gi}", "", ["/a"]),
+        (CLEAN, "/a,b:/c", ["/a,b:/c"]),
+        (CLEAN, '[/a:1, "/b,c"]', ["/a:1", "/b,c"]),
+    ],
+)
+def test_disk_path_is_one_folder_or_a_list(read, text, variable, paths):
+    assert list(map(str, read(text, {"TIERD_DISK_PATH": variable}).disk.path)) == paths
+
+
 def test_ipv6_address_is_read_as_one(read):
     assert read('grpc: "[::1]:9471"').grpc == Address("::1", 9471)
 
@@ -59,6 +72,10 @@ def test_ipv6_address_is_read_as_one(read):
         ("ram: {size: 1Gi, size: 2Gi}", "set twice"),
         ("disk: {path: /data}", "disk.size is not"),
         ("disk: {size: 1Gi}", "disk.path is not"),
+        ("disk: {path: [/a, /b, /a/], size: 1Gi}", "lists /a twice"),
+        ("disk: {path: [/a, [/b]], size: 1Gi}", "one folder, or a list"),
+        ("disk: {path: [], size: 1Gi}", "from 1 to 64 folders"),
+        ("disk: {path: [/a, /b], size: 4Mi}", "4Mi for each"),
         ("http: 9470", "HOST:PORT"),
         ("http: ::1:9470", r"\[::1\]:9470"),
         ("http: off\nram: {size: 1Gi\n", "line 3: broken YAML"),

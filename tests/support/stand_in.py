@@ -1,7 +1,8 @@
 """A stand-in for bad hardware: patches system calls, then runs the real `tierd` command.
 
 The file $STAND_IN_FOLDER/fault names the fault of the moment. A call that hangs creates the file
-`hanging` beside it, and goes on once the fault has changed.
+`hanging` beside it, and goes on once the fault has changed. A drive's fault may go on with a space
+and the name of the only folder that has it.
 """
 
 import ctypes
@@ -13,48 +14,53 @@ import time
 from functools import partial
 from pathlib import Path
 
+import lmdb
+
 from tierd.cli.main import main
 from tierd.settings import memory
 
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
 
 
-def fault():
-    return (FOLDER / "fault").read_text()
+def fault(file=None):
+    name, _, folder = (FOLDER / "fault").read_text().partition(" ")
+    if folder and isinstance(file, int):
+        file = os.readlink(f"/proc/self/fd/{file}")
+    return name if not folder or (file and Path(file).parent.name == folder) else ""
 
 
-def hang_while(name):
-    if fault() == name:
+def hang_while(name, file=None):
+    if fault(file) == name:
         (FOLDER / "hanging").touch()
-    while fault() == name:
+    while fault(file) == name:
         time.sleep(0.005)
 
 
-def fail_if(name, code):
-    if fault() == name:
+def fail_if(name, code, file=None):
+    if fault(file) == name:
         raise OSError(code, os.strerror(code))
 
 
-def delay():
-    hang_while("hung")
-    if fault() == "slow":
+def delay(fd):
+    hang_while("hung", fd)
+    if fault(fd) == "slow":
         time.sleep(0.2)
 
 
-def preadv(real, *arguments):
-    delay()
-    fail_if("read_error", errno.EIO)
-    return real(*arguments)
+def preadv(real, fd, *arguments):
+    delay(fd)
+    fail_if("read_error", errno.EIO, fd)
+    return real(fd, *arguments)
 
 
 def pwritev(real, fd, buffers, offset):
-    delay()
-    fail_if("write_error", errno.EIO)
-    fail_if("full", errno.ENOSPC)
-    fail_if("read_only", errno.EROFS)
-    if fault() == "short_write":
+    delay(fd)
+    fail_if("write_error", errno.EIO, fd)
+    fail_if("full", errno.ENOSPC, fd)
+    fail_if("read_only", errno.EROFS, fd)
+    if fault(fd) == "short_write":
         return real(fd, [buffers[0][:4096]], offset)
-    if fault() == "torn_write":  # claims all, and writes one page
+    if fault(fd) == "torn_write":  # claims all, and writes one page
         real(fd, [buffers[0][:4096]], offset)
         return len(buffers[0])
     return real(fd, buffers, offset)
@@ -62,11 +68,27 @@ def pwritev(real, fd, buffers, offset):
 
 def open_file(real, path, flags, *arguments, **options):
     if Path(path).name.startswith("blocks-"):
-        hang_while("hung")
-        fail_if("read_only", errno.EROFS)
+        hang_while("hung", path)
+        fail_if("read_only", errno.EROFS, path)
         if flags & os.O_DIRECT:
-            fail_if("plain_file_system", errno.EINVAL)
+            fail_if("plain_file_system", errno.EINVAL, path)
     return real(path, flags, *arguments, **options)
+
+
+class Environment:
+    """LMDB's, but the file whose inode the fault `bad_catalog:INODE` names takes no commit."""
+
+    def __init__(self, real, path, *arguments, **options):
+        self.real = real(path, *arguments, **options)
+        self.fault = f"bad_catalog:{os.stat(path).st_ino}"
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def begin(self, write=False):
+        if write and fault() == self.fault:
+            raise lmdb.Error("mdb_txn_commit: MDB_PROBLEM: Unexpected problem")
+        return self.real.begin(write=write)
 
 
 def on_volume(real, path, *arguments, **options):
@@ -94,6 +116,7 @@ if __name__ == "__main__":
     for module, name in ((os, "open"), (os, "stat"), (os, "lstat"), (os, "mkdir"), (io, "open")):
         setattr(module, name, partial(on_volume, getattr(module, name)))
     os.posix_fallocate = partial(posix_fallocate, os.posix_fallocate)
+    lmdb.open = partial(Environment, lmdb.open)
     ctypes.memmove = partial(memmove, ctypes.memmove)
     if (FOLDER / "proc").exists():
         memory.cgroup_limit = partial(memory.cgroup_limit, FOLDER)

@@ -1,4 +1,5 @@
 import argparse
+import json
 import logging
 import os
 
@@ -14,11 +15,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
     for setting in SETTINGS.values():
-        parser.add_argument(setting.flag, dest=setting.name, metavar="VALUE", help=setting.help)
+        parser.add_argument(
+            setting.flag, action="append", dest=setting.name, metavar="VALUE", help=setting.help
+        )
 
 
 def run(args: argparse.Namespace) -> None:
-    flags = {name: text for name in SETTINGS if (text := getattr(args, name)) is not None}
+    flags = {name: texts[-1] for name in SETTINGS if (texts := getattr(args, name))}
+    if len(paths := getattr(args, "disk.path") or ()) > 1:
+        flags["disk.path"] = json.dumps(paths, ensure_ascii=False)
     settings = load(args.config, os.environ, flags)
     logging.getLogger("tierd").setLevel(settings.log_level.upper())
     daemon.run(settings)

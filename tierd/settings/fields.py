@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import yaml
+
 from tierd.units import format_size, parse_duration, parse_size
+
+MAX_DRIVES = 64
+_OFF = ("off", "false")
 
 
 def setting(default: Any, parse: Callable[[str], Any], help: str) -> Any:
@@ -48,11 +53,31 @@ def choice(*choices: str) -> Callable[[str], str]:
 
 
 def or_off(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    return lambda text: None if text.lower() in ("off", "false") else parse(text)
+    return lambda text: None if text.lower() in _OFF else parse(text)
 
 
 def parse_path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
+
+
+def parse_paths(text: str) -> tuple[Path, ...]:
+    """One path, whatever commas or colons it holds, or a YAML list."""
+    if not text.startswith("["):
+        return (parse_path(text),)
+    try:
+        items = yaml.load(text, yaml.BaseLoader)  # which leaves every item as text
+    except (yaml.YAMLError, RecursionError):
+        items = None
+    if not isinstance(items, list) or not all(isinstance(each, str) and each for each in items):
+        raise ValueError("write one folder, or a list such as [/mnt/a/tierd, /mnt/b/tierd]")
+    if not 1 <= len(items) <= MAX_DRIVES:
+        raise ValueError(f"list from 1 to {MAX_DRIVES} folders, or set it to off")
+    if any(each.lower() in _OFF for each in items):
+        raise ValueError("off cannot be part of a list")
+    paths = tuple(map(parse_path, items))
+    if twice := [path for path in paths if paths.count(path) > 1]:
+        raise ValueError(f"it lists {twice[0]} twice")
+    return paths
 
 
 def parse_url(text: str) -> str:

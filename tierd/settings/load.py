@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
@@ -120,6 +121,9 @@ def _collect(node: yaml.Node | None, prefix: str, path: str, given: dict[str, _G
             raise StartError(f"{origin}: {name} is set twice (also {given[name].origin})")
         elif name == "tenants" and isinstance(value, yaml.MappingNode):
             given[name] = _Given(yaml.serialize(value), origin)
+        elif name == "disk.path" and isinstance(value, yaml.SequenceNode):
+            value.flow_style = True
+            given[name] = _Given(yaml.serialize(value, allow_unicode=True, width=math.inf), origin)
         elif not isinstance(value, yaml.ScalarNode):
             raise StartError(f"{origin}: {name} takes one value; quote it if it starts with [")
         elif not value.tag.endswith(":null"):

@@ -12,6 +12,7 @@ from tierd.settings.fields import (
     count,
     or_off,
     parse_path,
+    parse_paths,
     parse_socket_path,
     parse_timeout,
     parse_url,
@@ -23,6 +24,7 @@ from tierd.units import Address, parse_address, parse_duration
 from tierd.v1 import wire
 
 DEFAULT_HTTP = Address("127.0.0.1", 9470)
+_MIN_DRIVE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,21 @@ class RamSettings:
 
 @dataclass(frozen=True)
 class DiskSettings:
-    path: Path | None = setting(
+    path: tuple[Path, ...] | None = setting(
         None,
-        or_off(parse_path),
-        "A folder on a local disk, created if its parent exists. Default: off.",
+        or_off(parse_paths),
+        "A folder on a local drive, created if its parent exists. For several drives, repeat the "
+        "flag or give a list: `[/mnt/a/tierd, /mnt/b/tierd]`. Default: off.",
     )
     size: int = setting(
         0,
-        size_from(4 << 20),
-        "The most that the folder takes, metadata included. Needed with a path.",
+        size_from(_MIN_DRIVE_BYTES),
+        "The most that the folders take together, metadata included. Each gets an equal part. "
+        "Needed with a path.",
     )
-    read_threads: int = setting(4, count(1, 256), "Reads in flight at once. Default: 4.")
+    read_threads: int = setting(4, count(1, 256), "Reads in flight on each drive. Default: 4.")
     timeout: float = setting(
-        10.0, parse_timeout, "A read or write this slow marks the disk failed. Default: 10s."
+        10.0, parse_timeout, "A read or write this slow marks its drive failed. Default: 10s."
     )
     write_budget: int | None = setting(
         None,
@@ -163,6 +167,8 @@ class Settings:
             raise StartError("disk.path is set but disk.size is not: give a size, such as 500Gi")
         if self.disk.size and not self.disk.path:
             raise StartError("disk.size is set but disk.path is not: give a folder for the blocks")
+        if self.disk.path and self.disk.size < len(self.disk.path) * _MIN_DRIVE_BYTES:
+            raise StartError("disk.size is the total of all drives: give at least 4Mi for each")
         if self.admin_token_file and not self.tenants:
             raise StartError(
                 "admin_token_file is set but tenants is not, so it would guard nothing"

@@ -4,8 +4,10 @@ import asyncio
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tierd import metrics
 from tierd.blocks import Extent, Handles, Tier, distinct
@@ -17,7 +19,7 @@ from tierd.policy.base import Facts, Policy
 from tierd.store.shares import Shares
 from tierd.tasks import Signal
 from tierd.tiers.places import Places
-from tierd.tiers.space import Space
+from tierd.tiers.space import Room
 
 _BITS = {Tier.RAM: (node.IN_RAM, node.CUT_FROM_RAM), Tier.DISK: (node.ON_DISK, node.CUT_FROM_DISK)}
 _SLACK = 0.06  # of the tier may stay free so that holes can merge, instead of being shredded
@@ -29,7 +31,7 @@ class Level:
     def __init__(
         self,
         tier: Tier,
-        space: Space,
+        space: Room,
         policy: Callable[[Facts, int], Policy],
         quotas: Sequence[int | None],
         index: NodeIndex,
@@ -51,6 +53,7 @@ class Level:
         self._changed = changed
         self._offset = column(np.int64, index.length)
         self._splits: dict[int, list[Extent]] = {}
+        self._stuck: dict[int, asyncio.Future[Any]] = {}  # by offset
         self._largest = 0  # of the blocks so far
 
     @property
@@ -61,7 +64,7 @@ class Level:
     def used_bytes(self) -> int:
         return sum(self.shares.used)
 
-    def set_space(self, space: Space) -> None:
+    def set_space(self, space: Room) -> None:
         """Only while nothing is reserved."""
         self.space = space
         self.shares.resize(space.capacity)
@@ -73,6 +76,10 @@ class Level:
 
     def places(self, namespace: Namespace, handles: Handles) -> Places:
         return Places.among(namespace.stride, self._offset[handles], self._splits)
+
+    def offsets(self, handles: Handles) -> NDArray[np.int64]:
+        """Where each starts, or last did."""
+        return self._offset[handles]
 
     def hold(self, handles: Handles) -> None:
         """Keeps blocks on this tier, including those that have yet to arrive."""
@@ -97,40 +104,25 @@ class Level:
 
     def reserve(self, namespace: Namespace, count: int) -> Places | None:
         """Evicts as needed. After None, wait for a change and ask again."""
-        size, space = count * namespace.stride, self.space
-        slack = min(space.capacity * _SLACK, space.capacity * _MOST_FREE - self._largest)
-        plenty = size + max(0, int(slack))
-        stop = time.monotonic() + _EVICT_SECONDS
-        while (over := self.shares.over_quota(namespace.tenant, size)) or (
-            space.free_bytes < plenty and not space.fits_well(size)
-        ):
-            short = over or size - space.free_bytes
-            if time.monotonic() > stop:
-                if short <= 0:
-                    break
-                asyncio.get_running_loop().call_soon(self._changed.fire)
-                return None
-            step = min(size, max(space.chunk, size // 4))  # an eviction has a fixed cost
-            wanted = short if short > 0 else min(step, plenty - space.free_bytes)
-            for tenant in (
-                [namespace.tenant] if over else self.shares.donors(namespace.tenant, size)
-            ):
-                victims = self.evict(wanted, sys.maxsize, "quota" if over else "full", tenant)
-                if victims is not None or (short > 0 and self.on_all_held(tenant)):
-                    break
-            else:
-                if short > 0:
-                    return None
-                break
+        size = count * namespace.stride
+        if not self._make_room(namespace.tenant, size):
+            return None
         self.shares.reserved[namespace.tenant] += size
-        return Places.over(space.take(size), namespace.stride)
+        return Places.over(self.space.take(size), namespace.stride)
 
     def cancel(self, namespace: Namespace, places: Places) -> None:
-        """Gives back reserved space."""
-        if len(places):
+        """Gives back reserved space, once no abandoned read can write to it."""
+        if self._stuck and (stuck := self._stuck.keys() & places.offsets.tolist()):
+            reads = asyncio.gather(*set(map(self._stuck.pop, stuck)), return_exceptions=True)
+            reads.add_done_callback(lambda _: self.cancel(namespace, places))
+        elif len(places):
             self.shares.reserved[namespace.tenant] -= places.size
             self.space.free(places.extents())
             self._changed.fire()
+
+    def abandon(self, places: Places, read: asyncio.Future[Any]) -> None:
+        """Notes a read into reserved space that is left running. The space must be cancelled."""
+        self._stuck.update(dict.fromkeys(places.offsets.tolist(), read))
 
     def admit(
         self, namespace: Namespace, handles: Handles, places: Places, wanted: bool = False
@@ -175,6 +167,34 @@ class Level:
             for tenant, mine in self._index.by_tenant(handles):
                 self.policies[tenant].remove(mine)
             self._forget(handles, reason)
+
+    def _make_room(self, tenant: int, size: int) -> bool:
+        stop = time.monotonic() + _EVICT_SECONDS
+        while True:
+            over = self.shares.over_quota(tenant, size)
+            needed = over or self.space.shortfall(size)
+            if not (wanted := needed or self._worth_freeing(size)):
+                return True
+            if time.monotonic() > stop:
+                if needed:
+                    asyncio.get_running_loop().call_soon(self._changed.fire)
+                return not needed
+            donors = [tenant] if over else self.shares.donors(tenant, size)
+            if not any(
+                self.evict(wanted, sys.maxsize, "quota" if over else "full", donor) is not None
+                or (needed and self.on_all_held(donor))
+                for donor in donors
+            ):
+                return not needed
+
+    def _worth_freeing(self, size: int) -> int:
+        """How much to evict although `size` bytes are free, so that holes merge."""
+        space = self.space
+        slack = min(space.capacity * _SLACK, space.capacity * _MOST_FREE - self._largest)
+        spare = size + int(slack) - space.free_bytes
+        if spare <= 0 or space.fits_well(size):
+            return 0
+        return min(spare, size, max(space.chunk, size // 4))  # an eviction has a fixed cost
 
     def _place(self, handles: Handles, places: Places) -> None:
         self._offset[handles] = places.offsets

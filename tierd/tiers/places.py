@@ -49,6 +49,15 @@ class Places:
         mine = splits.keys() & offsets.tolist() if splits else ()
         return cls(stride, offsets, {offset: splits[offset] for offset in mine})
 
+    def shifted(self, by: int) -> "Places":
+        if not by:
+            return self
+        splits = {
+            offset + by: [(start + by, length) for start, length in extents]
+            for offset, extents in self.splits.items()
+        }
+        return Places(self.stride, self.offsets + by, splits)
+
     @property
     def size(self) -> int:
         return len(self.offsets) * self.stride

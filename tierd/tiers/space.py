@@ -2,10 +2,25 @@
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import Protocol
 
 from tierd.blocks import Extent, padded
 
 _BINS = 64
+
+
+class Room(Protocol):
+    """What a tier asks of its free space."""
+
+    capacity: int
+    chunk: int
+
+    @property
+    def free_bytes(self) -> int: ...
+    def shortfall(self, size: int) -> int: ...
+    def fits_well(self, size: int) -> bool: ...
+    def take(self, size: int) -> list[Extent]: ...
+    def free(self, extents: Iterable[Extent]) -> None: ...
 
 
 class Space:
@@ -20,6 +35,10 @@ class Space:
         self._length: dict[int, int] = {}  # by start
         self._start: dict[int, int] = {}  # by end
         self.free(holes)
+
+    def shortfall(self, size: int) -> int:
+        """How much must be freed before `size` bytes can be taken."""
+        return max(0, size - self.free_bytes)
 
     def fits_well(self, size: int) -> bool:
         """Whether `size` bytes can be had in pieces of a chunk or more, or in at most two."""

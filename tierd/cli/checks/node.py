@@ -11,7 +11,7 @@ from pathlib import Path
 from tierd.cli.checks.finding import Finding
 from tierd.errors import StartError
 from tierd.settings.memory import index_capacity
-from tierd.settings.schema import DiskSettings, Settings
+from tierd.settings.schema import Settings
 from tierd.units import format_size
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -22,7 +22,10 @@ def check(settings: Settings) -> Iterator[Finding]:
     yield _memory(settings)
     yield _open_files()
     yield _huge_pages()
-    yield _disk(settings.disk)
+    if not (paths := settings.disk.path):
+        yield Finding("O_DIRECT", "skip", "disk.path is not set here")
+    else:
+        yield from (_drive(path, settings.disk.size // len(paths)) for path in paths)
 
 
 def _memory(settings: Settings) -> Finding:
@@ -53,10 +56,8 @@ def _huge_pages() -> Finding:
     return Finding("huge pages", "warn", "transparent huge pages are off", advice)
 
 
-def _disk(disk: DiskSettings) -> Finding:
-    if not disk.path:
-        return Finding("O_DIRECT", "skip", "disk.path is not set here")
-    folder = disk.path if disk.path.is_dir() else disk.path.parent
+def _drive(path: Path, size: int) -> Finding:
+    folder = path if path.is_dir() else path.parent
     try:
         with tempfile.NamedTemporaryFile(dir=folder) as file:
             os.close(os.open(file.name, os.O_RDWR | os.O_DIRECT))
@@ -66,8 +67,9 @@ def _disk(disk: DiskSettings) -> Finding:
             return Finding("O_DIRECT", "warn", f"{folder} refuses it", advice)
         advice = "mount it, and let the daemon's user write there"
         return Finding("O_DIRECT", "fail", f"cannot write in {folder}: {error.strerror}", advice)
-    room = shutil.disk_usage(folder).free + sum(each.stat().st_size for each in disk.path.glob("*"))
-    if room < disk.size:
+    room = shutil.disk_usage(folder).free + sum(each.stat().st_size for each in path.glob("*"))
+    if room < size:
         found = f"works, but {folder} has room for only {format_size(room)}"
-        return Finding("O_DIRECT", "warn", found, f"lower disk.size from {format_size(disk.size)}")
+        advice = f"lower disk.size, which gives this drive {format_size(size)}"
+        return Finding("O_DIRECT", "warn", found, advice)
     return Finding("O_DIRECT", "ok", f"works in {folder}")

@@ -1,29 +1,50 @@
-"""Opens the disk tier at start. A broken disk costs the tier; a wrong setting stops the daemon."""
+"""Opens the disk tier at start. A broken drive costs itself; a wrong setting stops the daemon."""
 
+import asyncio
 import errno
+from pathlib import Path
 
 from tierd.errors import StartError
 from tierd.index.node import NodeIndex
+from tierd.store.disk.bay import Bay
 from tierd.store.disk.recovery import Recovery
 from tierd.store.disk.tier import DiskTier
+from tierd.store.disk.upkeep import Upkeep
 from tierd.store.disk.writer import DiskWriter
 from tierd.tasks import spawn
 from tierd.tiers.disk.drive import DiskError, Drive
+from tierd.tiers.disk.folder import Unusable
 from tierd.tiers.ram import Arena
 
 
 async def open_disk(disk: DiskTier, writer: DiskWriter, index: NodeIndex, arena: Arena) -> None:
-    path = disk.settings.path
-    assert path
-    try:
-        disk.drive = Drive(path, disk.settings.size, index.max_blocks, arena.view)
-        await Recovery(disk, writer.ledger, index, arena.size).run()
-    except DiskError as error:
-        if getattr(error, "errno", 0) in (errno.EACCES, errno.EEXIST, errno.ENOTDIR):
-            raise StartError(f"cannot use disk.path {path}: {error}") from None
-        advice = "restart tierd once it is fixed"
-        disk.health.fail(f"cannot open {path}: {error}; {advice}", readable=False)
-    else:
-        disk.opened = True
-        spawn(writer.run())
-        spawn(writer.watch())
+    size = disk.settings.size // len(disk.bays)
+    claimed: dict[tuple[int, int], Path] = {}
+
+    async def open_drive(bay: Bay) -> Exception | None:
+        try:
+            bay.drive = await bay.at_start(Drive, bay.path, size, index.max_blocks, claimed)
+        except (Unusable, *DiskError) as error:
+            return error
+        bay.opened = True
+        return None
+
+    errors = await asyncio.gather(*map(open_drive, disk.bays))
+    if all(mistakes := list(map(_mistake, disk.bays, errors))):
+        raise StartError("; ".join(mistakes))
+    for bay, error in zip(disk.bays, errors):
+        if error:
+            bay.lose(error)
+    disk.arena, opened = arena.view, [bay for bay in disk.bays if bay.opened]
+    await Recovery(disk, writer.ledger, index).run()
+    disk.opened = any(bay.opened for bay in opened)
+    spawn(writer.run())
+    for bay in opened:
+        spawn(Upkeep(bay, disk, writer).run())
+
+
+def _mistake(bay: Bay, error: Exception | None) -> str:
+    """What to say if the error points at the setting rather than at the hardware."""
+    if getattr(error, "errno", 0) in (errno.EACCES, errno.EEXIST, errno.ENOTDIR):
+        return f"cannot use disk.path {bay.path}: {error}"
+    return str(error) if isinstance(error, Unusable) else ""

@@ -1,213 +1,218 @@
-"""Rebuilds the index from the catalog, before the daemon serves.
+"""Rebuilds the index from the drives' catalogs, before the daemon serves.
 
-It reads no block unless it has to move one: the checksum catches a row that lies.
+It reads no block: the checksum catches a row that lies. Long steps run in the drives' threads.
 """
 
-import logging
+import asyncio
 import sys
-from collections import defaultdict
 from contextlib import ExitStack
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierd import metrics
-from tierd.blocks import PAGE, Extent, Handles, Mask, distinct
+from tierd.blocks import Handles, NamespaceId, distinct, runs
 from tierd.index.node import MAX_NAMESPACES, ON_DISK, Namespace, NodeIndex
+from tierd.store.disk.bay import Bay
 from tierd.store.disk.ledger import Ledger
+from tierd.store.disk.shrink import shrink
 from tierd.store.disk.tier import DiskTier
-from tierd.tiers.checksum import namespace_seed
-from tierd.tiers.disk import catalog
-from tierd.tiers.disk.files import OFFSET_BITS
-from tierd.tiers.disk.records import BlockRow
+from tierd.tiers.disk import catalog, survey
+from tierd.tiers.disk.drive import DiskError
+from tierd.tiers.disk.purges import Purges
+from tierd.tiers.disk.records import BlockRows, NamespaceRow
+from tierd.tiers.disk.spread import Spread
 from tierd.tiers.places import Places
 from tierd.tiers.space import Space
 
-log = logging.getLogger(__name__)
-
-_BATCH = 8192
-_MOVE_BYTES = 64 << 20
-Numbers = NDArray[np.int64]
+_BATCH = 2048
 
 
 class _Batch(NamedTuple):
+    """Blocks that are in the index, and retained, but not yet on the tier."""
+
     namespace: Namespace
     handles: Handles
     places: Places
     checksums: NDArray[np.uint64]
-    written: Numbers
+    written: NDArray[np.uint32]
 
 
 class Recovery:
-    def __init__(self, disk: DiskTier, ledger: Ledger, index: NodeIndex, scratch: int) -> None:
-        """The first `scratch` bytes of the arena are free to use."""
-        self._disk, self._drive, self._level = disk, disk.drive, disk.level
+    def __init__(self, disk: DiskTier, ledger: Ledger, index: NodeIndex) -> None:
+        self._disk, self._level = disk, disk.level
         self._ledger = ledger
         self._index = index
-        self._scratch = scratch
-        self._lengths = self._drive.files.lengths()
-        self._batches: list[_Batch] = []
+        self._namespaces: dict[int, Namespace] = {}  # by salt
+        self._admitted: dict[Bay, list[tuple[Namespace, Handles]]] = {bay: [] for bay in disk.bays}
+        self._written = [np.zeros(0, np.uint32)]  # in step with `_admitted`
+
+    @property
+    def _bays(self) -> list[Bay]:
+        return [bay for bay in self._disk.bays if bay.opened]
 
     async def run(self) -> None:
-        try:
-            self._load()
-        except catalog.Damaged as error:
-            while self._batches:
-                self._index.release(self._batches.pop().handles)
-            self._drive.catalog.close()
-            self._drive.replace_catalog(error)
-        self._admit()
-        self._level.set_space(Space(self._drive.capacity, []))
-        for tenant in range(len(self._level.policies)):
-            while excess := self._level.shares.over_quota(tenant, 0):
-                self._level.evict(excess, sys.maxsize, "quota", tenant)
-        while (excess := self._level.used_bytes - self._drive.capacity) > 0:
-            self._level.evict(excess, sys.maxsize, "full", self._level.shares.donors()[0])
-        self._find_holes()
-        if self._drive.files.oversized():
-            await self._shrink()
-        self._drive.catalog.fit_budget()
-        for batch in self._batches:
-            self._index.release(batch.handles)
-
-    def _load(self) -> None:
         with ExitStack() as stack:
-            namespaces = {}
-            for row in islice(self._drive.catalog.namespaces(), MAX_NAMESPACES):
+            for row in await self._live_namespaces():
                 namespace = stack.enter_context(self._index.open(row.id, row.salt))
                 namespace.model, namespace.key_scheme = row.model, row.key_scheme
                 namespace.born, namespace.generation = row.born, row.generation
-                namespaces[namespace.salt] = namespace
-            rows = self._drive.catalog.blocks()
-            while chunk := list(islice(rows, _BATCH)):
-                groups = defaultdict(list)
-                for block in chunk:
-                    if isinstance(block, int):
-                        self._ledger.stale_places.append(block)
-                    elif block.salt in namespaces and self._lies_whole(block, namespaces):
-                        groups[block.salt, block.owner].append(block)
-                    else:
-                        self._ledger.stale_places.append(block.place)
-                for (salt, owner), blocks in groups.items():
-                    self._enter(namespaces[salt], owner, blocks)
-            for namespace in namespaces.values():
+                self._namespaces[row.salt] = namespace
+            for bay in self._bays:
+                await self._load(bay)
+            for namespace in self._namespaces.values():
                 self._ledger.removed(namespace, Places.over([], namespace.stride))
+        await self._order_by_age()
+        await self._evict_excess()
+        await self._find_holes()
+        if any(bay.drive.oversized for bay in self._bays):
+            await shrink(self._disk, self._ledger, self._index, self._admitted)
+            await self._find_holes()
 
-    def _lies_whole(self, block: BlockRow, namespaces: dict[int, Namespace]) -> bool:
-        stride = namespaces[block.salt].stride
-        extents = block.split or [(block.place, stride)]
-        for start, length in extents:
-            number, offset = divmod(start, 1 << OFFSET_BITS)
-            stride -= length
-            aligned = length and not (start % PAGE or length % PAGE)
-            if (
-                not aligned
-                or number >= len(self._lengths)
-                or offset + length > self._lengths[number]
-            ):
-                metrics.CORRUPT_BLOCKS.labels("disk").inc()
-                return False
-        return not stride and extents[0][0] == block.place
+    async def _live_namespaces(self) -> list[NamespaceRow]:
+        """Of two lives of one name, which drives that were apart can have, the later one wins."""
+        bays = self._bays
+        purges = Purges(entry for bay in bays for entry in bay.drive.purges.entries())
+        self._ledger.purges = purges
+        latest: dict[NamespaceId, NamespaceRow] = {}
+        for bay, rows in zip(bays, await asyncio.gather(*map(self._open_catalog, bays))):
+            account, own = self._ledger.accounts[bay], bay.drive.purges
+            account.recorded = purges.latest if own.entries() == purges.entries() else -1
+            for row in rows:
+                account.namespaces[row.salt] = row.id
+                if purges.missed(own, row.id):
+                    account.dead.add(row.salt)
+                else:
+                    latest[row.id] = max(row, latest.get(row.id, row), key=_age)
+        live = {row.salt: row for row in list(latest.values())[:MAX_NAMESPACES]}
+        for account in self._ledger.accounts.values():
+            account.dead |= account.namespaces.keys() - live.keys()
+        return list(live.values())
 
-    def _enter(self, namespace: Namespace, owner: str, blocks: list[BlockRow]) -> None:
-        index = self._index
-        while blocks and (room := (index.max_blocks - index.count) // 2) > 0:  # parents count too
-            fitting, blocks = blocks[:room], blocks[room:]
-            offsets, _, sums, written, keys, parent_keys, _, splits = zip(*fitting)
-            handles = index.enter(namespace, keys)
-            parents = index.enter(namespace, list(filter(None, parent_keys)))
-            index.link(handles[np.array(list(map(bool, parent_keys)))], parents)
-            index.release(parents)
-            index.owners.set(handles, owner)
-            split = {offset: extents for offset, extents in zip(offsets, splits) if extents}
-            places = Places(namespace.stride, np.array(offsets, np.int64), split)
-            self._batches.append(
-                _Batch(namespace, handles, places, np.array(sums, np.uint64), np.array(written))
-            )
-        self._ledger.stale_places += [block.place for block in blocks]
+    async def _open_catalog(self, bay: Bay) -> list[NamespaceRow]:
+        try:
+            # The checks of all the catalogs share one interpreter lock.
+            size = sum(each.drive.catalog_bytes for each in self._bays)
+            return await bay.at_start(bay.drive.open_catalog, size=size)
+        except DiskError as error:
+            bay.lose(error)
+            return []
 
-    def _admit(self) -> None:
-        if not self._batches:
-            return
-        owner, start, end = _extents([batch.places for batch in self._batches])
-        overlapping = owner[1:][start[1:] < np.maximum.accumulate(end)[:-1]]
-        for at, (namespace, handles, places, sums, written) in enumerate(self._batches):
-            good = distinct(handles) & ~self._index.has(handles, ON_DISK)
-            good &= ~np.isin(places.offsets, overlapping)
-            self._ledger.stale_places += places.offsets[~good].tolist()
+    async def _load(self, bay: Bay) -> None:
+        batches: list[_Batch] = []
+        try:
+            try:
+                lengths, chunks = (
+                    await bay.at_start(bay.drive.files.lengths),
+                    bay.drive.catalog.blocks(),
+                )
+                while rows := await bay.at_start(next, chunks, None):
+                    await self._enter_all(bay, rows, lengths, batches)
+            except catalog.Damaged as error:
+                await bay.at_start(bay.drive.replace_catalog, error)
+                self._ledger.start_over(bay)
+            else:
+                await self._admit(bay, batches)
+            bay.drive.catalog.is_new = False
+        except DiskError as error:
+            bay.lose(error)
+        for batch in batches:
+            self._index.release(batch.handles)
+            await asyncio.sleep(0)
+
+    async def _enter_all(
+        self, bay: Bay, rows: BlockRows, lengths: list[int], batches: list[_Batch]
+    ) -> None:
+        account, index = self._ledger.accounts[bay], self._index
+        entered = np.zeros(len(rows.places), bool)
+        order = np.flatnonzero(rows.sound)
+        salts = rows.salts[order := order[np.argsort(rows.salts[order], kind="stable")]]
+        for start, stop in runs(salts[1:] == salts[:-1]) if len(order) else ():
+            if (salt := int(salts[start])) not in account.namespaces or salt in account.dead:
+                continue
+            namespace, rest = self._namespaces[salt], order[start:stop]
+            while len(rest) and (room := min(_BATCH, (index.max_blocks - index.count) // 2)):
+                chosen, rest = rest[:room], rest[room:]  # half the room: parents count too
+                places = Places(namespace.stride, rows.places[chosen], rows.splits(chosen))
+                whole = survey.lies_whole(places, lengths)
+                metrics.CORRUPT_BLOCKS.labels("disk").inc(int((~whole).sum()))
+                if len(chosen := chosen[whole]):
+                    entered[chosen] = True
+                    handles = self._enter(namespace, rows, chosen)
+                    sums, written = rows.checksums[chosen], rows.written[chosen]
+                    batches.append(_Batch(namespace, handles, places[whole], sums, written))
+                await asyncio.sleep(0)
+        account.add_stale(rows.places[~entered])
+
+    def _enter(self, namespace: Namespace, rows: BlockRows, chosen: NDArray[np.int64]) -> Handles:
+        index, keys, parent_keys = self._index, rows.keys(chosen), rows.parents(chosen)
+        handles = index.enter(namespace, keys)
+        # Most blocks lie right after their parent.
+        apart = [at for at, key in enumerate(parent_keys) if not at or key != keys[at - 1]]
+        named = [at for at in apart if parent_keys[at]]
+        parents = np.roll(handles, 1)
+        parents[apart] = 0
+        parents[named] = index.enter(namespace, [parent_keys[at] for at in named])
+        index.link(handles[parents != 0], parents[parents != 0])
+        index.release(parents[named])
+        for owner, positions in rows.owners(chosen).items():
+            index.owners.set(handles[positions], owner)
+        return handles
+
+    async def _admit(self, bay: Bay, batches: list[_Batch]) -> None:
+        all_places = [batch.places for batch in batches]
+        clear = await bay.at_start(survey.clear_of_others, all_places, size=bay.drive.catalog_bytes)
+        for (namespace, handles, places, sums, written), good in zip(batches, clear):
+            good &= distinct(handles) & ~self._index.has(handles, ON_DISK)
+            self._ledger.accounts[bay].add_stale(places.offsets[~good])
             self._disk.checksums[handles[good]] = sums[good]
-            self._level.admit(namespace, handles[good], places[good])
-            self._index.release(handles[~good])
-            self._batches[at] = _Batch(namespace, handles[good], places[good], sums, written[good])
-        handles = np.concatenate([batch.handles for batch in self._batches])
-        written = np.concatenate([batch.written for batch in self._batches])
-        oldest_first = handles[np.argsort(written, kind="stable")]
-        for at in range(0, len(handles), _BATCH):
-            self._level.use(oldest_first[at : at + _BATCH][::-1])
+            kept = self._level.admit(namespace, handles[good], places[good].shifted(bay.base))
+            self._admitted[bay].append((namespace, kept))
+            self._written.append(written[good])
+            await asyncio.sleep(0)
 
-    def _kept(self) -> list[tuple[Namespace, Handles]]:
-        return [
-            (batch.namespace, batch.handles[self._index.has(batch.handles, ON_DISK)])
-            for batch in self._batches
-        ]
+    async def _order_by_age(self) -> None:
+        def newest_first() -> Handles:
+            handles = [each for batches in self._admitted.values() for _, each in batches]
+            age = ~np.concatenate(self._written)
+            return np.concatenate([np.zeros(0, np.int64), *handles])[np.argsort(age, kind="stable")]
 
-    def _find_holes(self) -> None:
-        _, start, end = _extents([self._level.places(*kept) for kept in self._kept()])
-        holes: list[Extent] = []
-        for first, length in self._drive.files.regions:
-            inside = (start >= first) & (start < first + length)
-            left, right = np.append(first, end[inside]), np.append(start[inside], first + length)
-            holes += zip(left[left < right].tolist(), (right - left)[left < right].tolist())
-        self._level.set_space(Space(self._drive.capacity, holes))
+        handles = await asyncio.to_thread(newest_first)
+        for start in reversed(range(0, len(handles), _BATCH)):
+            self._level.use(handles[start : start + _BATCH])
+            await asyncio.sleep(0)
 
-    async def _shrink(self) -> None:
-        """Moves what a smaller disk.size leaves outside, then gives the space back."""
-        await self._ledger.remove_stale()
-        lost = []
-        for namespace, handles in self._kept():
-            outside = handles[self._outside(self._level.places(namespace, handles))]
-            step = max(1, min(_MOVE_BYTES, self._scratch) // namespace.stride)
-            for at in range(0, len(outside), step):
-                lost.append(await self._move(namespace, outside[at : at + step]))
-        for handles in lost:
-            self._level.drop(handles, "full")
-        self._find_holes()
-        await self._ledger.remove_stale()
-        self._drive.files.trim()
+    async def _evict_excess(self) -> None:
+        level = self._level
+        self._set_spaces({bay: Space(bay.drive.capacity, []) for bay in self._bays})
+        for tenant in range(len(level.policies)):
+            while excess := level.shares.over_quota(tenant, 0):
+                level.evict(excess, sys.maxsize, "quota", tenant)
+                await asyncio.sleep(0)
+        while (excess := level.used_bytes - level.space.capacity) > 0:
+            level.evict(excess, sys.maxsize, "full", level.shares.donors()[0])
+            await asyncio.sleep(0)
 
-    def _outside(self, places: Places) -> Mask:
-        owner, start, end = _extents([places])
-        limits = np.array([first + length for first, length in self._drive.files.regions])
-        beyond = end > limits[np.minimum(start >> OFFSET_BITS, len(limits) - 1)]
-        return np.isin(places.offsets, owner[beyond])
+    async def _find_holes(self) -> None:
+        used: dict[Bay, list[Places]] = {bay: [] for bay in self._disk.bays}
+        for batches in self._admitted.values():
+            for namespace, handles in batches:
+                places = self._level.places(namespace, handles[self._index.has(handles, ON_DISK)])
+                for bay, mine in self._disk.by_bay(places):
+                    used[bay].append(places[mine].shifted(-bay.base))
+                await asyncio.sleep(0)
+        self._set_spaces(
+            {
+                bay: await asyncio.to_thread(survey.free_space, bay.drive.files.regions, used[bay])
+                for bay in self._bays
+            }
+        )
 
-    async def _move(self, namespace: Namespace, handles: Handles) -> Handles:
-        """Returns the blocks that it could not move."""
-        count = min(self._level.space.free_bytes, self._scratch) // namespace.stride
-        handles, rest = handles[:count], handles[count:]
-        if not len(handles):
-            return rest
-        seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
-        old = self._level.places(namespace, handles)
-        scratch = Places.over([(0, old.size)], namespace.stride)
-        new = Places.over(self._level.space.take(old.size), namespace.stride)
-        intact = self._drive.read(old, scratch)
-        intact &= self._drive.write(seed, keys, scratch, new) == self._disk.checksums[handles]
-        await self._ledger.commit([(namespace, handles, new)])
-        self._level.relocate(namespace, handles, new)
-        return np.concatenate((rest, handles[~intact]))
+    def _set_spaces(self, spaces: dict[Bay, Space]) -> None:
+        self._disk.spread = Spread([spaces.get(bay) or Space(0, []) for bay in self._disk.bays])
+        self._level.set_space(self._disk.spread)
 
 
-def _extents(batches: list[Places]) -> tuple[Numbers, Numbers, Numbers]:
-    """Every extent in order of place: its block's own place, its start and its end."""
-    parts = [np.zeros((0, 3), np.int64)]
-    for places in batches:
-        whole = places.offsets[~np.isin(places.offsets, list(places.splits))]
-        parts.append(np.stack((whole, whole, whole + places.stride), axis=1))
-        for place, extents in places.splits.items():
-            parts.append(np.array([(place, start, start + length) for start, length in extents]))
-    table = np.concatenate(parts)
-    owner, start, end = table[np.argsort(table[:, 1])].T
-    return owner, start, end
+def _age(row: NamespaceRow) -> tuple[int, bool]:
+    return row.born, row.generation is not None

@@ -1,30 +1,43 @@
-"""The disk tier as the store sees it: what is on it, and reads from it."""
+"""The disk tier as the store sees it: what is on its drives, and reads from them."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tierd import metrics
-from tierd.blocks import Handles, Mask, Tier
+from tierd.blocks import Handles, Mask, Tier, unique
 from tierd.columns import column
 from tierd.index.events import Events
 from tierd.index.node import ON_DISK, Namespace, NodeIndex
 from tierd.policy.lru import Lru
 from tierd.settings.schema import DiskSettings
+from tierd.store.disk.bay import Bay
 from tierd.store.health import Health
 from tierd.store.level import Level
 from tierd.store.meter import Meter
 from tierd.tasks import Signal
-from tierd.tiers.checksum import namespace_seed
-from tierd.tiers.disk.drive import Drive
+from tierd.tiers.checksum import checksum, namespace_seed
+from tierd.tiers.disk.files import PLACE_BITS
+from tierd.tiers.disk.spread import Spread
 from tierd.tiers.places import Places
 from tierd.tiers.space import Space
 from tierd.workers import Workers
 
 
+class _Pools(NamedTuple):
+    each: list[Workers]
+
+    @property
+    def pending(self) -> int:
+        return sum(workers.pending for workers in self.each)
+
+
 class DiskTier:
-    drive: Drive  # once opened
+    arena: memoryview  # once opened
 
     def __init__(
         self,
@@ -35,54 +48,123 @@ class DiskTier:
         changed: Signal,
     ) -> None:
         self.settings = settings
-        self.level = Level(Tier.DISK, Space(0, []), Lru, quotas, index, events, changed)
-        self.health = Health(Tier.DISK, changed)
+        paths = enumerate(settings.path or ())
+        self.bays = [Bay(number, path, settings, self._sum_up) for number, path in paths]
+        self.spread = Spread([Space(0, []) for _ in self.bays])
+        self.level = Level(Tier.DISK, self.spread, Lru, quotas, index, events, changed)
+        self.health = Health(Tier.DISK, changed)  # has an error while any drive has one
         self.checksums = column(np.uint64, index.length)
         self.meter = Meter("read", Tier.DISK, guess=1e9)
-        self.readers = Workers("disk-read", settings.read_threads)
-        # Apart from the readers: the disk would idle while they hash, since reads end in bunches.
-        self._hashers = Workers("disk-hash", max(2, settings.read_threads // 2))
-        self.writers = Workers("disk-write", 4)
+        self.readers = _Pools([bay.readers for bay in self.bays])
+        self.writers = _Pools([bay.writers for bay in self.bays])
         self.work = Signal()  # for the writer
         self.opened = False
+        # Hears of a read into the arena that is left to a hung drive.
+        self.on_abandoned: Callable[[Places, asyncio.Future[Any]], None] = lambda *_: None
+        # Apart from the readers: a drive would idle while they hash, since reads end in bunches.
+        threads = min(16, max(2, len(self.bays) * settings.read_threads // 2))
+        self._hashers = Workers("disk-hash", threads)
+        self._readable = np.ones(len(self.bays), bool)
         self._index = index
 
     @property
     def writable(self) -> bool:
-        return self.opened and not self.health.error
+        """Whether any drive is."""
+        return self.opened and any(bay.writable for bay in self.bays)
 
     @property
     def detail(self) -> str:
-        io = "" if not self.opened else ", O_DIRECT" if self.drive.files.direct else ", buffered"
-        return f"{self.settings.path}{io}"
+        def describe(bay: Bay) -> str:
+            io = "" if not bay.opened else ", O_DIRECT" if bay.drive.files.direct else ", buffered"
+            return f"{bay.path}{io}"
+
+        return "; ".join(map(describe, self.bays))
 
     @property
     def folders(self) -> list[Path]:
         """Those that this daemon has locked."""
-        return [self.drive.path] if self.opened else []
+        return [bay.path for bay in self.bays if bay.opened]
 
     def loadable(self, handles: Handles) -> Mask:
-        """Which blocks are on a disk that can be read."""
-        return self._index.has(handles, ON_DISK * self.health.readable)
+        """Which blocks are on a drive that can be read."""
+        found = self._index.has(handles, ON_DISK)
+        if self.health.error:
+            found &= self._readable[self.level.offsets(handles) >> PLACE_BITS]
+        return found
 
-    def is_stuck(self) -> bool:
-        return max(self.readers.longest_job(), self.writers.longest_job()) > self.settings.timeout
+    def by_bay(self, places: Places) -> Iterator[tuple[Bay, Mask | slice]]:
+        numbers = places.offsets >> PLACE_BITS
+        for number in (present := unique(numbers).tolist()):
+            yield self.bays[number], numbers == number if len(present) > 1 else slice(None)
 
     async def read(self, namespace: Namespace, handles: Handles, target: Places) -> Mask:
-        """Reads blocks that the caller holds into the arena, and says which arrived intact.
+        """Reads blocks that the caller holds into reserved RAM, and says which arrived intact.
 
         It ends those holds, and drops the damaged blocks.
         """
+        intact, damaged = np.zeros((2, len(handles)), bool)
+        source = self.level.places(namespace, handles)
+
+        async def read_from(bay: Bay, mine: Mask | slice) -> None:
+            if bay.readable:
+                good = await self._read(bay, namespace, handles[mine], source[mine], target[mine])
+                if good is not None:
+                    intact[mine], damaged[mine] = good, ~good
+
         try:
             with self.meter.moving(target.size):
-                source = self.level.places(namespace, handles)
-                intact = await self.readers.run(self.drive.read, source, target)
-                seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
-                sums = await self._hashers.run(self.drive.checksums, seed, keys, target)
-                intact &= sums == self.checksums[handles]
+                reads = [read_from(*each) for each in self.by_bay(source)]
+                await (reads[0] if len(reads) == 1 else asyncio.gather(*reads))
         finally:
             self.level.release(handles)
-        if not intact.all():
-            metrics.CORRUPT_BLOCKS.labels("disk").inc(int((~intact).sum()))
-            self.level.drop(handles[~intact], "damaged")
+        if damaged.any():
+            metrics.CORRUPT_BLOCKS.labels("disk").inc(int(damaged.sum()))
+            self.level.drop(handles[damaged], "damaged")
         return intact
+
+    async def drop_all_on(self, bay: Bay) -> None:
+        """While nothing is written there. Blocks that are being read go once that has ended."""
+        left = True
+        while left:
+            left = False
+            for namespace in list(self._index.namespaces.values()):
+                for keys in namespace.scan():
+                    handles = namespace.find(keys)
+                    here = self.level.offsets(handles) >> PLACE_BITS == bay.number
+                    handles = handles[here & self._index.has(handles, ON_DISK)]
+                    left |= bool(self.level.holds[handles].any())
+                    self.level.drop(handles, "damaged")
+                    await asyncio.sleep(0)
+            await asyncio.sleep(0.05 * left)
+
+    async def _read(
+        self, bay: Bay, namespace: Namespace, handles: Handles, source: Places, target: Places
+    ) -> Mask | None:
+        """None if the drive hung."""
+        read = bay.readers.run(bay.drive.read, self.arena, source.shifted(-bay.base), target)
+        if not await bay.answers(read):
+            self.on_abandoned(target, read)
+            return None
+        sums = await self._hashers.run(self.hasher(namespace, handles, self.arena, target))
+        intact: Mask = read.result() & (sums == self.checksums[handles])
+        return intact
+
+    def hasher(
+        self, namespace: Namespace, handles: Handles, memory: memoryview, places: Places
+    ) -> Callable[[], NDArray[np.uint64]]:
+        """A job for a thread, which returns the checksums of blocks in `memory`."""
+        seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
+        return lambda: np.array(
+            [checksum(seed, key, memory, block) for key, block in zip(keys, places.each())],
+            np.uint64,
+        )
+
+    def _sum_up(self) -> None:
+        self._readable[:] = [bay.readable for bay in self.bays]
+        if errors := [bay.error for bay in self.bays if bay.error]:
+            if working := len(self.bays) - len(errors):
+                errors.append(f"{working} of {len(self.bays)} drives still work")
+            self.health.fail("; ".join(errors), bool(self._readable.any()))
+        else:
+            self.health.recover()
+        self.work.fire()

@@ -1,4 +1,4 @@
-"""Write-behind: one task that makes every change to the disk, in an order that survives a crash.
+"""Write-behind: deals blocks out to the drives, and writes in an order that survives a crash.
 
 Old rows leave the catalog before their space is overwritten, and new rows enter it after their
 bytes are synced. A block counts as on disk only after that.
@@ -12,24 +12,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Extent, Handles, Tier, distinct
+from tierd.blocks import Handles, Tier, distinct
 from tierd.index.node import IN_RAM, ON_DISK, SKIPPED, UNWRITTEN, Namespace, NodeIndex
+from tierd.store.disk.bay import Bay
 from tierd.store.disk.ledger import Ledger
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.wear import Wear
 from tierd.store.level import Level
 from tierd.store.meter import Meter
 from tierd.tasks import Signal, spawn
-from tierd.tiers.checksum import namespace_seed
 from tierd.tiers.disk.drive import DiskError
 from tierd.tiers.places import Places
 from tierd.turns import Turns
 
-_BATCH_BYTES = 64 << 20
+_BATCH_BYTES = 64 << 20  # for each drive
 _BATCH_BLOCKS = 2048
 _JOB_BYTES = 4 << 20
+_STRIPE_BYTES = 1 << 20  # a job's size with several drives
 _YIELD_SECONDS = 0.05  # that a batch waits for reads to finish
-_PROBE_SECONDS = 1.0
+_PATIENCE_SECONDS = 1.0  # after which the other drives go on without a slow one
 
 
 class _Job(NamedTuple):
@@ -49,8 +50,9 @@ class DiskWriter:
         self._index = index
         self._changed = changed
         self._meter = Meter("write", Tier.DISK, guess=1e9)
-        self._failed_write: list[Extent] = []
+        self._writing: dict[Bay, list[_Job]] = {}
         self._catching_up: asyncio.Task[None] | None = None
+        disk.on_abandoned = ram.abandon
 
     @property
     def unwritten_bytes(self) -> int:
@@ -58,8 +60,9 @@ class DiskWriter:
 
     @property
     def settled(self) -> bool:
-        """Whether the disk has every block and every removal."""
-        return not self.unwritten_bytes and self.ledger.settled
+        """Whether the drives that work have every block and every removal."""
+        working = (bay for bay in self._disk.bays if bay.writable)
+        return not self.unwritten_bytes and all(map(self.ledger.is_settled, working))
 
     def max_unwritten(self, tenant: int) -> int:
         """Unwritten blocks get half of RAM, so a flood cannot push out what is hot."""
@@ -67,8 +70,11 @@ class DiskWriter:
 
     def save(self, namespace: Namespace, handles: Handles, demanded: bool = False) -> None:
         """Queues those blocks that are only in RAM. Unless `demanded`, some may be skipped."""
-        if not self._disk.writable or namespace.stride > self._limit(namespace):
+        if not self._disk.writable or not self._fits(namespace):
             return
+        if self._disk.health.error:  # a block that is out of reach goes to another drive
+            again = self._index.has(handles, IN_RAM) & ~self._disk.loadable(handles)
+            self._disk.level.drop(handles[again], "damaged")
         needed = self._index.flags[handles] & (IN_RAM | ON_DISK | UNWRITTEN) == IN_RAM
         handles = handles[needed & distinct(handles)]
         if len(handles) and not demanded:
@@ -90,26 +96,29 @@ class DiskWriter:
 
     async def run(self) -> None:
         while True:
-            try:
-                if self._disk.health.error:
-                    await self._probe()
-                elif self.settled:
-                    await self._disk.work.wait()
-                else:
-                    await self._write_batch()
-            except DiskError as error:
-                self._fail(f"cannot write to {self._disk.settings.path}: {error}", readable=True)
+            self._leave_failed()
+            if any(self.queue or not self.ledger.is_settled(bay) for bay in self._idle()):
+                await self._write_batch()
+            else:
+                await self._disk.work.wait()
 
-    async def watch(self) -> None:
-        """Marks the disk failed when a thread is stuck in it."""
-        path, timeout = self._disk.settings.path, self._disk.settings.timeout
-        while True:
-            await asyncio.sleep(timeout / 10)
-            if self._disk.is_stuck():
-                self._fail(f"{path} has not answered for {timeout:g}s", readable=False)
+    def _idle(self) -> list[Bay]:
+        return [bay for bay in self._disk.bays if bay.writable and not bay.busy]
+
+    def _leave_failed(self) -> None:
+        """A write only reads the arena, so its blocks need not wait for one that hangs."""
+        for bay in [bay for bay in self._writing if bay.error]:
+            for namespace, handles, _ in reversed(self._writing.pop(bay)):
+                self.queue.put_back(namespace.tenant, (namespace, handles))
+        while self.queue and not self._disk.writable:  # RAM carries on alone
+            self._done(*self.queue.take())
 
     def _limit(self, namespace: Namespace) -> int:
         return self._disk.level.shares.limits[namespace.tenant]
+
+    def _fits(self, namespace: Namespace) -> bool:
+        drive = max(space.capacity for space in self._disk.spread.spaces)
+        return namespace.stride <= min(drive, self._limit(namespace))
 
     def _worth_writing(self, namespace: Namespace, handles: Handles) -> Handles:
         settings, tenant = self._disk.settings, namespace.tenant
@@ -133,33 +142,36 @@ class DiskWriter:
         patience = time.monotonic() + _YIELD_SECONDS
         while self._disk.readers.pending and await self._changed.wait(patience):
             pass
-        jobs = self._next_jobs()
-        try:
-            await self.ledger.remove_stale()
-            if jobs:
-                await self._write(jobs)
-        except DiskError:
-            self._failed_write = [extent for job in jobs for extent in job.target.extents()]
-            for job in jobs:
-                self._disk.level.cancel(job.namespace, job.target)
-            raise
-        finally:
-            for job in jobs:
-                self._done(job.namespace, job.handles)
-        if self.queue and not jobs:  # eviction needs another turn, or reads hold every block
+        batch: dict[Bay, list[_Job]] = {bay: [] for bay in self._idle()}
+        self._disk.spread.usable = [bay.number for bay in batch]
+        for job in self._next_jobs() if batch else ():
+            ((bay, _),) = self._disk.by_bay(job.target)
+            batch[bay].append(job)
+        writes = []
+        for bay, jobs in batch.items():
+            if jobs or not self.ledger.is_settled(bay):
+                bay.busy, self._writing[bay] = True, jobs
+                writes.append(spawn(self._write_to(bay, jobs)))
+        if writes:
+            await asyncio.wait(writes, timeout=min(_PATIENCE_SECONDS, self._disk.settings.timeout))
+        else:  # eviction needs another turn, or reads hold every block
             await asyncio.sleep(0.001)
 
     def _next_jobs(self) -> list[_Job]:
         jobs: list[_Job] = []
         # A batch evicts before it writes, so a small disk gets small batches and stays full.
-        room = min(_BATCH_BYTES, self._disk.level.space.capacity // 32)
+        spread = self._disk.spread
+        room = sum(min(_BATCH_BYTES, spread.spaces[at].capacity // 32) for at in spread.usable)
+        job_bytes = min(
+            room // len(spread.usable), _STRIPE_BYTES if spread.usable[1:] else _JOB_BYTES
+        )
         blocks = min(_BATCH_BLOCKS, self._index.max_blocks // 4)  # a hung disk keeps its batch
         while self.queue and room > 0 and blocks > 0:
             namespace, handles = self.queue.take()
             if namespace.purged:
                 self._done(namespace, handles)
                 continue
-            most = min(room, _JOB_BYTES, self._limit(namespace) // 32)
+            most = min(room, job_bytes, self._limit(namespace) // 32)
             count = min(len(handles), blocks, max(1, most // namespace.stride))
             if (target := self._disk.level.reserve(namespace, count)) is None:
                 self.queue.put_back(namespace.tenant, (namespace, handles))
@@ -172,46 +184,57 @@ class DiskWriter:
                 break
         return jobs
 
-    async def _write(self, jobs: list[_Job]) -> None:
-        with self._meter.moving(sum(job.target.size for job in jobs)):
-            # Wait for every write, even after an error: none may outlive its holds.
-            results = await asyncio.gather(*map(self._start, jobs), return_exceptions=True)
+    async def _write_to(self, bay: Bay, jobs: list[_Job]) -> None:
+        """Once the drive is marked failed, the jobs' handles are no longer this task's to use."""
+        try:
+            await self.ledger.settle(bay)
+            if jobs and not bay.error:
+                with self._meter.moving(sum(job.target.size for job in jobs)):
+                    await self._write(bay, jobs)
+        except DiskError as error:
+            bay.write_failed(error)
+        if bay.error:
+            bay.failed_write = [
+                at for job in jobs for at in job.target.shifted(-bay.base).extents()
+            ]
+            for namespace, _, target in jobs:
+                self.ledger.removed(namespace, target)
+                self._disk.level.cancel(namespace, target)
+            self._leave_failed()
+        else:
+            for namespace, handles, target in self._writing.pop(bay):
+                if namespace.purged:
+                    self.ledger.removed(namespace, target)
+                self._disk.level.admit(namespace, handles, target)
+                self._done(namespace, handles)
+        bay.busy = False
+        self._disk.work.fire()
+
+    async def _write(self, bay: Bay, jobs: list[_Job]) -> None:
+        # Wait for every write, even after an error: none may outlive its space.
+        writes = [self._start(bay, job) for job in jobs]
+        results = await asyncio.gather(*writes, return_exceptions=True)
+        if not bay.error:
             for job, result in zip(jobs, results):
                 if isinstance(result, BaseException):
                     raise result
                 self._disk.checksums[job.handles] = result
-            await self.ledger.commit(jobs)
-        for namespace, handles, target in jobs:
-            if namespace.purged:
-                self.ledger.removed(namespace, target)
-            self._disk.level.admit(namespace, handles, target)
+            await self.ledger.commit(bay, jobs)
 
-    def _start(self, job: _Job) -> asyncio.Future[NDArray[np.uint64]]:
-        namespace, handles, target = job
-        seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
-        source = self._ram.places(namespace, handles)
-        return self._disk.writers.run(self._disk.drive.write, seed, keys, source, target)
+    def _start(self, bay: Bay, job: _Job) -> asyncio.Future[NDArray[np.uint64]]:
+        arena, source = self._disk.arena, self._ram.places(job.namespace, job.handles)
+        checksums = self._disk.hasher(job.namespace, job.handles, arena, source)
+
+        def write() -> NDArray[np.uint64]:
+            bay.drive.write(arena, source, job.target.shifted(-bay.base))
+            return checksums()
+
+        return bay.writers.run(write)
 
     def _done(self, namespace: Namespace, handles: Handles) -> None:
         self.unwritten[namespace.tenant] -= len(handles) * namespace.stride
         self._index.unmark(handles, UNWRITTEN)
         self._ram.release(handles)
-
-    def _fail(self, error: str, readable: bool) -> None:
-        self._disk.health.fail(error, readable)
-        while self.queue:  # RAM carries on alone
-            self._done(*self.queue.take())
-        self._disk.work.fire()
-
-    async def _probe(self) -> None:
-        """Repeats the write that failed, as zeros. Nothing else has used that space since."""
-        await asyncio.sleep(_PROBE_SECONDS)
-        if not self._disk.is_stuck():
-            await self.ledger.remove_stale()
-            await self._disk.writers.run(self._disk.drive.probe, self._failed_write)
-            self._failed_write = []
-            self._disk.health.recover()
-            self.catch_up()
 
     async def _catch_up(self) -> None:
         for namespace in list(self._index.namespaces.values()):
@@ -224,6 +247,8 @@ class DiskWriter:
                     handles = namespace.find(keys[start : start + step])
                     handles = handles[~self._index.has(handles, ON_DISK | UNWRITTEN | SKIPPED)]
                     own = self._limit(namespace) - level.shares.used[namespace.tenant]
-                    room = min(own, level.space.free_bytes) - self.unwritten_bytes
+                    spaces = zip(self._disk.bays, self._disk.spread.spaces)
+                    free = sum(space.free_bytes for bay, space in spaces if bay.writable)
+                    room = min(own, free) - self.unwritten_bytes
                     self.save(namespace, handles[: max(0, room // namespace.stride)])
                 await asyncio.sleep(0)

@@ -1,57 +1,80 @@
 """The durable part of the index, in LMDB. Every method blocks, and every change is synced.
 
-Blocks are keyed by their place on disk. Rows that are written together are then neighbours,
+Blocks are keyed by their place on the drive. Rows that are written together are then neighbours,
 which hash keys would scatter over the whole file.
 """
 
 import os
-import signal
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import lmdb
+import lmdb.verify
+import numpy as np
 
-from tierd.tiers.disk import inspect_catalog
-from tierd.tiers.disk.records import BlockRow, NamespaceRow
+from tierd.tiers.disk import folder
+from tierd.tiers.disk.files import PLACE_BITS
+from tierd.tiers.disk.records import BlockRow, BlockRows, NamespaceRow
 
 Error = lmdb.Error
-Damaged = inspect_catalog.DAMAGE
+Damaged = (
+    lmdb.CorruptedError,
+    lmdb.IncompatibleError,
+    lmdb.InvalidError,
+    lmdb.PageNotFoundError,
+    lmdb.VersionMismatchError,
+)
 FILE_NAME = "catalog.mdb"
-_DAMAGED_ENDS = (inspect_catalog.DAMAGED, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGSEGV)
 _MAP_BYTES = 1 << 40  # the map cannot grow, and a huge one costs nothing
+_READ_ROWS = 32_768
 
 
 class Catalog:
-    def __init__(self, folder: Path, budget: int) -> None:
-        self._path = folder / FILE_NAME
-        self._budget = budget
+    def __init__(self, path: Path, budget: int) -> None:
+        self.path = path
+        self.is_new = False  # set when it starts empty, for its owner to act on and clear
+        self.failures = 0  # of changes, since one last added blocks
         # A commit copies each page that it touches, and the file never shrinks.
         self.rows_per_commit = min(8192, max(4, budget >> 16))
-        self._inspect()
-        self._open()
+        self._budget = budget
+        self._environment: lmdb.Environment | None = None
 
-    def namespaces(self) -> Iterator[NamespaceRow]:
-        for salt, value in self._rows(self._namespaces):
-            with suppress(ValueError):
-                yield NamespaceRow.decode(salt, value)
+    def open(self) -> None:
+        self.close()
+        if self.path.exists() and self.path.stat().st_size:
+            self._verify()
+        else:
+            self.is_new, self.failures = True, 0
+        self._map()
 
-    def blocks(self) -> Iterator[BlockRow | int]:
-        """Rows in order of place. Of a damaged row, only the place."""
-        for place, value in self._rows(self._blocks):
-            try:
-                yield BlockRow.decode(place, value)
-            except ValueError:
-                yield place
+    def namespaces(self) -> list[NamespaceRow]:
+        rows = []
+        with self._begin() as transaction:
+            for key, value in transaction.cursor(self._namespaces):
+                with suppress(ValueError):
+                    rows.append(NamespaceRow.decode(int.from_bytes(key), bytes(value)))
+        return rows
+
+    def blocks(self) -> Iterator[BlockRows]:
+        """In order of place."""
+        with self._begin() as transaction:
+            keys = transaction.cursor(self._blocks).iternext(values=False)
+            values = transaction.cursor(self._blocks).iternext(keys=False)
+            while chunk := list(islice(keys, _READ_ROWS)):
+                if set(map(len, chunk)) != {8} or int.from_bytes(chunk[-1]) >> PLACE_BITS:
+                    raise lmdb.CorruptedError("a row has no place")
+                places = np.frombuffer(b"".join(chunk), ">u8").astype(np.int64)
+                yield BlockRows(places, list(islice(values, len(chunk))))
 
     def add(self, namespaces: Sequence[NamespaceRow], blocks: Sequence[BlockRow]) -> None:
-        with self._environment.begin(write=True) as transaction:
+        rows = [(_key(block.place), block.encode()) for block in blocks]
+        with self._change() as transaction:
             for row in namespaces:
                 transaction.put(_key(row.salt), row.encode(), db=self._namespaces)
-            rows = [(_key(block.place), block.encode()) for block in blocks]
             transaction.cursor(self._blocks).putmulti(rows)
+        self.failures = 0
 
     def remove_namespaces(self, salts: Sequence[int]) -> None:
         """Their blocks are gone from here on, whether or not their rows are."""
@@ -62,22 +85,32 @@ class Catalog:
 
     def fit_budget(self) -> None:
         """Rewrites a file that grew under a larger disk.size."""
-        if self._path.stat().st_size > self._budget:
-            smaller = self._path.with_suffix(".new")
-            with open(os.open(smaller, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        if self._environment and self._length > self._budget:
+            with folder.replacing(self.path) as file:
                 self._environment.copyfd(file.fileno(), compact=True)
-                os.fsync(file.fileno())
             self.close()
-            smaller.replace(self._path)
-            self._open()
+            self._map()
 
     def close(self) -> None:
-        self._environment.close()
+        if self._environment:
+            self._environment.close()
+            self._environment = None
 
-    def _open(self) -> None:
+    def _verify(self) -> None:
+        """LMDB trusts its file: a zeroed page aborts the process, and a lost one is a SIGBUS."""
+        try:
+            problems = lmdb.verify.verify(str(self.path), subdir=False)  # type: ignore[no-untyped-call]
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            problems = [str(error)]
+        if problems:
+            raise lmdb.CorruptedError(problems[0])
+
+    def _map(self) -> None:
         # The folder's lock keeps other processes out, and one thread at a time comes here.
         self._environment = lmdb.open(
-            str(self._path),
+            str(self.path),
             _MAP_BYTES,
             subdir=False,
             lock=False,
@@ -87,23 +120,29 @@ class Catalog:
         )
         self._namespaces = self._environment.open_db(b"namespaces")
         self._blocks = self._environment.open_db(b"blocks")
+        self._length = os.stat(self.path).st_size
+        folder.sync(self.path.parent)
 
-    def _inspect(self) -> None:
-        if self._path.exists():
-            command = [sys.executable, "-P", inspect_catalog.__file__, str(self._path)]
-            if subprocess.run(command, capture_output=True).returncode in _DAMAGED_ENDS:
-                raise lmdb.CorruptedError(f"{self._path} is damaged")
+    def _begin(self, write: bool = False) -> lmdb.Transaction:
+        if not self._environment or os.stat(self.path).st_size < self._length:
+            raise lmdb.CorruptedError(f"{self.path} was cut short")
+        return self._environment.begin(write=write)
 
-    def _rows(self, table: "lmdb._Database") -> Iterator[tuple[int, bytes]]:
-        with self._environment.begin(table) as transaction:
-            for key, value in transaction.cursor():
-                yield int.from_bytes(key), bytes(value)
+    @contextmanager
+    def _change(self) -> Iterator[lmdb.Transaction]:
+        try:
+            with self._begin(write=True) as transaction:
+                yield transaction
+        except (lmdb.Error, FileNotFoundError) as error:
+            self.failures += not isinstance(error, lmdb.DiskError)  # which is a full drive
+            raise
+        self._length = os.stat(self.path).st_size
 
     def _remove(self, table: "lmdb._Database", numbers: Sequence[int]) -> None:
         for start in range(0, len(numbers), self.rows_per_commit):
-            with self._environment.begin(table, write=True) as transaction:
+            with self._change() as transaction:
                 for number in numbers[start : start + self.rows_per_commit]:
-                    transaction.delete(_key(number))
+                    transaction.delete(_key(number), db=table)
 
 
 def _key(number: int) -> bytes:

@@ -1,78 +1,122 @@
-"""Moves checksummed blocks between the arena and one folder. Every method blocks."""
+"""One drive's folder, with its blocks and its catalog. Every method blocks."""
 
+import errno
 import logging
 import mmap
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tierd.blocks import Extent, Mask
-from tierd.tiers.checksum import checksum
+from tierd.blocks import PAGE, Extent, Mask
 from tierd.tiers.disk import catalog, folder
 from tierd.tiers.disk.files import DataFiles
+from tierd.tiers.disk.purges import Purges
 from tierd.tiers.disk.records import BlockRow, NamespaceRow
 from tierd.tiers.places import Places
 
 log = logging.getLogger(__name__)
 
 DiskError = (OSError, catalog.Error)
+_MAX_CATALOG_FAILURES = 3
+_MAX_READ_ERRORS = 8
+
+
+class Gone(OSError):
+    """The folder is no longer the one that was opened."""
 
 
 class Drive:
-    def __init__(self, path: Path, size: int, max_blocks: int, arena: memoryview) -> None:
+    def __init__(
+        self, path: Path, size: int, max_blocks: int, claimed: dict[tuple[int, int], Path]
+    ) -> None:
         self.path = path
         self.capacity = folder.data_bytes(size, max_blocks)
-        self._arena = arena
-        self._budget = size - self.capacity
-        self._lock = folder.claim(path)
+        self._lock = folder.claim(path, claimed)
         self.files = DataFiles(path, self.capacity)
+        self.catalog = catalog.Catalog(path / catalog.FILE_NAME, size - self.capacity)
+        self.catalog_bytes = self.catalog.path.stat().st_size if self.catalog.path.exists() else 0
+        self.oversized = self.files.oversized() or self.catalog_bytes > size - self.capacity
+        self._purges = path / "purges"
+        self.purges = Purges.decode(self._purges.read_bytes() if self._purges.exists() else b"")
+        self._read_errors = 0  # in a row
+
+    def open_catalog(self) -> list[NamespaceRow]:
         try:
-            self.catalog = catalog.Catalog(path, self._budget)
+            self.catalog.open()
+            return self.catalog.namespaces()
         except catalog.Damaged as error:
             self.replace_catalog(error)
+            return []
 
-    def replace_catalog(self, error: Exception) -> None:
-        """A damaged catalog costs the cache, not the daemon."""
-        damaged = self.path / catalog.FILE_NAME
-        kept = damaged.replace(damaged.with_suffix(".damaged"))
-        log.warning("the disk tier starts empty: %s. The catalog is kept as %s", error, kept)
-        self.catalog = catalog.Catalog(self.path, self._budget)
+    def mend_catalog(self) -> None:
+        """After changes have failed. It may end up empty."""
+        if self.catalog.failures < _MAX_CATALOG_FAILURES or not self.catalog.path.exists():
+            self.open_catalog()  # LMDB refuses everything after some failures
+        else:
+            folder.mark(self.path)  # if this fails too, the catalog is not to blame
+            self.replace_catalog("it fails every commit")
 
-    def write(
-        self, seed: int, keys: Sequence[bytes], source: Places, target: Places
-    ) -> NDArray[np.uint64]:
-        """Returns the blocks' checksums. They are safe after `commit`."""
-        self.files.write(target.extents(), self._arena, source.extents())
-        return self.checksums(seed, keys, source)
+    def replace_catalog(self, cause: object) -> None:
+        """A damaged catalog costs the drive's blocks, not the daemon."""
+        self.catalog.close()
+        kept = self.catalog.path.replace(self.catalog.path.with_suffix(".damaged"))
+        log.warning("%s starts empty: %s. Its catalog is kept as %s", self.path, cause, kept)
+        self.catalog.open()
+
+    def write(self, memory: memoryview, source: Places, target: Places) -> None:
+        self.files.write(target.extents(), memory, source.extents())
 
     def commit(self, namespaces: Sequence[NamespaceRow], blocks: Sequence[BlockRow]) -> None:
         """Makes written blocks durable."""
         self.files.sync()
+        self.check_folder()
         self.catalog.add(namespaces, blocks)
 
-    def probe(self, free: Sequence[Extent]) -> None:
+    def record_purges(self, encoded: bytes) -> None:
+        self.check_folder()
+        with folder.replacing(self._purges) as file:
+            file.write(encoded)
+
+    def read(self, memory: memoryview, source: Places, target: Places) -> Mask:
+        """Says which blocks could be read. Their bytes are not checked yet."""
+        try:
+            self.files.read(source.extents(), memory, target.extents())
+        except OSError as error:
+            if len(source) == 1:
+                self._read_errors += error.errno != errno.ENODATA
+                return np.zeros(1, bool)
+            ones = [slice(at, at + 1) for at in range(len(source))]  # spare a bad one's neighbours
+            return np.concatenate([self.read(memory, source[one], target[one]) for one in ones])
+        self._read_errors = 0
+        return np.ones(len(source), bool)
+
+    def check_folder(self) -> None:
+        """Open files outlive their names, and would take writes that no restart finds."""
+        if not self.files.in_place():
+            raise Gone("its files were removed or replaced")
+
+    def check(self) -> None:
+        """Also raises if reads keep failing, and not only those of a few bad blocks."""
+        self.check_folder()
+        if self._read_errors >= _MAX_READ_ERRORS and self.files.lengths()[0] >= PAGE:
+            self.files.read([(0, PAGE)], memoryview(mmap.mmap(-1, PAGE)), [(0, PAGE)])
+            self._read_errors = 0
+
+    def check_writes(self, free: Sequence[Extent]) -> None:
         """Raises unless free space can be written and synced."""
         zeros = memoryview(mmap.mmap(-1, 1 << 20))
         size = sum(length for _, length in free)
         self.files.write(free, zeros, [(0, len(zeros))] * -(-size // len(zeros)))
         self.files.sync()
 
-    def read(self, source: Places, target: Places) -> Mask:
-        """Says which blocks could be read. Their bytes are not checked yet."""
-        try:
-            self.files.read(source.extents(), self._arena, target.extents())
-        except OSError:
-            if len(source) == 1:
-                return np.zeros(1, bool)
-            ones = [
-                slice(at, at + 1) for at in range(len(source))
-            ]  # spare the bad one's neighbours
-            return np.concatenate([self.read(source[one], target[one]) for one in ones])
-        return np.ones(len(source), bool)
+    def trim(self) -> None:
+        """Gives back what a larger disk.size has left."""
+        self.files.trim()
+        self.catalog.fit_budget()
 
-    def checksums(self, seed: int, keys: Sequence[bytes], places: Places) -> NDArray[np.uint64]:
-        """Of blocks in the arena."""
-        sums = [checksum(seed, key, self._arena, block) for key, block in zip(keys, places.each())]
-        return np.array(sums, np.uint64)
+    def close(self) -> None:
+        self.catalog.close()
+        self.files.close()
+        os.close(self._lock)

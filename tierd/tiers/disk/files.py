@@ -1,6 +1,6 @@
-"""The disk tier's bytes: a few large files, read and written straight from the arena.
+"""A drive's bytes: a few large files, read and written straight from the arena.
 
-A place on disk is one integer: the file's number above the offset in it. Files grow as they are
+A place on it is one integer: the file's number above the offset in it. Files grow as they are
 written, so starting needs no `fallocate`. Every method blocks.
 """
 
@@ -10,9 +10,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tierd.blocks import Extent, pair
+from tierd.tiers.disk.folder import identity
 
 FILE_BYTES = 256 << 30
 OFFSET_BITS = 40  # wider than a file, so that no extent spans two
+PLACE_BITS = 53  # wider than a drive
 
 
 class DataFiles:
@@ -32,11 +34,18 @@ class DataFiles:
     def lengths(self) -> list[int]:
         return [os.fstat(fd).st_size for fd in self._fds]
 
+    def in_place(self) -> bool:
+        """Whether the files are still where a restart will look for them."""
+        try:
+            return all(identity(self._path(at)) == identity(fd) for at, fd in enumerate(self._fds))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
     def read(self, places: Iterable[Extent], memory: memoryview, extents: Iterable[Extent]) -> None:
         for place, start, length in pair(places, extents):
             number, offset = divmod(place, 1 << OFFSET_BITS)
             if os.preadv(self._fds[number], [memory[start : start + length]], offset) < length:
-                raise OSError(errno.EIO, "the file ends early")
+                raise OSError(errno.ENODATA, "the file ends early")
             if not self.direct:
                 os.posix_fadvise(self._fds[number], offset, length, os.POSIX_FADV_DONTNEED)
 
@@ -72,6 +81,10 @@ class DataFiles:
         for fd, length, (_, allowed) in zip(self._fds, self.lengths(), self.regions):
             if length > allowed:
                 os.ftruncate(fd, allowed)
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
 
     def _path(self, number: int) -> Path:
         return self._folder / f"blocks-{number:04}"

@@ -1,15 +1,23 @@
-"""The disk tier's folder: its lock, its format version, and how its size is shared out."""
+"""A drive's folder: its lock, its format version, and how its size is shared out."""
 
 import fcntl
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from tierd.blocks import PAGE
 from tierd.errors import StartError
 
-FORMAT = 1
+FORMAT = "tierd disk format 1"
 _RECORD_BYTES = 600  # in LMDB, with half-empty pages and the copies that a commit makes
 _FIXED_BYTES = 256 << 10
+
+
+class Unusable(StartError):
+    """A wrong setting or a broken drive. It stops the daemon only if no other drive works."""
 
 
 def data_bytes(size: int, max_blocks: int) -> int:
@@ -18,27 +26,60 @@ def data_bytes(size: int, max_blocks: int) -> int:
     return (size - catalog - _FIXED_BYTES) // PAGE * PAGE
 
 
-def claim(path: Path) -> int:
+def claim(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
     """Creates and locks the folder, and checks its format. Returns the lock's descriptor."""
     if not path.parent.is_dir():
-        raise StartError(f"disk.path is {path}, but {path.parent} is not a folder: is it mounted?")
-    path.mkdir(mode=0o700, exist_ok=True)
+        raise Unusable(f"disk.path is {path}, but {path.parent} is not a folder: is it mounted?")
+    if not path.is_dir():
+        path.mkdir(mode=0o700, exist_ok=True)
+        sync(path.parent)
     lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    if (other := claimed.setdefault(identity(lock), path)) != path:
+        raise StartError(f"disk.path lists one folder twice, as {other} and {path}: remove one")
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise StartError(
             f"disk.path {path} is locked by another tierd: give each its own"
         ) from None
-    marker, expected = path / "FORMAT", f"tierd disk format {FORMAT}"
+    marker = path / "FORMAT"
     found = marker.read_text(errors="replace").strip() if marker.exists() else ""
     if not found:
-        with marker.open("w") as file:
-            print(expected, file=file, flush=True)
-            os.fsync(file.fileno())
-    elif found != expected:
-        raise StartError(
-            f"disk.path {path} holds {found[:40]!r}, but this version reads {expected!r}. "
+        mark(path)
+    elif found != FORMAT:
+        raise (StartError if re.fullmatch(r"tierd disk format \d+", found) else Unusable)(
+            f"disk.path {path} holds {found[:40]!r}, but this version reads {FORMAT!r}. "
             "It is left intact: run the tierd that wrote it, or choose another folder"
         )
     return lock
+
+
+def mark(path: Path) -> None:
+    with replacing(path / "FORMAT") as file:
+        file.write(f"{FORMAT}\n".encode())
+
+
+def identity(file: Path | int) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """After a power loss, the file has all of its old bytes or all of its new ones."""
+    new = path.with_suffix(".new")
+    with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(new, path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Makes the names in a folder durable."""
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
