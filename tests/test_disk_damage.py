@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from tests.support.daemon import eventually
 from tests.support.data import KI, chain, content, get, put
 
 SIZE = 64 * KI
@@ -108,3 +109,23 @@ def test_damaged_catalog_costs_the_cache_and_not_the_daemon(start_daemon, damage
     assert get(blocks, keys) == 0
     put(blocks, keys)
     assert blocks.demote(keys) == get(blocks, keys) == 5
+    assert (daemon.disk_path / "catalog.damaged").exists()
+
+
+@pytest.mark.parametrize("damage", ["fails every commit", "cut short"])
+def test_catalog_that_breaks_in_use_is_set_aside_without_a_restart(start_faulty_daemon, damage):
+    daemon = start_faulty_daemon(disk_size="16Mi")
+    blocks, old, _, _ = on_disk(daemon)
+    catalog = daemon.disk_path / "catalog.mdb"
+    inode = catalog.stat().st_ino
+    if damage == "cut short":
+        os.truncate(catalog, 8192)
+    else:
+        daemon.set_fault(f"bad_catalog:{inode}")
+    put(blocks, keys := chain("b", 5))
+    eventually(catalog.with_suffix(".damaged").exists)
+    eventually(lambda: not daemon.metric("tier_failed"))
+    assert catalog.with_suffix(".damaged").stat().st_ino == inode
+    assert blocks.demote(keys) == 5 and blocks.lookup(old).prefix == 0
+    daemon.crash_and_restart()
+    assert get(blocks, keys) == 5

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, content, get, put
+from tests.support.forked import ForkedFaultyDaemon
 from tierd.blocks import NamespaceId
 from tierd.tiers.disk.purges import MAX_PURGES, Purges
 
@@ -17,7 +18,7 @@ class Drives:
     """A daemon whose drives are the folders NAME/NAME, and 36 blocks that are only on them."""
 
     def __init__(self, start_daemon, names="abc", **settings):
-        self.daemon = start_daemon(started=False, **{"disk_size": "96Mi", **settings})
+        self.daemon = start_daemon(False, ForkedFaultyDaemon, **{"disk_size": "96Mi", **settings})
         for name in "abcd":
             self.folder(name).parent.mkdir()
         self.daemon.start(disk_path=self.setting(names))
@@ -86,8 +87,8 @@ def test_full_drives_evict_as_one_tier_and_a_new_one_fills_first(start_daemon):
 
 
 @pytest.mark.parametrize("fault", ["full", "hung"])
-def test_writes_go_to_the_other_drives_until_a_failed_one_works_again(start_faulty_daemon, fault):
-    drives = Drives(start_faulty_daemon, ram_size="8Mi", disk_timeout="500ms")
+def test_writes_go_to_the_other_drives_until_a_failed_one_works_again(start_daemon, fault):
+    drives = Drives(start_daemon, ram_size="8Mi", disk_timeout="500ms")
     with drives.daemon.fault(f"{fault} b"):
         drives.store(more := chain("more", 48))
         drives.wait_until_failed("b")
@@ -98,8 +99,8 @@ def test_writes_go_to_the_other_drives_until_a_failed_one_works_again(start_faul
     assert get(drives.blocks, drives.keys + more) == 36 + 48
 
 
-def test_hung_read_stalls_no_other_drive_and_never_lands_in_reused_ram(start_faulty_daemon):
-    drives = Drives(start_faulty_daemon, ram_size="16Mi", disk_timeout="2s", disk_read_threads=1)
+def test_hung_read_stalls_no_other_drive_and_never_lands_in_reused_ram(start_daemon):
+    drives = Drives(start_daemon, ram_size="16Mi", disk_timeout="2s", disk_read_threads=1)
     blocks, stuck, fine = drives.blocks, list(drives.on["b"]), list(drives.on["a"])
     with drives.daemon.fault("hung b"), ThreadPoolExecutor() as threads:
         mixed = threads.submit(get, blocks, [fine[0], *stuck[:3]])
@@ -116,8 +117,8 @@ def test_hung_read_stalls_no_other_drive_and_never_lands_in_reused_ram(start_fau
     assert drives.hits() == set(drives.keys)
 
 
-def test_drive_whose_reads_keep_failing_is_marked_failed(start_faulty_daemon):
-    drives = Drives(start_faulty_daemon)
+def test_drive_whose_reads_keep_failing_is_marked_failed(start_daemon):
+    drives = Drives(start_daemon)
     with drives.daemon.fault("read_error c"):
         assert not any(get(drives.blocks, [key]) for key in list(drives.on["c"])[:8])
         drives.wait_until_failed("c")
@@ -141,8 +142,8 @@ def test_drive_that_is_removed_stays_missing_or_is_replaced_costs_its_own_blocks
     assert not drives.error and drives.hits() == rest and get(drives.blocks, more) == 24
 
 
-def test_drive_that_hangs_at_start_is_left_behind(start_faulty_daemon):
-    drives = Drives(start_faulty_daemon, "ab", disk_timeout="500ms")
+def test_drive_that_hangs_at_start_is_left_behind(start_daemon):
+    drives = Drives(start_daemon, "ab", disk_timeout="500ms")
     with drives.daemon.fault("hung a"):
         drives.restart("ab")
         drives.wait_until_failed("a")
