@@ -8,7 +8,9 @@ from hashlib import sha256
 from tierd_client.errors import InvalidArgument
 from tierd_client.keys import block_keys, key_scheme
 
-_SCHEME = re.compile(r"(tierd-sha256-v1|sglang-sha256)/([1-9]\d*)(?:\+(\d+))?(?:;.*)?")
+_SCHEME = re.compile(
+    r"(tierd-sha256-v1|sglang-sha256)/([1-9]\d*)(?:x([1-9]\d*))?(?:\+(\d+))?(?:;.*)?"
+)
 
 
 def engine_keys(
@@ -20,9 +22,10 @@ def engine_keys(
     """The chain of a text prompt, for the `key_scheme` that Status gives with a namespace."""
     if not (match := _SCHEME.fullmatch(scheme)):
         raise InvalidArgument(f"the key scheme {scheme!r} is unknown: upgrade tierd_client")
-    tokens, lookahead = int(match[2]), int(match[3] or 0)
+    tokens, lookahead = int(match[2]), int(match[4] or 0)
     if match[1] == "sglang-sha256":
-        return _sglang_keys(token_ids, tokens, cache_salt, lora_id)
+        pages = int(match[3] or 1)
+        return _sglang_keys(token_ids, tokens, cache_salt, lora_id)[pages - 1 :: pages]
     known = token_ids[: max(0, len(token_ids) - lookahead)]
     chain = block_keys(known, tokens, request_salt(cache_salt, lora_id))
     return [
@@ -35,8 +38,8 @@ def vllm_scheme(block_tokens: int, lookahead: int) -> str:
     return key_scheme(block_tokens) + (f"+{lookahead}" if lookahead else "")
 
 
-def sglang_scheme(page_tokens: int) -> str:
-    return f"sglang-sha256/{page_tokens}"
+def sglang_scheme(page_tokens: int, pages: int) -> str:
+    return f"sglang-sha256/{page_tokens}" + (f"x{pages}" if pages > 1 else "")
 
 
 def request_salt(cache_salt: str | None, lora_id: str | None) -> bytes:

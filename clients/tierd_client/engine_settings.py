@@ -9,6 +9,7 @@ from typing import Any, Self
 from tierd_client.client import Client
 from tierd_client.errors import InvalidArgument
 
+MAX_CHUNK_TOKENS = 256  # a hit is whole chunks, so a small model must not get long ones
 _KINDS = {str: "a string", bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -20,6 +21,7 @@ class EngineSettings:
     timeout: float = 5.0
     lookup_timeout: float = 0.5
     prefill_tokens_per_second: float = 0.0
+    chunk_bytes: int = 2 << 20
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str, ignore: Collection[str] = ()) -> Self:

@@ -24,10 +24,10 @@ def model_id(config: HiCacheStorageConfig, weights_id: str, anchor: Any) -> str:
     )
 
 
-def pool_namespace(
+def pool_namespaces(
     config: HiCacheStorageConfig, model: str, name: str, pool: Any, sizes: list[int]
-) -> str:
-    """Ranks share a namespace where SGLang has one of them write for all."""
+) -> list[str]:
+    """Of single pages, and of chunks. Ranks share them where SGLang has one write for all."""
     drafts = name in (PoolName.DRAFT, PoolName.DRAFT_SWA) and is_a(pool, "MHATokenToKVPoolHost")
     replicated = config.is_rank_replicated and name != PoolName.MAMBA and not drafts
     unified = config.unified_suffixes is not None or config.unified_pool_plans is not None
@@ -44,4 +44,7 @@ def pool_namespace(
         layers=[getattr(pool, "start_layer", None), getattr(pool, "end_layer", None)],
         order=repr(getattr(pool, "page_unified_layout", None)),
     )
-    return f"{shard_name(model, name, int(name in _TRAILING), shard, shards)}/{layout[-16:]}"
+    return [
+        f"{shard_name(model, group, int(name in _TRAILING), shard, shards)}/{layout[-16:]}"
+        for group in (f"{name}.pages", name)
+    ]

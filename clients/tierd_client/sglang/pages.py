@@ -1,22 +1,26 @@
-"""Moves the pages of one host pool. A block is a page's spans, back to back."""
+"""Moves the pages of one host pool.
+
+A block is its pages' spans, back to back. One of several pages ends with their keys, so that a
+wrong idea of which pages it holds can only be a miss.
+"""
 
 import ctypes
 from collections.abc import Sequence
-from concurrent.futures import Future
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
 from tierd_client.blocks import Blocks
-from tierd_client.errors import InvalidArgument, Unsupported
+from tierd_client.errors import InvalidArgument, TierdError, Unsupported
 from tierd_client.fence import Fence
 from tierd_client.misses import count_or_miss
 from tierd_client.pipeline import Pipeline, Stage
 from tierd_client.window import Window
 
+_KEY_BYTES = 32
 _SLOTS = 4
 _SLOT_BYTES = 32 << 20
 
@@ -42,51 +46,92 @@ def span_sizes(pool: Any) -> list[int]:
     return list(spans[1]) if spans else []
 
 
-class Pages:
-    def __init__(self, blocks: Blocks, pool: Any, sizes: list[int]) -> None:
-        self.blocks = blocks
-        self._pool, self._sizes = pool, sizes
-        size = max(_SLOT_BYTES, blocks.block_bytes)
-        self._pipeline = Pipeline(blocks.connection, partial(Window, size), size, _SLOTS)
+def block_bytes(sizes: list[int], pages: int) -> int:
+    return pages * (sum(sizes) + _KEY_BYTES) if pages > 1 else sum(sizes) or 1
 
-    def move(
+
+class Page(NamedTuple):
+    key: bytes
+    spans: Sequence[int]  # their addresses
+    owner: object = None  # keeps memory that is not the pool's alive
+
+
+class Call(NamedTuple):
+    request_id: str | None
+    fence: Fence
+
+
+Contents = Sequence[Sequence[Page | None]]  # of each block; None for a page that is not wanted
+
+
+class Pages:
+    def __init__(self, largest: Blocks, pool: Any, sizes: list[int]) -> None:
+        self._pool, self._sizes, self._offsets = pool, sizes, [0, *accumulate(sizes)]
+        size = max(_SLOT_BYTES, largest.block_bytes)
+        self._pipeline = Pipeline(largest.connection, partial(Window, size), size, _SLOTS)
+
+    def at(self, keys: Sequence[bytes], indices: torch.Tensor) -> list[Page]:
+        if not self._sizes or not keys:
+            return [Page(key, ()) for key in keys]
+        addresses, sizes = self._pool.get_page_buffer_meta(indices)
+        if list(sizes) != self._sizes * len(keys):
+            raise InvalidArgument(f"{len(indices)} host indices do not make {len(keys)} pages")
+        step = len(self._sizes)
+        return [Page(key, addresses[at * step : (at + 1) * step]) for at, key in enumerate(keys)]
+
+    def spare(self, keys: Sequence[bytes]) -> list[Page]:
+        rows = torch.empty((len(keys), self._offsets[-1]), dtype=torch.uint8, device="cpu")
+        return [
+            Page(key, [row.data_ptr() + offset for offset in self._offsets[:-1]], row)
+            for key, row in zip(keys, rows)
+        ]
+
+    def store(
         self,
-        store: bool,
+        blocks: Blocks,
         keys: Sequence[bytes],
-        indices: torch.Tensor,
+        sources: Contents,
         parent: bytes | None,
-        request_id: str | None,
-        fence: Fence,
-    ) -> Future[int]:
-        """A future of how many leading pages were stored or loaded."""
-        batch = self.blocks.batch(keys, parent, request_id)
-        stage = self._stage(self._addresses(indices, len(keys)), store)
-        move = self._pipeline.store if store else self._pipeline.load
-        return count_or_miss(lambda: fence.start(move, batch, stage))
+        call: Call,
+    ) -> int:
+        """How many leading blocks were stored."""
+        batch, stage = (
+            blocks.batch(keys, parent, call.request_id),
+            self._stage(blocks, sources, True),
+        )
+        return count_or_miss(lambda: call.fence.start(self._pipeline.store, batch, stage)).result()
+
+    def load(self, blocks: Blocks, keys: Sequence[bytes], targets: Contents, call: Call) -> int:
+        batch, stage = (
+            blocks.batch(keys, None, call.request_id),
+            self._stage(blocks, targets, False),
+        )
+        return count_or_miss(lambda: call.fence.start(self._pipeline.load, batch, stage)).result()
 
     def close(self) -> None:
         self._pipeline.close()
 
-    def _addresses(self, indices: torch.Tensor, pages: int) -> list[int]:
-        if not self._sizes or not pages:
-            return []
-        addresses, sizes = self._pool.get_page_buffer_meta(indices)
-        if list(sizes) != self._sizes * pages:
-            raise InvalidArgument(f"{len(indices)} host indices do not make {pages} pages")
-        return list(addresses)
-
-    def _stage(self, addresses: list[int], gather: bool) -> Stage[Window]:
-        spans, block_bytes = len(self._sizes), self.blocks.block_bytes
-        offsets = [0, *accumulate(self._sizes)]
+    def _stage(self, blocks: Blocks, contents: Contents, gather: bool) -> Stage[Window]:
+        page_bytes = self._offsets[-1]
 
         def stage(window: Window, start: int, stop: int) -> None:
-            for page in range(start, stop):
-                block = window.address + (page - start) * block_bytes
-                own = addresses[page * spans : (page + 1) * spans]
-                for address, offset, size in zip(own, offsets, self._sizes):
-                    if gather:
-                        ctypes.memmove(block + offset, address, size)
-                    else:
-                        ctypes.memmove(address, block + offset, size)
+            for number, pages in enumerate(contents[start:stop]):
+                block = window.address + number * blocks.block_bytes
+                for slot, page in enumerate(pages):
+                    label = block + len(pages) * page_bytes + slot * _KEY_BYTES
+                    if page and len(pages) > 1:
+                        _label(label, page.key, gather, number)
+                    spans = page.spans if page else ()
+                    for address, offset, size in zip(spans, self._offsets, self._sizes):
+                        ends = block + slot * page_bytes + offset, address
+                        ctypes.memmove(*(ends if gather else ends[::-1]), size)
 
         return stage
+
+
+def _label(address: int, key: bytes, write: bool, blocks_done: int) -> None:
+    key = key.ljust(_KEY_BYTES)[:_KEY_BYTES]
+    if write:
+        ctypes.memmove(address, key, _KEY_BYTES)
+    elif ctypes.string_at(address, _KEY_BYTES) != key:
+        raise TierdError("SGLang stored a chunk with another prompt's prefix keys", blocks_done)

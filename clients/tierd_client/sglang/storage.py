@@ -1,5 +1,6 @@
 """The class that SGLang loads. Its ranks wait for each other, so every call has a deadline."""
 
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -11,27 +12,29 @@ from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorage,
     HiCacheStorageConfig,
     HiCacheStorageExtraInfo,
+    PoolHitPolicy,
     PoolName,
     PoolTransfer,
     PoolTransferResult,
     l3_page_span,
 )
 
-from tierd_client.blocks import Found
+from tierd_client.blocks import Blocks
 from tierd_client.engine_keys import sglang_scheme
-from tierd_client.engine_settings import EngineSettings
+from tierd_client.engine_settings import MAX_CHUNK_TOKENS, EngineSettings
 from tierd_client.errors import InvalidArgument, TierdError, Timeout, Unsupported
 from tierd_client.fence import Fence
 from tierd_client.link import Link, as_label, failure
 from tierd_client.misses import log
+from tierd_client.sglang.chunks import Chunks, Stored
 from tierd_client.sglang.hits import resumable
 from tierd_client.sglang.metrics import Metrics
-from tierd_client.sglang.names import model_id, pool_namespace
-from tierd_client.sglang.pages import Pages, span_sizes
+from tierd_client.sglang.names import model_id, pool_namespaces
+from tierd_client.sglang.pages import Call, Pages, block_bytes, span_sizes
 
 _WHERE = "--hicache-storage-backend-extra-config"
 _SGLANG_OPTIONS = ("backend_name", "module_path", "class_name", "interface_v1", "allocator")
-_SMALL_PAGE_BYTES = 256 << 10
+_CHUNK_PAGES = (1, 2, 4, 8, 16, 32)  # well under the 128 of a call, whose ends are stored twice
 
 Extra: TypeAlias = HiCacheStorageExtraInfo | None
 
@@ -54,15 +57,17 @@ class TierdStorage(HiCacheStorage):
             )
         config.extra_config["interface_v1"] = 1  # SGLang reads this next, to pick the batch calls
         self._client = self._settings.client()
-        self._pools: dict[str, Pages] = {}
+        self._pools: dict[str, Chunks] = {}
         self._threads = ThreadPoolExecutor(2, "tierd-lookup")
+        self._movers = ThreadPoolExecutor(16, "tierd-move")
+        self._warned = False
         self._overdue: Future[Any] | None = None
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
         config, self._page_tokens = self._config, l3_page_span(mem_pool_host)
         name = as_label(config.model_name or "")
-        self._link = Link(self._client, name, [sglang_scheme(self._page_tokens)])
+        self._link = Link(self._client, name, list(map(self._scheme, _CHUNK_PAGES)))
         self._metrics = Metrics(self._link, config.dp_rank, config.pp_rank, config.tp_rank)
         self._model_id = model_id(config, self._settings.weights_id, mem_pool_host)
         self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
@@ -70,17 +75,20 @@ class TierdStorage(HiCacheStorage):
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
         name, sizes = str(host_pool_name), span_sizes(host_pool)
-        blocks = self._client.namespace(
-            pool_namespace(self._config, self._model_id, name, host_pool, sizes),
-            sum(sizes) or 1,
-            model=self._link.model,
-            key_scheme=sglang_scheme(self._page_tokens),
+        size = self._chunk_pages(name, sum(sizes))
+        names = pool_namespaces(self._config, self._model_id, name, host_pool, sizes)
+        single, whole = (
+            self._client.namespace(
+                each,
+                block_bytes(sizes, pages),
+                model=self._link.model,
+                key_scheme=self._scheme(pages),
+            )
+            for each, pages in zip(names, (1, size))
         )
         if name in self._pools:
-            self._pools[name].close()
-        elif name == PoolName.KV and 0 < sum(sizes) < _SMALL_PAGE_BYTES:
-            log.warning("tierd: pages of %d bytes move slowly: raise --page-size", sum(sizes))
-        self._pools[name] = Pages(blocks, host_pool, sizes)
+            self._pools[name].pages.close()
+        self._pools[name] = Chunks(Pages(whole, host_pool, sizes), single, whole, size)
 
     def exists(self, key: str) -> bool:
         return bool(self.batch_exists([key]))
@@ -95,16 +103,17 @@ class TierdStorage(HiCacheStorage):
         extra_info: Extra = None,
     ) -> PoolTransferResult:
         transfers = pool_transfers or []
-        if not (found := self._look_up(_binary(keys), transfers, _request_id(extra_info))):
+        if not (stored := self._look_up(_binary(keys), transfers, _request_id(extra_info))):
             self._link.count("skipped_loads", "unavailable")
             return PoolTransferResult.empty()
+        found = {name: each.pages for name, each in stored.items()}
         result, seconds = resumable(found, transfers), found[PoolName.KV].load_seconds
         tokens = found[PoolName.KV].prefix * self._page_tokens
         if result.kv_hit_pages and self._settings.recomputing_is_sooner(tokens, seconds):
             self._link.count("skipped_loads", "slower")
             return PoolTransferResult.empty()
-        if any(tier != "ram" for tier in found[PoolName.KV].tiers[: result.kv_hit_pages]):
-            self._threads.submit(self._promote, _binary(keys[: result.kv_hit_pages]))
+        for blocks, cold in stored[PoolName.KV].cold if result.kv_hit_pages else ():
+            self._threads.submit(self._promote, blocks, cold)
         return result
 
     def batch_get_v1(
@@ -139,26 +148,39 @@ class TierdStorage(HiCacheStorage):
         if not self._settings.allow_clear:  # SGLang also calls this by itself, on a role switch
             log.warning('tierd: keeping pages that engines share: set "allow_clear" in %s', _WHERE)
             return
-        for pages in self._pools.values():
-            pages.blocks.purge()
+        for pool in self._pools.values():
+            for blocks in pool.namespaces:
+                blocks.purge()
 
     def get_stats(self) -> None:
         """SGLang calls this at each turn of its loop, when its metrics are on."""
         self._metrics.publish()
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for pages in self._pools.values():
-            pages.close()
+        for threads in (self._threads, self._movers):
+            threads.shutdown(wait=False, cancel_futures=True)
+        for pool in self._pools.values():
+            pool.pages.close()
         self._link.close()
+
+    def _scheme(self, pages: int) -> str:
+        """Pools differ in their pages to a chunk. Engines must not differ in the setting."""
+        return f"{sglang_scheme(self._page_tokens, pages)};chunk_bytes={self._settings.chunk_bytes}"
+
+    def _chunk_pages(self, name: str, page_bytes: int) -> int:
+        if name == PoolName.MAMBA or not page_bytes:  # one state at a time, or only marks
+            return 1
+        most, wanted = max(1, MAX_CHUNK_TOKENS // self._page_tokens), self._settings.chunk_bytes
+        sizes = [size for size in _CHUNK_PAGES if size <= most]
+        return min(sizes, key=lambda size: abs(math.log2(size * page_bytes / wanted)))
 
     def _look_up(
         self, keys: list[bytes], transfers: Sequence[PoolTransfer], request_id: str | None
-    ) -> dict[str, Found]:
-        def ask() -> dict[str, Found]:
-            names = dict.fromkeys([PoolName.KV, *(transfer.name for transfer in transfers)])
-            pools = {name: self._pools[name].blocks for name in names}
-            return {name: each.lookup(keys, request_id=request_id) for name, each in pools.items()}
+    ) -> dict[str, Stored]:
+        def ask() -> dict[str, Stored]:
+            sparse = {each.name: each.hit_policy != PoolHitPolicy.ALL_PAGES for each in transfers}
+            pools = {PoolName.KV: False, **sparse}.items()
+            return {name: self._pools[name].look_up(keys, gaps, request_id) for name, gaps in pools}
 
         if self._overdue and not self._overdue.done():
             return {}
@@ -172,9 +194,9 @@ class TierdStorage(HiCacheStorage):
             self._link.failed("lookup", error)
         return {}
 
-    def _promote(self, keys: list[bytes]) -> None:
+    def _promote(self, blocks: Blocks, keys: list[bytes]) -> None:
         try:
-            self._pools[PoolName.KV].blocks.promote(keys, wait=False)
+            blocks.promote(keys, wait=False)
         except TierdError as error:
             self._link.failed("promote", error)
 
@@ -182,15 +204,9 @@ class TierdStorage(HiCacheStorage):
         self, operation: str, transfers: list[PoolTransfer], extra: Extra
     ) -> dict[str, list[bool]]:
         deadline, fence = time.monotonic() + self._settings.timeout, Fence()
-        store, request_id = operation == "store", _request_id(extra)
-        parent = bytes.fromhex(extra.prefix_keys[-1]) if extra and extra.prefix_keys else None
+        call = Call(_request_id(extra), fence)
         try:
-            moves = [
-                self._pools[each.name].move(
-                    store, _binary(each.keys or ()), each.host_indices, parent, request_id, fence
-                )
-                for each in transfers
-            ]
+            moves = [self._start(operation == "store", each, extra, call) for each in transfers]
             late = wait(moves, deadline - time.monotonic()).not_done
         finally:
             fence.close(0)  # SGLang may reuse the pages as soon as this returns
@@ -203,6 +219,19 @@ class TierdStorage(HiCacheStorage):
         elif not all(map(all, done.values())):
             self._link.count(*failure(operation, fence.error))
         return done
+
+    def _start(self, store: bool, transfer: PoolTransfer, extra: Extra, call: Call) -> Future[int]:
+        pool, before = self._pools[transfer.name], extra.prefix_keys if extra else None
+        pages = pool.pages.at(_binary(transfer.keys or ()), transfer.host_indices)
+        if not store:
+            return self._movers.submit(pool.load, pages, call)
+        if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:  # whose keys are not the chain's
+            before = None
+        elif before is None and pool.size > 1 and not self._warned:
+            self._warned = True
+            advice = 'set "hicache_storage_pass_prefix_keys": true'
+            log.warning("tierd: storing small pages one by one: %s in %s", advice, _WHERE)
+        return self._movers.submit(pool.store, pages, before, call)
 
 
 def _binary(keys: Sequence[str]) -> list[bytes]:

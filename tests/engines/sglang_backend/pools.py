@@ -35,14 +35,14 @@ def _unified(layout, heads, width, is_mla):
     return PageUnifiedLayout(page_size=PAGE, layer_num=LAYERS, is_mla=is_mla, **shape)
 
 
-def mha_pool(layout="page_first", dtype=torch.bfloat16):
-    (k, k_pointers), (v, v_pointers) = _layers(2, 32, dtype), _layers(2, 32, dtype)
+def mha_pool(layout="page_first", dtype=torch.bfloat16, width=32):
+    (k, k_pointers), (v, v_pointers) = _layers(2, width, dtype), _layers(2, width, dtype)
     buffers = KVBuffers(
         k=k, v=v, k_data_ptrs=k_pointers, v_data_ptrs=v_pointers, layout=KVBufferLayout.NHD
     )
-    shape = {"head_num": 2, "head_dim": 32, "v_head_dim": 32}
+    shape = {"head_num": 2, "head_dim": width, "v_head_dim": width}
     info = MHABufferInfo(buffers=buffers, page_size=PAGE, dtype=dtype, device=_CPU, **shape)
-    unified = _unified(layout, 2, 32, False)
+    unified = _unified(layout, 2, width, False)
     return MHATokenToKVPoolHost(
         info, 2, 0, PAGE, layout, pin_memory=False, page_unified_layout=unified, **_SIZE
     )

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from prometheus_client import REGISTRY
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorageExtraInfo,
     PoolHitPolicy,
@@ -14,7 +13,6 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.utils import storage_namespace_seed
 
-from tests.engines.sglang_backend import pools
 from tests.engines.sglang_backend.pools import (
     PAGE,
     contents,
@@ -36,35 +34,9 @@ POOLS = [(mha_pool, layout) for layout in (*LAYOUTS, "page_head")]
 POOLS += [(mla_pool, layout) for layout in LAYOUTS]
 
 
-@pytest.fixture
-def daemon(start_daemon):
-    return start_daemon(disk_size="256Mi")
-
-
-@pytest.fixture
-def backend(daemon, request):
-    def make(pool, options=None, **config):
-        storage = pools.backend(
-            daemon, pool, options, **{"model_name": request.node.name, **config}
-        )
-        request.addfinalizer(storage.close)
-        return storage
-
-    return make
-
-
-@pytest.fixture
-def metric(request):
-    def read(storage, name, **labels):
-        storage.get_stats()
-        labels |= {"model_name": request.node.name, "dp_rank": "0", "pp_rank": "0", "tp_rank": "0"}
-        return REGISTRY.get_sample_value(f"sglang:tierd_{name}", labels)
-
-    return read
-
-
 def store(storage, keys=KEYS):
-    return storage.batch_set_v1(keys, indices(storage.mem_pool_host, range(len(keys))))
+    places = indices(storage.mem_pool_host, range(len(keys)))
+    return storage.batch_set_v1(keys, places, HiCacheStorageExtraInfo(prefix_keys=[]))
 
 
 def load(storage, keys=KEYS):
@@ -189,10 +161,12 @@ def test_a_load_is_skipped_when_recomputing_is_sooner(backend, metric):
     assert metric(fast, "skipped_loads_total", reason="slower") == 1
 
 
-def test_a_requests_repeated_lookups_count_once(backend, daemon):
-    storage, extra = backend(mha_pool()), HiCacheStorageExtraInfo(extra_info={"request_id": "r"})
+@pytest.mark.parametrize(("chunk_bytes", "namespaces"), [(1, 1), (2 << 20, 2)])
+def test_a_requests_repeated_lookups_count_once(backend, daemon, chunk_bytes, namespaces):
+    storage = backend(mha_pool(), {"chunk_bytes": chunk_bytes})
+    extra = HiCacheStorageExtraInfo(extra_info={"request_id": "r"})
     assert [storage.batch_exists(KEYS, extra) for _ in range(3)] == [0] * 3
-    assert daemon.metric("lookup_blocks_total", tier="none") == 4
+    assert daemon.metric("lookup_blocks_total", tier="none") == 4 * namespaces
 
 
 @pytest.mark.parametrize("salt", [None, "alice"])
