@@ -1,5 +1,52 @@
-# Model servers for llm-d, each using the tierd of its node. Point an InferencePool at these labels,
-# and the router's KV-event subscriber at port 5557. See docs/vllm.md.
+# Model servers for llm-d, each using the tierd of its node, and the router's configuration for
+# them. Point an InferencePool at these labels, and mount the ConfigMap in its endpoint picker.
+# See docs/llm-d.md.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: llm-d-router
+data:
+  config.yaml: |
+    apiVersion: llm-d.ai/v1alpha1
+    kind: EndpointPickerConfig
+    plugins:
+      - type: token-producer
+        parameters:
+          modelName: Qwen/Qwen3-8B
+          vllm: {url: "http://localhost:8000"} # Wherever your router tokenizes.
+      - type: endpoint-notification-source
+      - type: metrics-data-source
+      - type: core-metrics-extractor
+      - type: single-profile-handler
+      - type: precise-prefix-cache-producer
+        parameters:
+          tokenProcessorConfig: {blockSizeTokens: 16} # The engine's --block-size.
+          kvEventsConfig:
+            podDiscoveryConfig: {socketPort: 5557, replaySocketPort: 5558}
+          indexerConfig:
+            kvCacheBackendConfigs: # A tier that is not listed would count as much as the GPU.
+              - {name: gpu, weight: 1.0}
+              - {name: cpu, weight: 0.8} # tierd's RAM.
+              - {name: storage, weight: 0.5} # tierd's disk.
+            kvBlockIndexConfig:
+              inMemoryConfig: {size: 100000000, podCacheSize: 64} # At least 2 for each replica.
+      - type: prefix-cache-scorer
+        parameters: {prefixMatchInfoProducerName: precise-prefix-cache-producer}
+      - type: queue-scorer
+      - type: max-score-picker
+    dataLayer:
+      sources:
+        - pluginRef: metrics-data-source
+          extractors: [{pluginRef: core-metrics-extractor}]
+        - pluginRef: endpoint-notification-source
+          extractors: [{pluginRef: precise-prefix-cache-producer}]
+    schedulingProfiles:
+      - name: default
+        plugins:
+          - {pluginRef: prefix-cache-scorer, weight: 2.0}
+          - {pluginRef: queue-scorer, weight: 1.0}
+          - {pluginRef: max-score-picker}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -23,14 +70,17 @@ spec:
           image: vllm/vllm-openai:v0.35.0
           command: [vllm, serve, Qwen/Qwen3-8B]
           args:
+            - --block-size=16
+            # keep_tokens leaves prompt text in tierd, and on its disk. Without it, a new pod can
+            # announce only the blocks that the router still knows.
             - --kv-transfer-config
             - >-
               {"kv_connector": "TierdConnector", "kv_connector_module_path": "tierd_client.vllm",
-              "kv_role": "kv_both"}
+              "kv_role": "kv_both", "kv_connector_extra_config": {"keep_tokens": true}}
             - --kv-events-config
             - >-
               {"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": "tcp://*:5557",
-              "topic": "kv@$(POD_IP):8000@Qwen/Qwen3-8B"}
+              "replay_endpoint": "tcp://*:5558", "topic": "kv@$(POD_IP):8000@Qwen/Qwen3-8B"}
           env:
             - {name: PYTHONPATH, value: /opt/tierd-client}
             - {name: TIERD_ADDRESS, value: "unix:///run/tierd/tierd.sock"}
@@ -41,6 +91,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: kv-events, containerPort: 5557}
+            - {name: kv-replay, containerPort: 5558}
           readinessProbe:
             httpGet: {path: /health, port: http}
           resources:

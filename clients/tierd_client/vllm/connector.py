@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.utils import yield_req_data
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
@@ -95,6 +96,9 @@ class TierdConnector(OffloadingConnector):
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._manager.bind(gpu_block_pool)
+        if gpu_block_pool.enable_kv_cache_events:
+            replayed = bool(self._vllm_config.kv_events_config.replay_endpoint)
+            self._manager.announce(gpu_block_pool, self._spec.blocks_per_chunk, replayed)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Shard]) -> None:
         self._manager.workers_have(list(metadata.values()))
@@ -130,6 +134,14 @@ class TierdConnector(OffloadingConnector):
             for (name, label), times in outcome.counts.items():
                 self._manager.link.count(name, label, times)
         super().update_connector_output(connector_output)
+
+    def take_events(self) -> list[KVCacheEvent]:
+        return self._manager.announcer.take_events() if self._manager.announcer else []
+
+    def has_pending_push_work(self) -> bool:
+        """Keeps the engine stepping."""
+        announcer = self._manager.announcer
+        return bool(super().has_pending_push_work() or (announcer and announcer.has_news))
 
     def get_kv_connector_stats(self) -> OffloadingConnectorStats | None:
         if not self.connector_scheduler:

@@ -17,12 +17,14 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
 from tierd_client.link import Link, as_label
+from tierd_client.vllm.announcer import Announcer
 from tierd_client.vllm.chains import Chains
 from tierd_client.vllm.held import Held
 from tierd_client.vllm.hints import read_hints
 from tierd_client.vllm.lookups import Answer, Lookups
 from tierd_client.vllm.messages import Job, Shard
 from tierd_client.vllm.model import Shape, lora_id
+from tierd_client.vllm.notes import Notary
 from tierd_client.vllm.outdated import Outdated
 from tierd_client.vllm.roll import Roll
 from tierd_client.vllm.settings import Settings
@@ -46,6 +48,7 @@ class Manager(OffloadingManager):
         self._lookups = Lookups(link, settings, shapes)
         self._requests: dict[str, Tracked] = {}
         self._last_reset = 0
+        self.announcer: Announcer | None = None
 
     def bind(self, pool: Any) -> None:
         self.held = Held(pool)
@@ -53,10 +56,19 @@ class Manager(OffloadingManager):
             pool, list(self._groups), lambda: (each.request for each in self._requests.values())
         )
 
+    def announce(self, pool: Any, blocks_per_chunk: int, replayed: bool) -> None:
+        """The first group with full attention, since llm-d scores no other kind."""
+        for group, shape in enumerate(self._shapes):
+            if not shape.window and not self.announcer:
+                notary = Notary(pool, shape, blocks_per_chunk, self._settings.keep_tokens)
+                self.announcer = Announcer(self.link, self._settings, notary, group, replayed)
+
     def workers_have(self, shards: Sequence[Shard]) -> None:
         if self.roll.update(shards):
             self._outdated.mark()
             self.held.start_over(self.roll.model.groups if self.roll.model else ())
+            if self.announcer:
+                self.announcer.start_over(self.roll.model)
 
     def arrived(self, request: Request) -> None:
         self.held.notice_reset()
@@ -137,7 +149,12 @@ class Manager(OffloadingManager):
         if not (tracked and keyed) or tracked.outdated or not tracked.hints.store:
             return PrepareStoreOutput([], None, [])
         answer, new = self._lookups.poll(keyed.lookup, waiting=False), {}
-        for key, (group, chunk) in self._places(keys, context):
+        places = dict(self._places(keys, context))
+        if announcer := self.announcer:
+            chunks = [chunk for group, chunk in places.values() if group == announcer.group]
+            chain = keyed.chains.of(announcer.group)
+            announcer.used(tracked.request, chain, chunks, tracked.local_tokens)
+        for key, (group, chunk) in places.items():
             self.held.add(group, keyed.chains.of(group)[chunk], key)
             if answer is None:  # so guess that whoever computed the engine's own hit stored it
                 known = (chunk + 1) * self._shapes[group].tokens <= tracked.local_tokens
@@ -173,6 +190,8 @@ class Manager(OffloadingManager):
             self._end_if_done(tracked)
 
     def shutdown(self) -> None:
+        if self.announcer:
+            self.announcer.close()
         self._lookups.close()
         self.held.close()
         self.link.close()

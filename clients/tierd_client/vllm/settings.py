@@ -9,10 +9,8 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from tierd_client.engine_settings import EngineSettings
+from tierd_client.engine_settings import MAX_CHUNK_TOKENS, EngineSettings
 from tierd_client.errors import InvalidArgument, Unsupported
-
-_MAX_CHUNK_TOKENS = 256  # a hit is whole chunks, so a small model must not get long ones
 
 
 @dataclass(frozen=True)
@@ -20,9 +18,10 @@ class Settings(EngineSettings):
     salted_only: bool = False
     store_replies: bool = True
     max_keep_seconds: float = 3600.0
-    chunk_bytes: int = 2 << 20
     transfer_mode: str = "auto"
     window_bytes: int = 0
+    keep_tokens: bool = False
+    announce_chunks: int = 131_072
 
 
 def caller_with(attribute: str) -> Any:
@@ -56,7 +55,7 @@ def blocks_per_chunk(engine: VllmConfig, cache: KVCacheConfig, chunk_bytes: int)
     shares = len(groups) * engine.parallel_config.pipeline_parallel_size
     layers = engine.model_config.get_total_num_hidden_layers() / shares
     page = max(spec.page_size_bytes for group in groups for spec in group.distinct_specs)
-    most = _MAX_CHUNK_TOKENS / max(group.block_size for group in groups)
+    most = MAX_CHUNK_TOKENS / max(group.block_size for group in groups)
     power = min(round(math.log2(chunk_bytes / (page * layers))), math.floor(math.log2(most)))
     return int(2 ** max(0, power))
 

@@ -24,6 +24,7 @@ def start(daemon, model_folder, monkeypatch, request):
         kinds="full full", ranks=1, blocks=200, drafts=0, overlap=False, weight=1, **changes
     ):
         kinds, model = kinds.split(), changes.pop("model", {})
+        events = changes.pop("events", None)
         options = {
             "address": daemon.address,
             "lookup_timeout": 10,
@@ -32,6 +33,7 @@ def start(daemon, model_folder, monkeypatch, request):
         }
         transfer = {**CONNECTOR, "kv_connector_extra_config": options, **changes}
         config = engine_config(model_folder, transfer, ranks, drafts, overlap, **model)
+        config.kv_events_config = events
         monkeypatch.setattr(ModelConfig, "use_mla", "mla" in kinds)
         driver = Driver(config, kinds, blocks, weight)
         request.addfinalizer(driver.close)

@@ -107,6 +107,8 @@ class Driver:
     def close(self):
         for each in (self.connector, *(rank.connector for rank in self.ranks)):
             each.shutdown()
+        if publisher := vars(self.scheduler).pop("kv_event_publisher", None):
+            publisher.shutdown()
 
     def _execute(self, output):
         jobs = output.kv_connector_metadata

@@ -21,6 +21,9 @@ class Rank:
         self.model.weight.data.fill_(weight)
         self.model.register_buffer("layer_scalar", torch.ones(1))
         self.model.register_buffer("scratch", torch.rand(1), persistent=False)
+        self.draft = torch.nn.Linear(1, 1, bias=False) if config.speculative_config else None
+        if self.draft:
+            self.draft.weight.data.fill_(0)
         layout = config.cache_config.get_resolved_kv_cache_layout()
         tensors = allocate_kv_cache(cache, torch.device("cpu"), layout)
         self._layers = [
@@ -33,6 +36,14 @@ class Rank:
 
     def get_model(self):
         return self.model
+
+    def get_draft_model(self):
+        return self.draft
+
+    def discard_memory(self):
+        self.model.weight.data.fill_(-1)
+        for _, _, pages in self._layers:
+            pages[:] = -1
 
     def update_requests(self, output):
         for _, _, pages in self._layers:
@@ -51,6 +62,8 @@ class Rank:
         for number, (group, name, pages) in enumerate(self._layers):
             shard = 0 if name.endswith("mla") else self._rank
             values = states + number + (shard << 8) + (int(self.model.weight.item()) << 16)
+            if self.draft and number == len(self._layers) - 1:  # the draft model's layer
+                values += int(self.draft.weight.item()) << 24
             table = np.array(tables[group])
             if name.endswith("mamba"):
                 right = not start or (pages[table[(start - 1) // BLOCK]] == values[start - 1]).all()

@@ -6,6 +6,7 @@ import time
 import pytest
 from vllm.v1.request import RequestStatus
 
+from tests.engines.peer_stand_in import answer_as_peer
 from tests.engines.vllm_scheduler.configs import BLOCK
 from tests.engines.vllm_scheduler.driver import continued, tokens
 from tests.support.daemon import eventually
@@ -183,3 +184,11 @@ def test_promotion_starts_while_the_request_waits(start, daemon):
     engine.scheduler.reset_prefix_cache()
     engine.add(prompt)
     eventually(lambda: blocks.lookup(keys).tiers == ["ram", "ram"])
+
+
+def test_a_peers_chunks_are_promoted_and_loaded_and_not_stored_again(start, monkeypatch):
+    prompt, engine = tokens(1, 70), start()
+    start().run(prompt)
+    promoted = answer_as_peer(monkeypatch)
+    assert engine.run(prompt) == 64
+    assert len(promoted) == 2 and len(engine.started) == engine.loads == 1

@@ -68,3 +68,28 @@ def test_a_sleeping_engines_weights_are_not_read(start, monkeypatch):
         engine.drain()
     engine.scheduler.set_pause_state(PauseState.UNPAUSED)
     assert engine.run(PROMPT) == 64
+
+
+def test_blocks_follow_a_draft_models_weights(start):
+    engine = start(drafts=3)
+    assert [engine.run(PROMPT, reply=8) for _ in range(2)] == [0, 64]
+    engine.ranks[0].draft.weight.data.fill_(1)
+    assert [engine.run(PROMPT, reply=8) for _ in range(2)] == [0, 64]
+    assert start(drafts=3).run(PROMPT, reply=8) == 64
+
+
+def test_blocks_outlive_a_sleep_that_discards_the_weights_and_the_kv(start):
+    engine = start()
+    engine.run(PROMPT)
+    rank = engine.ranks[0]
+    for weight, reused in ((1, 64), (2, 0), (1, 64)):
+        engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+        engine.scheduler.reset_prefix_cache(reset_connector=True)
+        rank.discard_memory()
+        queued = engine.add(PROMPT)
+        handshake = {(0, 0): rank.connector.get_handshake_metadata()}
+        engine.connector.set_xfer_handshake_metadata_pp_aware(handshake)
+        rank.model.weight.data.fill_(weight)
+        engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+        engine.drain()
+        assert engine.reused[queued.request_id] == reused

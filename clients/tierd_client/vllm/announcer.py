@@ -1,0 +1,167 @@
+"""Adds the chunks in this node's tierd to vLLM's KV events, which llm-d's router reads."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from vllm.distributed.kv_events import AllBlocksCleared, KVCacheEvent
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.request import Request
+
+from tierd_client.errors import TierdError
+from tierd_client.link import Link
+from tierd_client.misses import log_miss
+from tierd_client.vllm.ledger import Ledger
+from tierd_client.vllm.mirror import Mirror
+from tierd_client.vllm.model import Model
+from tierd_client.vllm.notes import Notary, Notes
+from tierd_client.vllm.settings import Settings, caller_with
+
+_BATCH_CHUNKS = 512  # for each step, each hold of the lock and each call for notes
+_MAX_USES_WAITING = 4096
+_TICK_SECONDS = 0.1
+
+
+class _Use(NamedTuple):
+    request: Request
+    chain: Sequence[bytes]
+    chunks: Sequence[int]
+    local_tokens: int
+
+
+class Announcer:
+    def __init__(
+        self, link: Link, settings: Settings, notary: Notary, group: int, replayed: bool
+    ) -> None:
+        self.group = group
+        self._link, self._notary, self._patience = link, notary, settings.timeout
+        self._ledger, self._lock = Ledger(settings.announce_chunks), threading.Lock()
+        self._notes: Notes | None = None
+        self._mirror: Mirror | None = None
+        self._uses: deque[_Use] = deque(maxlen=_MAX_USES_WAITING)
+        self._cleared = self._closed = False
+        self._work = threading.Event()
+        # Without a replay socket, what goes out before a router has subscribed is lost.
+        self._heard = replayed
+        self._scheduler = caller_with("set_pause_state")
+        self._inputs = getattr(caller_with("input_queue"), "input_queue", None)
+        self._follow_resets(notary.pool)
+        threading.Thread(target=self._run, name="tierd-announce", daemon=True).start()
+
+    @property
+    def has_news(self) -> bool:
+        """That is worth a step, which a paused engine must be spared: it may be asleep."""
+        running = self._scheduler.pause_state == PauseState.UNPAUSED
+        return running and self._heard and (self._cleared or self._ledger.has_news)
+
+    def start_over(self, model: Model | None) -> None:
+        with self._edit() as ledger:
+            if self._mirror:
+                self._mirror.close()
+            self._notes = self._mirror = None
+            ledger.replace({}, 0)
+            if model:
+                self._notes = Notes(self._link.client, model.id, self._link.model, self._notary)
+                shards = model.groups[self.group].shards
+                self._mirror = Mirror([self._notes.blocks, *shards], self._edit)
+
+    def used(
+        self, request: Request, chain: Sequence[bytes], chunks: Sequence[int], local_tokens: int
+    ) -> None:
+        """Chunks that the engine holds for a request, and that tierd has or is about to."""
+        if not request.resumable:  # its tokens can be taken back
+            for start in range(0, len(chunks), _BATCH_CHUNKS):
+                part = chunks[start : start + _BATCH_CHUNKS]
+                self._uses.append(_Use(request, chain, part, local_tokens))
+                self._work.set()
+
+    def take_events(self) -> list[KVCacheEvent]:
+        self._heard = True
+        if not self._lock.acquire(blocking=False):  # a step never waits for a snapshot
+            return []
+        try:
+            if self._cleared:
+                self._cleared = False
+                self._ledger.router_forgot()
+            return list(self._ledger.take_events(_BATCH_CHUNKS))
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._mirror:
+            self._mirror.close()
+
+    @contextmanager
+    def _edit(self) -> Iterator[Ledger]:
+        with self._lock:
+            yield self._ledger
+
+    def _follow_resets(self, pool: Any) -> None:
+        """A reset clears every tier of the pod in the router, and no hook tells a connector."""
+        take = pool.take_events
+
+        def take_events() -> Any:
+            events = take()
+            self._cleared |= any(isinstance(event, AllBlocksCleared) for event in events)
+            return events
+
+        pool.take_events = take_events
+        # A restarted container keeps its address, and with it its references in the router.
+        pool.kv_event_queue.append(AllBlocksCleared())
+
+    def _run(self) -> None:
+        last_reached = time.monotonic()
+        while not self._closed:
+            self._work.wait(_TICK_SECONDS)
+            self._work.clear()
+            notes, mirror = self._notes, self._mirror
+            reached = bool(mirror and mirror.synced and self._link.client.connected)
+            last_reached = time.monotonic() if reached else last_reached
+            with self._edit() as ledger:
+                ledger.set_reachable(time.monotonic() < last_reached + self._patience)
+            try:
+                while notes and self._uses:
+                    self._note(notes, self._uses.popleft())
+                if notes and reached:
+                    self._read(notes)
+            except TierdError as error:
+                if not self._closed:
+                    log_miss(error)
+            # vLLM asks for events only after a step, and an idle engine takes none.
+            if self._inputs and self._mirror and self._inputs.empty() and self.has_news:
+                self._inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    def _note(self, notes: Notes, use: _Use) -> None:
+        request, chain, chunks, local_tokens = use
+        with self._edit() as ledger:
+            noted = {at: ledger.used(chain[at]) for at in chunks}
+        held = local_tokens // self._notary.shape.tokens
+        new = [at for at in chunks if at >= held or not noted[at]]
+        made = {at: self._notary.note(request, chain, at) for at in new}
+        with self._edit() as ledger:
+            for at, note in made.items():
+                ledger.describe(chain[at], note, repeat=True)
+        notes.write({chain[at]: note for at, note in made.items() if not noted[at]})
+        keys = [chain[at] for at in chunks if noted[at]]
+        if keys and notes.blocks.connection.options.socket_path:  # reports need a lifeline
+            notes.blocks.report("uses", keys)  # or they would be evicted before their chunks
+
+    def _read(self, notes: Notes) -> None:
+        with self._edit() as ledger:
+            keys = ledger.take_unread(_BATCH_CHUNKS)
+        try:
+            found = list(notes.read(keys))
+        except TierdError:
+            with self._edit() as ledger:
+                ledger.update(keys)  # which queues them again
+            raise
+        with self._edit() as ledger:
+            for key, note in found:
+                ledger.describe(key, note, repeat=False)
+        if keys:
+            self._work.set()
