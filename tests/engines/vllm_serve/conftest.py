@@ -7,6 +7,7 @@ from huggingface_hub import snapshot_download
 
 from tests.engines.vllm_serve.cache import Cache, story
 from tests.engines.vllm_serve.engine import MODEL, Engine, connector
+from tests.support.faulty import FaultyDaemon
 
 # Lookups get longer than by default, so that a busy machine does not turn a hit into a miss.
 PATIENT = {"timeout": 4, "lookup_timeout": 2}
@@ -28,7 +29,9 @@ def own_weights(weights, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cache(start_shared_daemon):
-    daemon = start_shared_daemon(started=False, ram_size="512Mi", disk_size="1Gi")
+    daemon = start_shared_daemon(
+        started=False, kind=FaultyDaemon, ram_size="512Mi", disk_size="1Gi"
+    )
     yield Cache(daemon)
     daemon.close()
 

@@ -45,6 +45,10 @@ class Engine:
             )
 
     @property
+    def pid(self):
+        return self._process.pid
+
+    @property
     def log(self):
         return self._log.read_text()
 

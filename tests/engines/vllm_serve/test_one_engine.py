@@ -3,8 +3,8 @@
 import json
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -190,22 +190,73 @@ def test_a_frozen_daemon_delays_one_request_and_hits_return(engine, plain, cache
     eventually(lambda: cache.generate(engine, prompt) == (expected, 2), 30)
 
 
-def test_a_killed_daemon_fails_no_request_and_hits_return(engine, plain, cache):
-    prompts = [story(engine, f"killed {number}") for number in range(3)]
-    expected = [plain.generate(prompt) for prompt in prompts]
-    engine.generate(prompts[0])
-    cache.wait_for(prompts[0])
+@contextmanager
+def loading(engine, cache, prompt):
+    """The future of a request whose load the daemon is in the middle of copying."""
+    engine.generate(prompt)
+    cache.wait_for(prompt)
     cache.daemon.wait_until_written()
     engine.forget()
-    with ThreadPoolExecutor() as threads:
-        answers = threads.map(lambda prompt: engine.generate(prompt, forget=False), prompts)
-        time.sleep(0.05)
+    with ThreadPoolExecutor() as threads, cache.daemon.fault("hung_copy"):
+        answer = threads.submit(engine.generate, prompt, forget=False)
+        cache.daemon.wait_until_hanging()
+        assert not answer.done()
+        yield answer
+
+
+def test_a_daemon_frozen_in_a_load_costs_a_recompute_and_writes_nothing_late(
+    engine, plain, cache, prompt
+):
+    expected = plain.generate(prompt)
+    before = engine.metric("tierd_timeouts_total", operation="load")
+    with loading(engine, cache, prompt) as answer, cache.daemon.frozen():
+        assert answer.result() == expected
+        assert engine.metric("tierd_timeouts_total", operation="load") == before + 1
+        other = story(engine, "whoever has the blocks next")
+        engine.generate(other)
+    engine.wait_until_connected()
+    assert engine.generate(other, forget=False) == plain.generate(other)
+    eventually(lambda: cache.generate(engine, prompt) == (expected, 2), 30)
+
+
+def test_a_daemon_killed_in_a_load_fails_no_request_and_hits_return(engine, plain, cache, prompt):
+    other = story(engine, "meanwhile")
+    expected, before = plain.generate(prompt), engine.metric("tierd_errors_total", operation="load")
+    with loading(engine, cache, prompt) as answer:
         cache.daemon.kill()
-        assert list(answers) == expected
+        assert engine.generate(other, forget=False) == plain.generate(other)
+        assert answer.result() == expected
+    assert engine.metric("tierd_errors_total", operation="load") == before + 1
     assert engine.metric("tierd_connected") == 0
     cache.daemon.start()
     engine.wait_until_connected()
-    assert cache.generate(engine, prompts[0]) == (expected[0], 2)
+    assert cache.generate(engine, prompt) == (expected, 2)
+
+
+@pytest.mark.parametrize(
+    ("stop", "go"), [("/sleep?level=1", "/wake_up"), ("/pause?mode=keep", "/resume")]
+)
+def test_a_request_that_came_during_a_sleep_or_a_pause_hits(engine, cache, stop, go):
+    prompt = story(engine, go)
+    expected = engine.generate(prompt)
+    cache.wait_for(prompt)
+    with ThreadPoolExecutor() as threads:
+        engine.call(stop, {})  # which empties the engine's own cache
+        answer = threads.submit(cache.generate, engine, prompt, forget=False)
+        with pytest.raises(TimeoutError):
+            answer.result(2)
+        engine.call(go, {})
+        assert answer.result() == (expected, 2)
+
+
+def test_a_sleep_during_a_load_ends_the_request_and_keeps_the_blocks(engine, plain, cache, prompt):
+    with ThreadPoolExecutor() as threads:
+        with loading(engine, cache, prompt) as answer:
+            asleep = threads.submit(engine.call, "/sleep?level=1", {})
+            assert not answer.result()
+        asleep.result()
+    engine.call("/wake_up", {})
+    assert cache.generate(engine, prompt, forget=False) == (plain.generate(prompt), 2)
 
 
 def test_blocks_follow_the_weights_across_engines_reloads_and_restarts(
