@@ -3,10 +3,13 @@
 .venv-vllm/bin/python -m benchmarks.engines.on_cpu first_token|conversations [OPTIONS]
 """
 
+import json
 import sys
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
+
+import psutil
 
 from benchmarks.engines import conversations, first_token
 from tests.engines.vllm_serve.engine import MODEL, Engine, connector
@@ -17,6 +20,16 @@ _SMALL_TALK = (
     "--conversations=10 --concurrency=4 --turns=4"
     " --first-words=280 --turn-words=24 --reply-tokens=16"
 )
+
+
+def clocks(engine: Engine, pids: list[int]) -> dict[str, float]:
+    """The model's own time varies by more than a connector costs, so these tell them apart."""
+    reply = engine.call("/collective_rpc", {"method": "model_seconds"})
+    wall, cpu = json.loads(reply)["results"][0]
+    roots = map(psutil.Process, pids)
+    processes = [each for root in roots for each in (root, *root.children(recursive=True))]
+    total = sum(sum(each.cpu_times()[:2]) for each in processes)
+    return {"in the model": wall, "CPU of the model": cpu, "all other CPU": total - cpu}
 
 
 def main(name: str, *options: str) -> bool:
@@ -35,7 +48,9 @@ def main(name: str, *options: str) -> bool:
             stack.callback(engines[-1].stop)
         urls = [engine.ready().url for engine in engines]
         if not talking:
-            return first_token.main([*urls, *options])
+            pids = [[engines[0].pid], [engines[1].pid, daemon.process.pid]]
+            sides = dict(zip(urls, zip(engines, pids)))
+            return first_token.main([*urls, *options], lambda server: clocks(*sides[server.url]))
         metrics = f"--metrics=http://{daemon.settings['http']}/metrics"
         conversations.main([*urls, metrics, *_SMALL_TALK.split(), *options])
         return True

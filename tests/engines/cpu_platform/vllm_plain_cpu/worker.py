@@ -1,3 +1,5 @@
+import time
+
 import torch
 from vllm import _cpu_ops
 from vllm.v1.attention.backends import cpu_attn
@@ -13,3 +15,16 @@ class Worker(CPUWorker):
         for name, op in (attention.OPS | batches.OPS).items():
             setattr(_cpu_ops, name, op)
         super().__init__(*arguments, **named)
+
+    def model_seconds(self):
+        """In the model itself since the first call: by the clock, and of its thread's CPU."""
+        if not hasattr(self, "_seconds"):
+            self._seconds = [0.0, 0.0]
+
+            def count(sign):
+                self._seconds[0] += sign * time.perf_counter()
+                self._seconds[1] += sign * time.thread_time()
+
+            self.get_model().register_forward_pre_hook(lambda *_: count(-1))
+            self.get_model().register_forward_hook(lambda *_: count(1))
+        return self._seconds
