@@ -42,8 +42,12 @@ class NamespaceId(NamedTuple):
     block_bytes: int
 
 
+MAX_GENERATION = 1 << 53  # the fleet index counts in doubles
+MAX_SCOPES = 32_768  # purged tenants and namespaces whose generations are remembered
+
+
 class Generation(NamedTuple):
-    """When the shared tier last recorded a purge, in microseconds since the Unix epoch, or 0."""
+    """When a tenant and a namespace were last purged, in microseconds since 1970, or 0."""
 
     tenant: int
     namespace: int

@@ -123,6 +123,23 @@ SHARED_DEFERRED = _metric(
     "shared_deferred_blocks_total",
     "Blocks that the shared tier fell behind on. They are made up later from RAM or disk.",
 )
+FLEET_INDEX_FAILED = _metric(Gauge, "fleet_index_failed", "1 while the fleet index is unusable.")
+FLEET_BACKLOG = _metric(
+    Gauge, "fleet_backlog_blocks", "Changes that the fleet index has yet to be sent."
+)
+FLEET_WRITES = _metric(Counter, "fleet_writes_total", "Changes sent to the fleet index.")
+FLEET_REBUILDS = _metric(
+    Counter,
+    "fleet_rebuilds_total",
+    "Times that this node listed all its blocks anew: the fleet index lost data, or fell behind.",
+)
+PEER_ERRORS = _metric(
+    Counter,
+    "peer_errors_total",
+    "Connections to or from peers that failed.",
+    reason=("connection", "timeout", "secret", "protocol"),
+)
+PEER_SENT_BYTES = _metric(Counter, "peer_sent_bytes_total", "Bytes of blocks sent to peers.")
 PINNED_BYTES = _metric(Gauge, "pinned_bytes", "RAM kept by pins.")
 HELD_BYTES = _metric(Gauge, "held_bytes", "RAM kept for the gets of promoted blocks.")
 INDEX_BLOCKS = _metric(Gauge, "index_blocks", "Entries in the index.")

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import math
+import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tierd.errors import Refusal
@@ -27,6 +29,43 @@ def _ended(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     if not task.cancelled() and (error := task.exception()) and not isinstance(error, Refusal):
         log.error("internal error", exc_info=error)
+
+
+async def wait_until(task: asyncio.Task[Any], deadline: float) -> None:
+    """Past the monotonic `deadline`, the task runs on alone."""
+    await asyncio.wait([task], timeout=max(0, deadline - time.monotonic()))
+
+
+async def until_ready(connection: socket.socket, writing: bool = False) -> None:
+    loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), connection.fileno()
+    (loop.add_writer if writing else loop.add_reader)(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        (loop.remove_writer if writing else loop.remove_reader)(fd)
+
+
+class Waits:
+    """The calls that are waiting for some other party."""
+
+    def __init__(self) -> None:
+        self._since: dict[object, float] = {}  # oldest first
+
+    def __len__(self) -> int:
+        return len(self._since)
+
+    @property
+    def longest(self) -> float:
+        now = time.monotonic()
+        return now - next(iter(self._since.values()), now)
+
+    @contextmanager
+    def one(self) -> Iterator[None]:
+        self._since[token := object()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._since[token]
 
 
 class Signal:

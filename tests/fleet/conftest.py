@@ -1,5 +1,9 @@
+from contextlib import ExitStack, closing
+
 import pytest
 
+from tests.support.fleet import Fleet
+from tests.support.network import Relay
 from tests.support.valkey import Valkey
 
 
@@ -14,3 +18,14 @@ def start_valkey(tmp_path):
     yield start
     for server in servers:
         server.kill()
+
+
+@pytest.fixture
+def fleet(start_valkey, start_daemon, tmp_path):
+    return Fleet(start_daemon, start_valkey(), tmp_path)
+
+
+@pytest.fixture
+def start_relay():
+    with ExitStack() as stack:
+        yield lambda port: stack.enter_context(closing(Relay(port)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tierd.blocks import NamespaceId, Tier
+from tierd.blocks import NamespaceId, Tier, microseconds
 from tierd.index.events import Change, Event, Events
 
 
@@ -12,6 +12,7 @@ class Engine:
     tenant: str
     pod: str
     blocks: dict[NamespaceId, set[bytes]] = field(default_factory=dict)
+    joined: int = field(default_factory=microseconds)
 
     def prefix(self, id: NamespaceId, keys: Sequence[bytes]) -> int:
         held = self.blocks.get(id, ())

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tierd.blocks import NamespaceId, Tier
 from tierd.errors import OverLimit
@@ -32,6 +32,10 @@ class Event(NamedTuple):
     pod: str = ""
 
 
+class Listener(Protocol):
+    def offer(self, event: Event) -> None: ...
+
+
 class Watcher:
     def __init__(self, tenant: str | None, namespaces: Collection[NamespaceId]) -> None:
         self._tenant = tenant  # None for all
@@ -46,6 +50,8 @@ class Watcher:
         )
 
     def offer(self, event: Event) -> None:
+        if not (event.namespace and self.wants(event.namespace)):
+            return
         self._weight += len(event.keys) + _EVENT_WEIGHT
         if self._weight > MAX_QUEUED_KEYS:
             self._queue.clear()
@@ -65,11 +71,11 @@ class Watcher:
 
 class Events:
     def __init__(self) -> None:
-        self.watchers: set[Watcher] = set()
+        self.watchers: set[Listener] = set()
 
     @contextmanager
     def watch(self, tenant: str | None, namespaces: Collection[NamespaceId]) -> Iterator[Watcher]:
-        if len(self.watchers) >= MAX_WATCHERS:
+        if sum(isinstance(each, Watcher) for each in self.watchers) >= MAX_WATCHERS:
             raise OverLimit(f"the daemon has {MAX_WATCHERS} watchers already")
         watcher = Watcher(tenant, namespaces)
         self.watchers.add(watcher)
@@ -79,7 +85,5 @@ class Events:
             self.watchers.remove(watcher)
 
     def publish(self, event: Event) -> None:
-        assert event.namespace
         for watcher in self.watchers:
-            if watcher.wants(event.namespace):
-                watcher.offer(event)
+            watcher.offer(event)

@@ -1,6 +1,10 @@
 """Which pod last stored or loaded each block."""
 
+from collections.abc import Callable
+from itertools import islice
+
 import numpy as np
+from numpy.typing import NDArray
 
 from tierd.blocks import Handles
 from tierd.columns import column
@@ -29,3 +33,13 @@ class Owners:
 
     def get(self, handles: Handles) -> list[str]:
         return [self._names.get(number, "") for number in self._number[handles].tolist()]
+
+    def numbered(self, handles: Handles, number_of: Callable[[str], int]) -> NDArray[np.int64]:
+        """Like `get`, with each name turned into a number."""
+        own, which = np.unique(self._number[handles], return_inverse=True)
+        return np.array([number_of(self._names.get(each, "")) for each in own.tolist()], np.int64)[
+            which
+        ]
+
+    def latest(self, count: int) -> list[str]:
+        return list(islice(reversed(self._numbers), count))

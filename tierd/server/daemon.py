@@ -17,9 +17,10 @@ from tierd.server.attach import AttachServer
 from tierd.server.auth import Auth
 from tierd.server.clients import Clients
 from tierd.server.http import HttpServer, Probes
+from tierd.server.peers import PeerServer
 from tierd.server.rpc import RpcServer
 from tierd.server.service import Service
-from tierd.server.status import Node, bind_gauges
+from tierd.server.status import bind_gauges
 from tierd.settings.memory import index_capacity
 from tierd.settings.schema import DEFAULT_HTTP, Settings
 from tierd.store.store import Store
@@ -72,15 +73,17 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
     spawn(auth.reload())
     store = await _open_store(settings, max_blocks)
     tiers = store.tiers
-    clients, node = Clients(store), Node(settings.cluster.node, f"unix://{settings.socket}")
+    clients = Clients(store)
     threads = settings.ram.copy_threads or min(4, len(os.sched_getaffinity(0)))
     copier = Copier(tiers.arena.address, threads, bool(settings.tenants))
     windows = Windows(copier, tiers.arena.size)
-    rpc = RpcServer(Service(store, clients, windows, node), clients, auth, tiers.changed)
+    rpc = RpcServer(Service(store, clients, windows), clients, auth, tiers.changed)
+    peers = PeerServer(settings.cluster, tiers) if settings.cluster.listen else None
     if settings.grpc:
         address = settings.grpc._replace(port=rpc.listen("grpc", str(settings.grpc)))
-        anywhere = address.host in ("0.0.0.0", "::")
-        node.address = str(address._replace(host=node.name) if anywhere else address)
+        host = peers.address.host if peers else tiers.node.name
+        tiers.node.address = str(address._replace(host=host) if address.is_wildcard else address)
+    await _join_fleet(tiers, peers)
     attach = AttachServer(f"{settings.socket}{wire.ATTACH_SUFFIX}", clients, windows, auth)
     rpc.listen("socket", f"unix://{quote(str(settings.socket))}")
     sockets.open_to_all(settings.socket)
@@ -98,10 +101,18 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
 
     await stop.wait()
     probes.ready = False
-    await rpc.stop()
+    await asyncio.gather(rpc.stop(), *([tiers.fleet.leave()] if tiers.fleet else []))
     await attach.stop()
     await tiers.flush(settings.flush_timeout)
     log.info("stopped")
+
+
+async def _join_fleet(tiers: Tiers, peers: PeerServer | None) -> None:
+    tiers.node.peer_address = str(peers.address) if peers else ""
+    if tiers.fleet:
+        await tiers.fleet.start(tiers.disk.folders)
+    if peers:
+        spawn(peers.run())
 
 
 async def _open_store(settings: Settings, max_blocks: int) -> Store:

@@ -11,8 +11,9 @@ import numpy as np
 from tierd.errors import Invalid, OverLimit
 from tierd.server import requests
 from tierd.server.clients import Clients
-from tierd.server.status import Node, describe
+from tierd.server.status import describe
 from tierd.store.call import Call
+from tierd.store.locate import locate
 from tierd.store.purge import purge
 from tierd.store.store import Store
 from tierd.store.watch import watch
@@ -28,11 +29,11 @@ MAX_RUNNING_INLINE_BYTES = 2 * wire.MAX_INLINE_BYTES
 
 
 class Service:
-    def __init__(self, store: Store, clients: Clients, windows: Windows, node: Node) -> None:
+    def __init__(self, store: Store, clients: Clients, windows: Windows) -> None:
         self._store = store
         self._clients = clients
         self._windows = windows
-        self._node = node
+        self._node = store.tiers.node
         self._background: set[object] = set()
         self._inline_bytes = Counter[int]()  # by tenant
 
@@ -126,16 +127,8 @@ class Service:
 
     async def locate(self, call: Call, request: pb.LocateRequest) -> pb.LocateResponse:
         ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
-        pods = sorted({engine.pod for engine in self._store.tiers.engines.of(call.tenant)} - {""})
-        node = self._node
-        return pb.LocateResponse(
-            holders=[
-                pb.Holder(
-                    node=node.name, address=node.address, attached_pods=pods, **holder._asdict()
-                )
-                for holder in await self._store.lookups.locate(call, ids, keys)
-            ]
-        )
+        holders = await locate(self._store.tiers, self._store.lookups, call, ids, keys)
+        return pb.LocateResponse(holders=[pb.Holder(**each._asdict()) for each in holders])
 
     async def watch(
         self, call: Call, request: pb.WatchRequest
@@ -159,7 +152,7 @@ class Service:
                 )
 
     async def status(self, call: Call, request: pb.StatusRequest) -> pb.StatusResponse:
-        status = describe(self._node, self._store.tiers, self._clients, call)
+        status = describe(self._store.tiers, self._clients, call)
         status.page_locked_bytes = self._windows.page_lock.locked_bytes
         return status
 

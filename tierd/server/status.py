@@ -1,9 +1,7 @@
 """What the daemon says about itself: the Status reply and the gauges."""
 
-import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 
 from prometheus_client import Gauge
@@ -17,15 +15,7 @@ from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
 
-@dataclass
-class Node:
-    name: str
-    address: str = ""
-    boot_id: str = field(default_factory=lambda: secrets.token_hex(8))
-    started: float = field(default_factory=time.monotonic)
-
-
-def describe(node: Node, tiers: Tiers, clients: Clients, call: Call) -> pb.StatusResponse:
+def describe(tiers: Tiers, clients: Clients, call: Call) -> pb.StatusResponse:
     namespaces = [
         pb.NamespaceStatus(
             namespace=pb.Namespace(
@@ -44,9 +34,9 @@ def describe(node: Node, tiers: Tiers, clients: Clients, call: Call) -> pb.Statu
     ]
     return pb.StatusResponse(
         version=wire.VERSION,
-        boot_id=node.boot_id,
-        node=node.name,
-        uptime_seconds=time.monotonic() - node.started,
+        boot_id=tiers.node.boot_id,
+        node=tiers.node.name,
+        uptime_seconds=time.monotonic() - tiers.node.started,
         tiers=_tiers(tiers),
         tenants=[
             _tenant(tiers, name, namespaces)
@@ -108,6 +98,10 @@ def _tiers(tiers: Tiers) -> list[pb.TierStatus]:
                 unwritten_bytes=tiers.writer.unwritten_bytes,
             )
         )
+    if fleet := tiers.fleet:
+        serving = f", serving at {tiers.node.peer_address}" if tiers.node.peer_address else ""
+        detail = f"index {fleet.link.name}{serving}"
+        found.append(pb.TierStatus(tier=pb.TIER_PEER, error=fleet.link.health.error, detail=detail))
     if (shared := tiers.shared).settings.url:
         found.append(
             pb.TierStatus(
@@ -147,6 +141,9 @@ def bind_gauges(tiers: Tiers, clients: Clients) -> None:
         metrics.WINDOWS.labels("host"): lambda: clients.windows("host"),
         metrics.WINDOWS.labels("cuda"): lambda: clients.windows("cuda"),
     }
+    if fleet := tiers.fleet:
+        gauges[metrics.FLEET_BACKLOG] = lambda: fleet.changes.backlog
+        gauges[metrics.FLEET_INDEX_FAILED] = lambda: bool(fleet.link.health.error)
     for number, name in enumerate([metrics.UNLISTED, *tiers.index.tenants]):
         metrics.add_tenant(name)
         for level in (tiers.ram, tiers.disk.level):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tierd import metrics
 from tierd.blocks import NamespaceId, Tier, fingerprints, leading
-from tierd.index.node import ON_DISK, STORED
+from tierd.index.node import ON_DISK
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
 
@@ -20,13 +20,6 @@ _REMEMBERED_REQUESTS = 16_384
 
 class Found(NamedTuple):
     tiers: NDArray[np.uint8]
-    prefix: int
-    load_seconds: float
-
-
-class Holder(NamedTuple):
-    pod: str
-    tier: Tier
     prefix: int
     load_seconds: float
 
@@ -53,26 +46,14 @@ class Lookups:
                 self._count_misses(call, ids, keys[skip:], each[:, skip:])
         return found
 
-    async def prefix(self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> int:
-        return self._combine(ids, await self._each(call, ids, keys)).prefix
-
-    async def locate(
-        self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]
-    ) -> list[Holder]:
-        holders = [
-            Holder(engine.pod, Tier.GPU, min(engine.prefix(id, keys) for id in ids), 0.0)
-            for engine in self._tiers.engines.of(ids[0].tenant)
-        ]
-        tiers, prefix, seconds = self._combine(ids, await self._each(call, ids, keys))
-        if prefix:
-            last = self._index.find(ids[0], [keys[prefix - 1]])
-            pod = self._index.owners.get(last)[0] if self._index.has(last, STORED)[0] else ""
-            holders.append(Holder(pod, Tier(tiers[:prefix].max()), prefix, seconds))
-        holders = [holder for holder in holders if holder.prefix]
-        return sorted(holders, key=lambda holder: (-holder.prefix, holder.tier))
+    async def find(
+        self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes], peers: bool = True
+    ) -> Found:
+        """Like `lookup`, but it counts as none."""
+        return self._combine(ids, await self._each(call, ids, keys, peers))
 
     async def _each(
-        self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]
+        self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes], peers: bool = True
     ) -> NDArray[np.uint8]:
         """A row of tiers for each namespace."""
         rows: list[NDArray[np.uint8]] = []
@@ -81,22 +62,30 @@ class Lookups:
                 await asyncio.sleep(0)
             rows.append(self._tiers.best(self._index.find(id, keys)))
         each = np.stack(rows)
-        if self._tiers.shared.link.readable and not each.all():
-            deadline = min(
-                call.deadline, time.monotonic() + self._tiers.shared.settings.lookup_timeout
-            )
+        if self._tiers.can_ask_elsewhere and not each.all():
             await asyncio.gather(
-                *(self._add_shared(*row, keys, deadline) for row in zip(ids, each))
+                *(self._add_others(call, *row, keys, peers) for row in zip(ids, each))
             )
         # A lower tier may hold blocks that are larger than RAM, and a get goes through RAM.
         each[[id.block_bytes > self._tiers.ram.limit(id.tenant) for id in ids]] = Tier.NONE
         return each
 
-    async def _add_shared(
-        self, id: NamespaceId, row: NDArray[np.uint8], keys: Sequence[bytes], deadline: float
+    async def _add_others(
+        self,
+        call: Call,
+        id: NamespaceId,
+        row: NDArray[np.uint8],
+        keys: Sequence[bytes],
+        peers: bool,
     ) -> None:
-        missing, namespace = row == Tier.NONE, self._index.namespaces.get(id)
-        there = await self._tiers.shared.find(id, list(compress(keys, missing)), deadline)
+        tiers, namespace = self._tiers, self._index.namespaces.get(id)
+        if peers and tiers.peers:
+            missing = row == Tier.NONE
+            lives = await tiers.peers.find(id, list(compress(keys, missing)), call.deadline)
+            row[missing] = (lives != 0) * Tier.PEER
+        missing = row == Tier.NONE
+        deadline = min(call.deadline, time.monotonic() + tiers.shared.settings.lookup_timeout)
+        there = await tiers.shared.find(id, list(compress(keys, missing)), deadline)
         if namespace and namespace.purged:  # asking can bring news of another node's purge
             row[:] = Tier.NONE
         row[missing] = there * Tier.SHARED
@@ -105,7 +94,7 @@ class Lookups:
         tiers = each.max(axis=0) * each.all(axis=0)  # the slowest, if all have the key
         prefix = leading(tiers != Tier.NONE)
         seconds = self._tiers.ram_reads.estimate(prefix * sum(id.block_bytes for id in ids))
-        for tier, lower in ((Tier.DISK, self._tiers.disk), (Tier.SHARED, self._tiers.shared)):
+        for tier, lower in self._tiers.lower.items():
             cold = sum(
                 np.count_nonzero(row[:prefix] == tier) * id.block_bytes
                 for id, row in zip(ids, each)

@@ -19,9 +19,13 @@ class Meter:
         self._seconds = self._bytes / guess
         self._since = 0.0
 
+    @property
+    def seconds_per_byte(self) -> float:
+        return self._seconds / self._bytes
+
     def estimate(self, size: int) -> float:
         """Seconds until `size` more bytes would have arrived."""
-        return (self.in_flight + size) * self._seconds / self._bytes if size else 0.0
+        return (self.in_flight + size) * self.seconds_per_byte if size else 0.0
 
     @contextmanager
     def moving(self, size: int) -> Iterator[None]:

@@ -17,9 +17,11 @@ from tierd import metrics
 from tierd.blocks import Handles, NamespaceId, Tier, distinct, leading
 from tierd.index.node import (
     IN_RAM,
+    ON_PEER,
     ON_SHARED,
     READING,
     READING_DISK,
+    READING_PEER,
     READING_SHARED,
     STORED,
     Namespace,
@@ -34,7 +36,8 @@ from tierd.tiers.places import Places
 _READ_BYTES = 8 << 20
 _AHEAD_BYTES = 64 << 20
 _AHEAD_BLOCKS = 1024
-_READING = {Tier.DISK: READING_DISK, Tier.SHARED: READING_SHARED}
+_READING = {Tier.DISK: READING_DISK, Tier.PEER: READING_PEER, Tier.SHARED: READING_SHARED}
+_SEEN_ON = {Tier.DISK: 0, Tier.PEER: ON_PEER, Tier.SHARED: ON_SHARED}
 
 
 class Promoter:
@@ -136,12 +139,10 @@ class Promoter:
         self, namespace: Namespace, cold: Handles, places: Places, source: Tier
     ) -> None:
         """Owns its holds and its space: the read outlives a call that gives up on it."""
-        tier = self._tiers.disk if source is Tier.DISK else self._tiers.shared
-        intact = await tier.read(namespace, cold, places)
+        intact = await self._tiers.lower[source].read(namespace, cold, places)
         self._reading[source, namespace.tenant] -= places.size
         self._index.unmark(cold, READING)
-        if source is Tier.SHARED:
-            self._index.unmark(cold[~intact], ON_SHARED)
+        self._index.unmark(cold[~intact], _SEEN_ON[source])
         self._ram.cancel(namespace, places[~intact])
         new = self._ram.admit(namespace, cold[intact], places[intact], wanted=True)
         self._tiers.origin[new] = source
@@ -152,7 +153,7 @@ class Promoter:
         """Until the piece is in RAM, as far as it is going to be."""
         disk, shared = self._tiers.disk.health, self._tiers.shared.health
         while (arrived := leading(self._index.has(piece, IN_RAM))) < len(piece):
-            alive = READING_DISK * disk.readable | READING_SHARED * shared.readable
+            alive = READING_DISK * disk.readable | READING_SHARED * shared.readable | READING_PEER
             coming = self._index.flags[piece[arrived]] & alive
             if not coming or not await self._tiers.changed.wait(call.deadline):
                 return

@@ -1,7 +1,8 @@
-"""Removes namespaces from every tier, for good."""
+"""Removes namespaces from every tier and every node, for good."""
 
 import asyncio
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from tierd.index.node import STORED, Namespace
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
 from tierd.tasks import spawn
+from tierd.tiers.scopes import scopes, tenant_scope
 
 
 async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -> int:
@@ -20,30 +22,50 @@ async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -
     def doomed(id: NamespaceId) -> bool:
         return id.tenant == call.tenant if ids is None else id in ids
 
-    if tiers.shared.settings.url:
-        for scope in [None] if ids is None else ids:
-            tiers.shared.generations.purge(call.tenant, scope)
+    covered = (
+        {tenant_scope(call.tenant): None} if ids is None else {scopes(id)[1]: id for id in ids}
+    )
+    tiers.shared.purges.check_room(len(covered))
+    if tiers.fleet:
+        tiers.fleet.purges.check_room(len(covered))
     for engine in tiers.engines.of(call.tenant):
         for id in list(filter(doomed, engine.blocks)):
             tiers.engines.clear(engine, id)
     namespaces = [each for id, each in tiers.index.namespaces.items() if doomed(id)]
     sweeps = [Sweep(tiers, namespace) for namespace in namespaces]
     tiers.writer.ledger.purge_emptied(doomed)
+    _tell_others(tiers, call.tenant, covered)
     await _until_durable(tiers, call)
-    while call.tenant in tiers.shared.generations.deleting or not all(
-        sweep.done for sweep in sweeps
-    ):
+    if fleet := tiers.fleet:
+        patience = time.monotonic() + fleet.settings.timeout
+        await fleet.purges.until_all_have_acted(min(call.deadline, patience))
+    while call.tenant in tiers.shared.purges.deleting or not all(sweep.done for sweep in sweeps):
         if not await tiers.changed.wait(call.deadline):
             break
     return sum(sweep.count for sweep in sweeps)
+
+
+def _tell_others(tiers: Tiers, tenant: str, covered: Mapping[str, NamespaceId | None]) -> None:
+    if not (tiers.shared.settings.url or tiers.fleet):
+        return
+    for scope, number in tiers.generations.raise_all(covered).items():
+        if tiers.shared.settings.url:
+            tiers.shared.purges.add(scope, tenant, covered[scope], number)
+        if tiers.fleet:
+            tiers.fleet.purges.add(scope, number)
+            tiers.fleet.work.fire()
 
 
 async def _until_durable(tiers: Tiers, call: Call) -> None:
     while True:
         if tiers.writer.ledger.has_purges or (tiers.disk.settings.path and not tiers.disk.opened):
             tier, error = "disk", tiers.disk.health.error
-        elif tiers.shared.generations.is_pending(call.tenant):
+        elif tiers.shared.purges.is_pending(call.tenant):
             tier, error = "shared tier", tiers.shared.health.error
+        elif tiers.fleet and not tiers.fleet.memo.settled:
+            tier, error = "disk", ""
+        elif tiers.fleet and not tiers.fleet.purges.settled:
+            tier, error = "fleet index", tiers.fleet.link.health.error
         else:
             return
         if error or not await tiers.changed.wait(call.deadline):
@@ -74,6 +96,8 @@ class Sweep:
             for keys in namespace.scan():
                 handles = namespace.find(keys)
                 self.count += first_pass * int(np.sum(tiers.index.has(handles, STORED)))
+                if first_pass and tiers.fleet:
+                    tiers.fleet.changes.note(namespace.id, keys)
                 tiers.leases.end(handles)
                 tiers.ram.drop(handles, "purged")
                 tiers.disk.level.drop(handles, "purged")

@@ -63,7 +63,7 @@ class Putter:
         try:
             index.link(entered[1:], entered[:-1])
             handles = entered[-len(keys) :]
-            index.owners.set(handles, call.pod)
+            tiers.own(namespace, handles, call.pod)
             best = tiers.best(handles)
             request = tiers.learn(call, namespace, Step.PUT, handles, best != Tier.DISK)
             if not (missing := best == Tier.NONE).all():

@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
+from itertools import compress
 
 import numpy as np
 
 from tierd.blocks import Handles, NamespaceId, Tier, leading
 from tierd.errors import OverLimit
-from tierd.index.node import ON_SHARED, Namespace
+from tierd.index.node import ON_PEER, ON_SHARED, Namespace
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
 
@@ -16,16 +17,16 @@ from tierd.store.tiers import Tiers
 async def loadable_run(
     tiers: Tiers, call: Call, id: NamespaceId, keys: Sequence[bytes]
 ) -> AsyncIterator[tuple[Namespace | None, Handles]]:
-    """The run's handles stay valid meanwhile. Blocks that only the shared tier has get some too."""
+    """The run's handles stay valid meanwhile. Blocks that are only elsewhere get some too."""
     index = tiers.index
     with ExitStack() as stack:
         namespace, run = index.namespaces.get(id), index.find(id, keys)
         count = leading(tiers.best(run) != Tier.NONE)
-        if count < len(keys) and tiers.shared.link.readable:
+        if count < len(keys) and tiers.can_ask_elsewhere:
             with suppress(OverLimit):
                 # Opened before asking, so that a purge during the question is seen.
                 namespace = stack.enter_context(index.open(id))
-                count = await _adopt_shared(tiers, call, namespace, keys, stack)
+                count = await _adopt(tiers, call, namespace, keys, stack)
                 run = namespace.find(keys[:count])
                 count = leading(tiers.source(run) != Tier.NONE)
         index.retain(run := run[:count])
@@ -33,19 +34,27 @@ async def loadable_run(
         yield namespace, run
 
 
-async def _adopt_shared(
+async def _adopt(
     tiers: Tiers, call: Call, namespace: Namespace, keys: Sequence[bytes], stack: ExitStack
 ) -> int:
-    """Enters the shared tier's part of the run in the index, and returns the run's length."""
+    """Enters what peers and the shared tier have of the run in the index. Returns its length."""
     index, found = tiers.index, tiers.best(namespace.find(keys)) != Tier.NONE
     missing = np.flatnonzero(~found)[: index.max_blocks // 2]
-    asked = [keys[at] for at in missing.tolist()]
-    there = await tiers.shared.find(namespace.id, asked, call.deadline, to_first_miss=True)
+    asked, id = [keys[at] for at in missing.tolist()], namespace.id
+    lives = np.zeros(len(asked), np.uint32)
+    if tiers.peers:
+        lives = await tiers.peers.find(id, asked, call.deadline)
+    there = lives != 0
+    rest = list(compress(asked, ~there))
+    there[~there] = await tiers.shared.find(id, rest, call.deadline, to_first_miss=True)
     count = leading(there) if namespace.generation else 0
     if count and await tiers.make_index_room(count, call.deadline):
-        handles = index.enter(namespace, asked[:count])
+        handles, on_peer = index.enter(namespace, asked[:count]), lives[:count] != 0
         stack.callback(index.release, handles)
-        index.mark(handles, ON_SHARED)
+        index.unmark(handles, ON_PEER)
+        index.mark(handles[~on_peer], ON_SHARED)
+        if tiers.peers:
+            tiers.peers.remember(handles[on_peer], lives[:count][on_peer])
         index.owners.set(handles, call.pod)
         found[missing[:count]] = True
     return leading(found)

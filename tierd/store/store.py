@@ -39,7 +39,7 @@ class Store:
         self._index, self._ram = tiers.index, tiers.ram
         self._putter = Putter(tiers)
         self._promoter = Promoter(tiers)
-        tiers.shared.generations.on_purged = partial(Sweep, tiers)
+        tiers.generations.on_outdated = partial(Sweep, tiers)
 
     async def put(
         self, call: Call, id: NamespaceId, keys: Keys, parent: bytes, source: Span
@@ -55,15 +55,16 @@ class Store:
         async with aclosing(self._promoter.read_ahead(call, Step.GET, id, keys)) as pieces:
             async for namespace, piece in pieces:
                 await self._copy_out(namespace, piece, target.after(len(sources) * id.block_bytes))
-                sources += self._served(call, piece)
+                sources += self._served(call, namespace, piece)
         return sources
 
     async def promote(self, call: Call, ids: Ids, keys: Keys) -> int:
         # More than RAM holds would only push out the head.
         tenant = self._index.tenant_number(call.tenant)
         room = self._ram.shares.within_reach(tenant) - self.tiers.pins.by_tenant[tenant]
-        keys = keys[: await self.lookups.prefix(call, ids, keys)]
         keys = keys[: self._fitting(ids, keys, room)]
+        if len(ids) > 1:  # or the promoter stops at the first miss by itself
+            keys = keys[: (await self.lookups.find(call, ids, keys)).prefix]
         for id in ids:
             async with aclosing(self._promoter.read_ahead(call, Step.PREPARE, id, keys)) as pieces:
                 async for namespace, piece in pieces:
@@ -72,7 +73,7 @@ class Store:
 
     async def pin(self, call: Call, ids: Ids, keys: Keys, label: str, ttl: float) -> int:
         pins = self.tiers.pins
-        keys = keys[: await self.lookups.prefix(call, ids, keys)]
+        keys = keys[: (await self.lookups.find(call, ids, keys)).prefix]
         pins.check_room(label, self._batches(ids, keys))
         batches = self._batches(ids, keys[: await self.promote(call, ids, keys)])
         pins.check_room(label, batches)  # again, since others may have pinned meanwhile
@@ -118,12 +119,12 @@ class Store:
         with self.tiers.ram_reads.moving(size):
             await target.window.copy(pair([(target.offset, size)], source), to_arena=False)
 
-    def _served(self, call: Call, piece: Handles) -> list[Any]:
+    def _served(self, call: Call, namespace: Namespace, piece: Handles) -> list[Any]:
         sources = self.tiers.origin[piece]
         self.tiers.origin[piece] = Tier.RAM
         self.tiers.leases.end(piece)
         if call.pod:
-            self._index.owners.set(piece, call.pod)
+            self.tiers.own(namespace, piece, call.pod)
         for tier, count in enumerate(np.bincount(sources).tolist()):
             if count:
                 metrics.SERVED_BLOCKS.labels(Tier(tier).label).inc(count)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sys
 import time
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +13,16 @@ from tierd.blocks import Handles, Mask, Tier, distinct
 from tierd.columns import column
 from tierd.index.engines import Engines
 from tierd.index.events import Events
-from tierd.index.node import IN_RAM, ON_SHARED, Namespace, NodeIndex
+from tierd.index.identity import Node
+from tierd.index.node import IN_RAM, ON_PEER, ON_SHARED, Namespace, NodeIndex
 from tierd.policy.choices import POLICIES
 from tierd.settings.schema import Settings
 from tierd.store.call import Call
 from tierd.store.disk.opening import open_disk
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.writer import DiskWriter
+from tierd.store.fleet.fleet import Fleet
+from tierd.store.generations import Generations
 from tierd.store.leases import Leases
 from tierd.store.level import Level
 from tierd.store.meter import Meter
@@ -28,16 +32,28 @@ from tierd.store.shared.tier import SharedTier
 from tierd.store.shared.writer import SharedWriter
 from tierd.store.uses import Request, Step, Uses
 from tierd.tasks import Signal, spawn
+from tierd.tiers.places import Places
 from tierd.tiers.ram import Arena
 from tierd.tiers.space import Space
 
 log = logging.getLogger(__name__)
 
 
+class Source(Protocol):
+    """A tier that RAM is filled from."""
+
+    meter: Meter
+
+    async def read(self, namespace: Namespace, handles: Handles, target: Places) -> Mask:
+        """Reads blocks into the arena, and says which arrived intact."""
+
+
 class Tiers:
     def __init__(self, settings: Settings, arena: Arena, max_blocks: int) -> None:
         self.changed = Signal()  # space, holds or a tier's health
         self.arena = arena
+        name, address = settings.cluster.node, f"unix://{settings.socket}"
+        self.node = Node(name, address, identity=f"{name} {address}")
         self.index = index = NodeIndex(max_blocks, [each.name for each in settings.tenants])
         self.events = Events()
         self.engines = Engines(self.events)
@@ -53,16 +69,42 @@ class Tiers:
         quotas = [each.disk_quota for each in settings.tenants]
         self.disk = DiskTier(settings.disk, quotas, index, self.events, self.changed)
         self.writer = DiskWriter(self.disk, self.ram, index, self.changed)
-        self.shared = SharedTier(settings.shared, index, arena.view, self.changed)
+        self.generations = generations = Generations(index, self.engines)
+        self.shared = SharedTier(settings.shared, generations, index, arena.view, self.changed)
         self.uploader = SharedWriter(self.shared, self.ram, self.disk, index, self.changed)
+        self.fleet: Fleet | None = None
+        if settings.cluster.index:
+            meters = self.ram_reads, self.disk.meter
+            self.fleet = Fleet(
+                settings.cluster,
+                self.node,
+                generations,
+                index,
+                self.engines,
+                meters,
+                arena.view,
+                self.changed,
+            )
+            self.events.watchers.add(self.fleet.changes)
+        self.peers = self.fleet.peers if self.fleet else None
+        self.lower: dict[Tier, Source] = {Tier.DISK: self.disk, Tier.SHARED: self.shared}
+        if self.peers:
+            self.lower[Tier.PEER] = self.peers
         self.uses = Uses()
         self.recorder = Recorder(settings.record) if settings.record.path else None
         if self.recorder:
             self.uses.on_closed = self.recorder.add
 
+    @property
+    def can_ask_elsewhere(self) -> bool:
+        return self.shared.link.readable or bool(
+            self.fleet and self.peers and self.fleet.link.answers
+        )
+
     async def start(self) -> None:
         if self.disk.settings.path:
             await open_disk(self.disk, self.writer, self.index, self.arena)
+            self.generations.learn_from_disk()
         if self.shared.settings.url:
             await self.shared.start()
             spawn(self.uploader.run())
@@ -95,8 +137,10 @@ class Tiers:
         return tiers
 
     def source(self, handles: Handles) -> NDArray[np.uint8]:
-        """Like `best`, for blocks that the shared tier has just been asked about."""
+        """Like `best`, for blocks that peers and the shared tier have just been asked about."""
         tiers = self.best(handles)
+        if self.peers:
+            tiers[(tiers == Tier.NONE) & self.index.has(handles, ON_PEER)] = Tier.PEER
         if self.shared.link.readable:
             tiers[(tiers == Tier.NONE) & self.index.has(handles, ON_SHARED)] = Tier.SHARED
         return tiers
@@ -116,6 +160,12 @@ class Tiers:
         chain = chain if for_ram is None else chain[for_ram]
         self.ram.policies[namespace.tenant].learn(request, chain[distinct(chain)])
         return request
+
+    def own(self, namespace: Namespace, handles: Handles, pod: str) -> None:
+        # The fleet hears only of the last block: pods that share a prefix take turns owning it.
+        if self.fleet and self.index.owners.get(last := handles[-1:]) != [pod]:
+            self.fleet.changes.note(namespace.id, self.index.keys(last))
+        self.index.owners.set(handles, pod)
 
     def use(self, handles: Handles) -> None:
         self.ram.use(handles)

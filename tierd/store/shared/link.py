@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Awaitable
 from typing import Literal, TypeVar
 
@@ -10,7 +9,7 @@ from tierd.blocks import Tier
 from tierd.errors import StartError
 from tierd.settings.schema import SharedSettings
 from tierd.store.health import Health
-from tierd.tasks import Signal
+from tierd.tasks import Signal, Waits
 from tierd.tiers.shared.base import Backend, Object, load_backend, without_secrets
 
 T = TypeVar("T")
@@ -26,7 +25,7 @@ class Link:
         self.settings = settings
         self.name = without_secrets(settings.url or "")
         self.health = Health(Tier.SHARED, changed)
-        self.calls: dict[Kind, dict[object, float]] = {"look": {}, "read": {}, "write": {}}
+        self.calls: dict[Kind, Waits] = {"look": Waits(), "read": Waits(), "write": Waits()}
         self._opened = False
         if settings.url:
             self.backend = load_backend(settings.url, settings.size)
@@ -41,20 +40,13 @@ class Link:
 
     async def call(self, kind: Kind, work: Awaitable[T]) -> T:
         """Marks the tier failed, and raises OSError, if the backend does."""
-        self.calls[kind][token := object()] = time.monotonic()
         try:
-            return await work
+            with self.calls[kind].one():
+                return await work
         except OSError as error:
             readable = kind == "write" and self.health.readable  # a full volume still serves
             self.health.fail(f"cannot use {self.name}: {error}", readable)
             raise
-        finally:
-            del self.calls[kind][token]
-
-    def waiting(self, kind: Kind) -> float:
-        """For how many seconds the oldest such call has waited."""
-        now = time.monotonic()
-        return now - next(iter(self.calls[kind].values()), now)
 
     async def open(self) -> None:
         await self.call("look", self.backend.open())
@@ -64,7 +56,7 @@ class Link:
         timeout = self.settings.timeout
         while True:
             await asyncio.sleep(timeout / 10)
-            if stuck := [kind for kind in self.calls if self.waiting(kind) > timeout]:
+            if stuck := [kind for kind in self.calls if self.calls[kind].longest > timeout]:
                 readable = stuck == ["write"] and self.health.readable
                 self.health.fail(f"{self.name} has not answered for {timeout:g}s", readable)
 

@@ -16,9 +16,10 @@ from tierd.blocks import Extent, Handles, Mask, NamespaceId, Tier
 from tierd.errors import StartError
 from tierd.index.node import Namespace, NodeIndex
 from tierd.settings.schema import SharedSettings
+from tierd.store.generations import Generations
 from tierd.store.meter import Meter
-from tierd.store.shared.generations import Generations
 from tierd.store.shared.link import Link
+from tierd.store.shared.purges import SharedPurges
 from tierd.tasks import Signal, spawn
 from tierd.tiers.places import Places
 from tierd.tiers.shared.objects import TRAILER_BYTES, Objects, views
@@ -32,12 +33,17 @@ _START_SECONDS = 2
 
 class SharedTier:
     def __init__(
-        self, settings: SharedSettings, index: NodeIndex, arena: memoryview, changed: Signal
+        self,
+        settings: SharedSettings,
+        generations: Generations,
+        index: NodeIndex,
+        arena: memoryview,
+        changed: Signal,
     ) -> None:
         self.settings = settings
         self.link = Link(settings, changed)
         self.health = self.link.health
-        self.generations = Generations(self.link, index, changed)
+        self.purges = SharedPurges(self.link, generations, index, changed)
         self.meter = Meter("read", Tier.SHARED, guess=0.5e9)
         self.hashers = Workers("shared-hash", 2)
         self.used_bytes = 0
@@ -46,7 +52,7 @@ class SharedTier:
 
     async def start(self) -> None:
         """Learns of the purges that this node missed, but a hung mount does not hold it up."""
-        for work in (self.link.watch, self.link.probe, self.generations.run, self._measure):
+        for work in (self.link.watch, self.link.probe, self.purges.run, self._measure):
             spawn(work())
         done, _ = await asyncio.wait([spawn(self._open())], timeout=_START_SECONDS)
         for task in done:
@@ -58,7 +64,7 @@ class SharedTier:
     ) -> Mask:
         """Which keys it has. No answer by the deadline, or after a silence, is a miss."""
         found, link, silence = np.zeros(len(keys), bool), self.link, self.settings.lookup_timeout
-        busy = len(link.calls["look"]) > _MAX_ASKS or link.waiting("look") > silence
+        busy = len(link.calls["look"]) > _MAX_ASKS or link.calls["look"].longest > silence
         if len(keys) and link.readable and not busy:
             starts, progress = list(range(0, len(keys), _ASK_KEYS))[::-1], Signal()
             asking = spawn(self._ask(id, keys, starts, found, to_first_miss, progress))
@@ -85,7 +91,7 @@ class SharedTier:
     async def _open(self) -> StartError | None:
         try:
             await self.link.open()
-            await self.generations.refresh()
+            await self.purges.refresh()
         except StartError as error:
             self.health.fail(str(error), readable=False)  # in case the daemon has started
             return error
@@ -119,7 +125,7 @@ class SharedTier:
                     progress.fire()
 
         with suppress(OSError):
-            if generation := (await self.generations.current([id]))[0]:
+            if generation := (await self.purges.current([id]))[0]:
                 askers = range(min(len(starts), _ASKS_AT_ONCE))
                 await asyncio.gather(*(ask_in_turn(Objects(id, generation)) for _ in askers))
 

@@ -16,8 +16,6 @@ import numpy as np
 from tierd import metrics
 from tierd.blocks import Extent, Handles, Tier, distinct
 from tierd.index.node import (
-    IN_RAM,
-    ON_DISK,
     ON_SHARED,
     OWED_TO_SHARED,
     QUEUED_FOR_SHARED,
@@ -25,6 +23,7 @@ from tierd.index.node import (
     Namespace,
     NodeIndex,
 )
+from tierd.store.borrow import borrow
 from tierd.store.disk.tier import DiskTier
 from tierd.store.level import Level
 from tierd.store.meter import Meter
@@ -186,8 +185,8 @@ class SharedWriter:
                 self._done(run)
 
     async def _write(self, namespace: Namespace, handles: Handles) -> None:
-        link, generations = self._link, self._shared.generations
-        while not (generation := (await generations.current([namespace.id]))[0]):
+        link, purges = self._link, self._shared.purges
+        while not (generation := (await purges.current([namespace.id]))[0]):
             if not link.writable:
                 return
             await self._changed.wait(time.monotonic() + 0.1)  # for a purge to be recorded
@@ -201,30 +200,15 @@ class SharedWriter:
             )
             self._written(handles[there])
         with ExitStack() as holds:
-            handles, blocks = await self._in_arena(namespace, handles[~there], holds)
-            if len(handles) and not namespace.purged:
+            handles = handles[~there]
+            had, places = await borrow(
+                self._ram, self._disk, self._index, namespace, handles, holds
+            )
+            if len(handles := handles[had]) and not namespace.purged:
+                blocks = places.each_payload(namespace.block_bytes)
                 with self._meter.moving(len(handles) * namespace.block_bytes):
                     await self._upload(namespace, objects, handles, blocks)
                 self._written(handles)
-
-    async def _in_arena(
-        self, namespace: Namespace, handles: Handles, holds: ExitStack
-    ) -> tuple[Handles, list[list[Extent]]]:
-        """Those that can be had now, and their bytes. Reading from disk promotes nothing."""
-        hot = handles[self._index.has(handles, IN_RAM)]
-        self._ram.hold(hot)
-        holds.callback(self._ram.release, hot)
-        blocks = self._ram.places(namespace, hot).each_payload(namespace.block_bytes)
-        cold = handles[self._index.flags[handles] & STORED == ON_DISK]
-        if not len(cold) or not self._disk.health.readable:
-            return hot, blocks
-        if (scratch := self._ram.reserve(namespace, len(cold))) is None:
-            return hot, blocks
-        holds.callback(self._ram.cancel, namespace, scratch)
-        self._disk.level.hold(cold)
-        intact = await self._disk.read(namespace, cold, scratch)
-        blocks += scratch[intact].each_payload(namespace.block_bytes)
-        return np.concatenate((hot, cold[intact])), blocks
 
     async def _upload(
         self, namespace: Namespace, objects: Objects, handles: Handles, blocks: list[list[Extent]]

@@ -7,27 +7,14 @@ which the reader checks, and a line of JSON that tells a person whose block this
 import json
 import struct
 from collections.abc import Iterable, Sequence
-from hashlib import sha256
 
 from tierd.blocks import Extent, Generation, NamespaceId
 from tierd.tiers.checksum import checksum, namespace_seed
+from tierd.tiers.scopes import scopes, tenant_scope
 
 _MAGIC = b"tierd\0\0\1"  # the last byte is the format's version
 _TRAILER = struct.Struct("<8sQ65p")  # magic, checksum, parent
 TRAILER_BYTES = _TRAILER.size
-
-
-def _scope(text: str) -> str:
-    """Hashed, so that no name that a user chose becomes a path."""
-    return sha256(text.encode()).hexdigest()[:20]
-
-
-def tenant_scope(tenant: str) -> str:
-    return _scope(json.dumps(tenant))
-
-
-def namespace_scope(id: NamespaceId) -> str:
-    return _scope(json.dumps(id))
 
 
 def tenant_prefix(tenant: str, generation: int) -> str:
@@ -40,7 +27,7 @@ class Objects:
     def __init__(self, id: NamespaceId, generation: Generation) -> None:
         self.id = id
         self.prefix = tenant_prefix(id.tenant, generation.tenant)
-        self.prefix += f"{namespace_scope(id)}-{generation.namespace:x}-"
+        self.prefix += f"{scopes(id)[1]}-{generation.namespace:x}-"
         self._seed = namespace_seed(id, sum(generation))
 
     def names(self, keys: Iterable[bytes]) -> list[str]:

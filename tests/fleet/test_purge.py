@@ -1,0 +1,115 @@
+"""A purge reaches every node."""
+
+import time
+
+import pytest
+
+from tests.support.daemon import eventually
+from tests.support.data import chain, get, put
+from tests.support.fleet import blocks_of, holders, wait_for_peer
+from tierd.blocks import NamespaceId
+from tierd.index.fleet.layout import name
+from tierd.tiers.scopes import scopes
+from tierd_client import Refused
+
+KEYS = chain("a", 12)
+
+
+@pytest.mark.parametrize("whole_tenant", [False, True])
+def test_purge_is_done_on_every_live_node_when_it_returns(fleet, whole_tenant):
+    a, b = fleet.node("a"), fleet.node("b", disk_size="64Mi")
+    on_a, on_b, spared = blocks_of(a), blocks_of(b), blocks_of(b, tenant="other")
+    for blocks in on_b, spared, blocks_of(b, name="n"):
+        put(blocks, KEYS)
+    on_b.report("holds", KEYS)
+    assert on_b.pin(KEYS[:2]) == 2 and on_b.demote(KEYS[6:]) == 6
+    wait_for_peer(on_a, KEYS)
+    a.client().purge_tenant() if whole_tenant else on_a.purge()
+    assert holders(on_a, KEYS) == holders(on_b, KEYS) == []
+    assert get(on_a, KEYS) == get(on_b, KEYS) == 0
+    assert get(spared, KEYS) == 12 and get(blocks_of(b, name="n"), KEYS) == 12 * (not whole_tenant)
+    put(on_b, KEYS[:3])
+    wait_for_peer(on_a, KEYS[:3])
+    b.wait_until_written()
+    b.crash_and_restart()
+    assert eventually(lambda: get(on_a, KEYS)) == get(blocks_of(b), KEYS) == 3
+
+
+@pytest.mark.parametrize("also_lost", ["nothing", "the index", "the index and the purger"])
+def test_purge_reaches_a_node_that_was_down(fleet, also_lost):
+    a, b = (fleet.node(name, disk_size="64Mi", cluster_lease="1s") for name in "ab")
+    put(blocks_of(b), KEYS)
+    put(blocks_of(b, name="spared"), KEYS)
+    b.wait_until_written()
+    b.kill()
+    blocks_of(a).purge()
+    if also_lost != "nothing":
+        if "purger" in also_lost:
+            a.kill()
+        fleet.index.client.flushall()
+        if "purger" in also_lost:
+            a.start()
+        eventually(lambda: fleet.index.client.exists(name("generations")))
+    b.start()
+    assert get(blocks_of(b), KEYS) == get(blocks_of(a), KEYS) == 0
+    assert get(blocks_of(b, name="spared"), KEYS) == 12
+
+
+def test_node_cut_off_from_the_index_learns_from_the_peer_that_asks(fleet, start_relay):
+    relay = start_relay(fleet.index.port)
+    b = fleet.node("b", cluster_index=f"valkey://{relay.address}", cluster_lease="1h")
+    on_a, on_b = blocks_of(fleet.node("a", cluster_timeout="1s")), blocks_of(b)
+    put(on_b, KEYS)
+    wait_for_peer(on_a, KEYS)
+    relay.close()
+    on_a.purge()
+    assert get(on_b, KEYS) == 12 and holders(on_a, KEYS)  # neither b nor the index knows yet
+    assert get(on_a, KEYS) == get(on_b, KEYS) == 0
+
+
+def test_purge_that_the_index_missed_says_so_and_follows_later(fleet):
+    a, on_b = fleet.node("a"), blocks_of(fleet.node("b"))
+    put(on_a := blocks_of(a), KEYS)
+    put(on_b, KEYS)
+    fleet.index.kill()
+    with pytest.raises(Refused, match="the fleet index has not recorded that"):
+        on_a.purge()
+    assert get(on_a, KEYS) == 0
+    fleet.index.start()
+    eventually(lambda: get(on_b, KEYS) == 0)
+
+
+def test_purge_holds_after_one_from_a_node_whose_clock_is_ahead(fleet):
+    on_a, on_b = blocks_of(fleet.node("a")), blocks_of(b := fleet.node("b"))
+    scope = scopes(NamespaceId("default", "m", on_a.block_bytes))[1]
+    tomorrow = time.time_ns() // 1000 + 86_400_000_000
+    fleet.index.client.hset(name("generations"), scope, tomorrow)
+    for _ in range(2):
+        put(on_b, KEYS)
+        on_a.purge()
+        assert b.metric("used_bytes", tier="ram") == 0
+    assert int(fleet.index.client.hget(name("generations"), scope)) == tomorrow + 2
+    put(on_b, KEYS)
+    eventually(lambda: get(on_a, KEYS) == 12)
+
+
+def test_purge_crosses_between_the_fleet_and_the_shared_tier(fleet, volume):
+    shared = {"shared_url": volume.path.as_uri(), "shared_size": "256Mi"}
+    both = blocks_of(fleet.node("both", **shared, shared_lookup_timeout="5s"))
+    in_fleet, on_volume = blocks_of(fleet.node("fleet")), blocks_of(volume.node())
+    for purger in both, in_fleet, on_volume:
+        for blocks in both, in_fleet, on_volume:
+            put(blocks, KEYS)
+        assert both.demote(KEYS) == 12
+        purger.purge()
+        eventually(lambda: not any(get(each, KEYS) for each in (both, in_fleet, on_volume)))
+
+
+def test_damaged_file_of_generations_is_ignored(fleet):
+    a = fleet.node("a", disk_size="64Mi")
+    blocks_of(a).purge()
+    put(blocks_of(a), KEYS)
+    for junk in b"\xff\0", b"[1]", b'{"a": "b", "c": 1e400}':
+        assert a.stop() == 0
+        (a.disk_path / "generations").write_bytes(junk)
+        assert get(blocks_of(a.start()), KEYS) == 12

@@ -1,0 +1,43 @@
+"""Daemons that share a fleet index and a secret."""
+
+from tests.support.daemon import Daemon, eventually, free_port
+from tests.support.data import KI
+
+
+class Fleet:
+    def __init__(self, start_daemon, index, folder):
+        self._start_daemon, self.index = start_daemon, index
+        self.secret = folder / "secret"
+        self.secret.write_text("the fleet's secret\n")
+
+    def node(self, name, kind=Daemon, started=True, **settings):
+        defaults = {
+            "cluster_node": name,
+            "cluster_index": self.index.url,
+            "cluster_listen": f"127.0.0.1:{free_port()}",
+            "cluster_secret_file": self.secret,
+            # A loaded test machine can miss the default deadlines.
+            "cluster_lookup_timeout": "5s",
+            "cluster_timeout": "5s",
+        }
+        return self._start_daemon(started, kind, **defaults | settings)
+
+
+def blocks_of(daemon, size=64 * KI, name="m", **options):
+    return daemon.client(**options).namespace(name, size)
+
+
+def holders(blocks, keys, **options):
+    return [
+        (each.node, each.pod, each.tier, each.prefix) for each in blocks.locate(keys, **options)
+    ]
+
+
+def wait_for_peer(blocks, keys):
+    eventually(lambda: blocks.lookup(keys).tiers == ["peer"] * len(keys))
+
+
+def listed_blocks(server):
+    """How many blocks a single server's index has an entry for."""
+    names = server.client.keys("tierd:*:blocks")
+    return sum(len(field) == 16 for name in names for field in server.client.hkeys(name))

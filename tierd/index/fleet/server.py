@@ -1,0 +1,139 @@
+"""The commands that a node sends to the fleet index. Each method raises OSError if that fails."""
+
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from hashlib import sha1, sha256
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from tierd.blocks import MAX_SCOPES
+from tierd.index.fleet.holdings import Holdings
+from tierd.index.fleet.layout import PARTS, NodeRecord, by_part, name
+from tierd.valkey_client import as_os_error, check_url, connect
+
+PURGES_PAGE = 1024
+_KEPT_LEASES = 3  # a dead node's entries stay so long, lest a short outage rebuild the whole index
+_SCRIPTS = [files(__package__).joinpath(each).read_bytes() for each in ("write.lua", "purges.lua")]
+_WRITE, _PURGES = (sha1(each, usedforsecurity=False).hexdigest() for each in _SCRIPTS)
+
+
+class Written(IntEnum):
+    LOST = -1
+    DONE = 0
+    SWEEPING = 1
+
+
+class Write(NamedTuple):
+    part: int
+    sequence: int  # counts from 1 for each life and part; a repeat does nothing
+    changes: bytes
+
+
+class Risen(NamedTuple):
+    scope: str
+    number: int
+    at: int
+
+
+class IndexServer:
+    def __init__(self, url: str, lease: float, timeout: float) -> None:
+        check_url("cluster.index", url)
+        self._url, self._timeout = url, timeout
+        self._lease_ms = round(lease * 1000)
+        self._client: Any = None
+
+    async def open(self) -> None:
+        """Again after any failure: the server may be a new one, without the scripts."""
+        if old := self._client:
+            self._client = None
+            with suppress(OSError), as_os_error():
+                await old.aclose()
+        self._client = await connect(self._url, self._timeout)
+        with as_os_error():
+            for script in _SCRIPTS:
+                await self._client.script_load(script)
+
+    async def holdings(self, fields: NDArray[Any]) -> Holdings:
+        """One round trip."""
+        parts, raw = by_part(fields), fields.view("V16")
+        replies = await self._send(
+            ("HMGET", name("blocks", part), *raw[at].tolist()) for part, at in parts.items()
+        )
+        return Holdings.parse(len(fields), parts.values(), replies)
+
+    async def records(self, lives: Sequence[int]) -> dict[int, NodeRecord]:
+        """Of those that are alive. One round trip."""
+        values = await self._get_all("node", lives)
+        records = {life: NodeRecord.decode(value) for life, value in zip(lives, values) if value}
+        return {life: record for life, record in records.items() if record}
+
+    async def begin(self, life: int, identity: str) -> None:
+        """Retires the life that the same daemon had before."""
+        key = name(f"name:{sha256(identity.encode(errors='replace')).hexdigest()[:20]}")
+        (before,) = await self._send([("GET", key)])
+        if before and before.isdigit() and int(before) != life:
+            await self.retire(int(before))
+        await self._send([("SET", key, life, "EX", 7 * 86_400)])
+
+    async def retire(self, life: int) -> None:
+        ended = [("ZADD", name("leases", part), "XX", 0, _member(life)) for part in range(PARTS)]
+        await self._send([*ended, *(("DEL", name(f"{what}:{life}")) for what in ("node", "heard"))])
+
+    async def write(
+        self, life: int, writes: Sequence[Write], record: NodeRecord | None
+    ) -> list[Written]:
+        keep_ms, commands = self._lease_ms * _KEPT_LEASES, list[Sequence[Any]]()
+        if record:
+            commands.append(("SET", name(f"node:{life}"), record.encode(), "PX", self._lease_ms))
+        for part, sequence, changes in writes:
+            keys = name("blocks", part), name("leases", part)
+            commands.append(
+                ("EVALSHA", _WRITE, 2, *keys, _member(life), sequence, keep_ms, changes)
+            )
+        return list(map(Written, (await self._send(commands))[bool(record) :]))
+
+    async def exchange_purges(
+        self, life: int, heard: int, since: int, raises: Mapping[str, tuple[int, bool]]
+    ) -> list[Risen]:
+        """`raises` has each scope's generation, and whether it is a new purge of this node's."""
+        flat = [each for scope, (number, new) in raises.items() for each in (scope, number, +new)]
+        keys = name("generations"), name("purges")
+        news, _ = await self._send(
+            [
+                ("EVALSHA", _PURGES, 2, *keys, since, PURGES_PAGE, MAX_SCOPES, *flat),
+                ("SET", name(f"heard:{life}"), heard, "PX", self._lease_ms),
+            ]
+        )
+        return [Risen(scope.decode(errors="replace"), number, at) for scope, number, at in news]
+
+    async def all_have_heard(self, at: int) -> bool:
+        """Whether every live node has acted on the purges up to then."""
+        (members,) = await self._send([("ZRANGE", name("leases"), 0, -1)])
+        heard = await self._get_all("heard", [int.from_bytes(each, "little") for each in members])
+        return all(int(each) >= at for each in heard if each and each.isdigit())
+
+    async def _get_all(self, what: str, lives: Sequence[int]) -> list[bytes | None]:
+        keys = [name(f"{what}:{life}") for life in lives]
+        return (await self._send([("MGET", *keys)]))[0] if keys else []
+
+    async def _send(self, commands: Iterable[Sequence[Any]]) -> list[Any]:
+        if not self._client:
+            raise OSError("it is not connected")
+        pipeline = self._client.pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        with as_os_error():
+            async with asyncio.timeout(self._timeout):
+                replies: list[Any] = await pipeline.execute(raise_on_error=False)
+            for reply in replies:  # the library's own message would quote the whole command
+                if isinstance(reply, Exception):
+                    raise reply
+        return replies
+
+
+def _member(life: int) -> bytes:
+    return life.to_bytes(4, "little")

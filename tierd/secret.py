@@ -1,0 +1,52 @@
+"""A secret in a file, which may change while the daemon runs."""
+
+import asyncio
+import hmac
+import logging
+from hashlib import sha256
+from pathlib import Path
+
+from tierd.errors import StartError
+
+log = logging.getLogger(__name__)
+
+_RELOAD_SECONDS = 1.0
+_MAX_TOKEN_BYTES = 4000
+
+
+class Secret:
+    def __init__(self, setting: str, path: Path) -> None:
+        self._setting, self._path = setting, path
+        self.digest: bytes | None = self._read()
+
+    def matches(self, digest: bytes) -> bool:
+        return hmac.compare_digest(self.digest or bytes(len(digest)), digest)
+
+    def reload(self) -> None:
+        """Removing or emptying the file locks its holder out."""
+        try:
+            self.digest = self._read()
+        except StartError as error:
+            if self.digest:
+                log.error("%s; its token is refused until that is fixed", error)
+            self.digest = None
+
+    def _read(self) -> bytes:
+        try:
+            with self._path.open(encoding="utf-8-sig", errors="replace") as file:
+                token = file.read(_MAX_TOKEN_BYTES + 1).strip()
+        except OSError as error:
+            raise StartError(
+                f"cannot read {self._setting}, {self._path}: {error.strerror}"
+            ) from None
+        if not (token.isascii() and token.isprintable() and 0 < len(token) <= _MAX_TOKEN_BYTES):
+            raise StartError(
+                f"{self._setting}, {self._path}, must hold one line of printable ASCII"
+            )
+        return sha256(token.encode()).digest()
+
+
+async def keep_fresh(secrets: list[Secret]) -> None:
+    while secrets:
+        await asyncio.sleep(_RELOAD_SECONDS)
+        await asyncio.to_thread(lambda: list(map(Secret.reload, secrets)))

@@ -1,0 +1,92 @@
+"""Makes a purge hold beyond this node.
+
+A purge raises the generation of a scope: a tenant or a namespace. Nodes hear of it from the shared
+tier, the fleet index or a peer, keep the highest that they have heard, and drop the blocks that
+they stored under a lower one. Otherwise they would serve and upload them again.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from tierd.blocks import MAX_SCOPES, Generation, NamespaceId, microseconds
+from tierd.index.engines import Engines
+from tierd.index.node import Namespace, NodeIndex
+from tierd.tiers.scopes import scopes
+
+
+class _Seen(NamedTuple):
+    number: int
+    at: int  # when this node first heard of it
+
+
+_NEVER = _Seen(0, 0)
+
+
+class Generations:
+    def __init__(self, index: NodeIndex, engines: Engines) -> None:
+        self.on_outdated: Callable[[Namespace], object] = lambda _: None
+        self.on_risen: list[Callable[[str], object]] = []
+        self._index = index
+        self._engines = engines
+        self._highest: dict[str, _Seen] = {}  # by scope; the one that rose longest ago first
+
+    def all(self) -> dict[str, int]:
+        return {scope: seen.number for scope, seen in self._highest.items()}
+
+    def number(self, scope: str) -> int:
+        return self._highest.get(scope, _NEVER).number
+
+    def raise_all(self, purged: Iterable[str]) -> dict[str, int]:
+        """For a purge that starts on this node."""
+        raised = {scope: max(self.number(scope) + 1, microseconds()) for scope in purged}
+        self.learn(raised.items())
+        return raised
+
+    def learn(self, heard: Iterable[tuple[str, int]]) -> None:
+        """A generation never falls: answers can overtake each other, or come from a wiped store."""
+        risen = set()
+        for scope, number in heard:
+            if number > self.number(scope):
+                self._highest.pop(scope, None)
+                self._highest[scope] = _Seen(number, microseconds())
+                risen.add(scope)
+        if risen:
+            self._drop_outdated(risen)
+            for scope in risen:
+                for notify in self.on_risen:
+                    notify(scope)
+            while len(self._highest) > MAX_SCOPES:
+                del self._highest[next(iter(self._highest))]
+
+    def learn_from_disk(self) -> None:
+        stored = [each for each in self._index.namespaces.values() if each.generation]
+        self.learn(pair for each in stored for pair in zip(scopes(each.id), each.generation or ()))
+
+    def of(self, id: NamespaceId) -> Generation:
+        namespace = self._index.namespaces.get(id)
+        own = (namespace and namespace.generation) or (0, 0)
+        return Generation(*map(max, map(self.number, scopes(id)), own))
+
+    def confirm(self, id: NamespaceId, heard: Iterable[int] = ()) -> Generation:
+        """Takes what another party says, and settles the generation of this node's blocks."""
+        self.learn(zip(scopes(id), heard))
+        generation = self.of(id)
+        if namespace := self._index.namespaces.get(id):
+            namespace.generation = generation
+        return generation
+
+    def _drop_outdated(self, risen: set[str]) -> None:
+        for id, namespace in list(self._index.namespaces.items()):
+            if not risen.isdisjoint(scopes(id)) and self._is_outdated(namespace):
+                self.on_outdated(namespace)
+        for engine in self._engines.of(None):
+            for id in list(engine.blocks):
+                if any(self.number(scope) > engine.joined for scope in risen & set(scopes(id))):
+                    self._engines.clear(engine, id)
+
+    def _is_outdated(self, namespace: Namespace) -> bool:
+        seen = [self._highest.get(scope, _NEVER) for scope in scopes(namespace.id)]
+        if namespace.generation:
+            return any(new.number > old for new, old in zip(seen, namespace.generation))
+        # Its blocks came before this node could ask. A generation is also the time of its purge.
+        return any(min(each) > namespace.born for each in seen)
