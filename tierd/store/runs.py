@@ -38,7 +38,11 @@ async def _adopt(
     tiers: Tiers, call: Call, namespace: Namespace, keys: Sequence[bytes], stack: ExitStack
 ) -> int:
     """Enters what peers and the shared tier have of the run in the index. Returns its length."""
-    index, found = tiers.index, tiers.best(namespace.find(keys)) != Tier.NONE
+    index, handles = tiers.index, namespace.find(keys)
+    found = tiers.best(handles) != Tier.NONE
+    # If one is evicted during the question, its entry still says where it came from.
+    index.retain(local := handles[found])
+    stack.callback(index.release, local)
     missing = np.flatnonzero(~found)[: index.max_blocks // 2]
     asked, id = [keys[at] for at in missing.tolist()], namespace.id
     lives = np.zeros(len(asked), np.uint32)
