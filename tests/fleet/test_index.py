@@ -4,16 +4,13 @@ import asyncio
 import time
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from tests.support.daemon import eventually, free_port
 from tests.support.data import KI, chain, get, put
-from tests.support.fleet import Fleet, blocks_of, holders, listed_blocks, wait_for_peer
+from tests.support.fleet import Fleet, blocks_of, hold, holders, listed_blocks, wait_for_peer
 from tests.support.valkey import join_cluster
-from tierd.blocks import NamespaceId, Tier
-from tierd.index.fleet.layout import CHANGE, PARTS, NodeRecord, by_part, fields
-from tierd.index.fleet.server import IndexServer, Write, Written
+from tierd.index.fleet.server import IndexServer, Written
 
 KEYS = chain("a", 12)
 
@@ -57,7 +54,7 @@ def test_chain_counts_only_as_far_as_one_node_has_every_shard(fleet):
     eventually(lambda: holders(first, KEYS, also=[second]) == [("a", "p", "ram", 5)])
 
 
-def test_index_lists_no_more_than_the_nodes_hold(fleet):
+def test_index_lists_no_more_than_the_nodeshold(fleet):
     a = fleet.node("a", ram_size="4Mi")
     blocks = blocks_of(a, 4 * KI)
     for number in range(20):
@@ -209,27 +206,17 @@ def test_settings_that_cannot_work_are_refused(start_daemon, settings, message):
     assert message in refusal and ":secret" not in refusal
 
 
-async def _hold(server, life, sequence, keys, tier=Tier.RAM):
-    changes = np.zeros(len(keys), CHANGE)
-    changes["field"], changes["held"] = fields(NamespaceId("default", "m", 64 * KI), keys), 1
-    changes["holder"] = life, 0, tier
-    parts = {part: changes[at].tobytes() for part, at in by_part(changes["field"]).items()}
-    writes = [Write(part, sequence, parts.get(part, b"")) for part in range(PARTS)]
-    record = NodeRecord(f"node-{life}", "", "", {}, [], 0, 0)
-    return set(await server.write(life, writes, record))
-
-
 def test_many_holders_of_one_prompt_take_bounded_room_and_commands(fleet):
     """The other nodes are this test, writing as daemons do."""
     shared, own = chain("system prompt", 500), chain("conversation", 12)
 
     async def publish():
         await (server := IndexServer(fleet.index.url, lease=600, timeout=10)).open()
-        await _hold(server, 1, 1, shared + own)
+        await hold(server, 1, 1, shared + own)
         for life in range(2, 60):
-            assert await _hold(server, life, 1, shared) == {Written.DONE}
-        assert await _hold(server, 59, 1, own) == {Written.DONE}  # a repeat, which does nothing
-        assert await _hold(server, 59, 3, own) == {Written.LOST}
+            assert await hold(server, life, 1, shared) == {Written.DONE}
+        assert await hold(server, 59, 1, own) == {Written.DONE}  # a repeat, which does nothing
+        assert await hold(server, 59, 3, own) == {Written.LOST}
 
     asyncio.run(publish())
     client, asker = fleet.index.client, blocks_of(fleet.node("asker"))

@@ -1,7 +1,12 @@
 """Daemons that share a fleet index and a secret."""
 
+import numpy as np
+
 from tests.support.daemon import Daemon, eventually, free_port
 from tests.support.data import KI
+from tierd.blocks import NamespaceId, Tier
+from tierd.index.fleet.layout import CHANGE, PARTS, NodeRecord, by_part, fields
+from tierd.index.fleet.server import Write
 
 
 class Fleet:
@@ -41,3 +46,14 @@ def listed_blocks(server):
     """How many blocks a single server's index has an entry for."""
     names = server.client.keys("tierd:*:blocks")
     return sum(len(field) == 16 for name in names for field in server.client.hkeys(name))
+
+
+async def hold(server, life, sequence, keys, peer_address=""):
+    """Writes to the index as a node with these blocks in RAM would."""
+    changes = np.zeros(len(keys), CHANGE)
+    changes["field"], changes["held"] = fields(NamespaceId("default", "m", 64 * KI), keys), 1
+    changes["holder"] = life, 0, Tier.RAM
+    parts = {part: changes[at].tobytes() for part, at in by_part(changes["field"]).items()}
+    writes = [Write(part, sequence, parts.get(part, b"")) for part in range(PARTS)]
+    record = NodeRecord(f"node-{life}", "", peer_address, {}, [], 0, 0)
+    return set(await server.write(life, writes, record))
