@@ -13,6 +13,7 @@ from pathlib import Path
 
 import grpc
 import pytest
+from tierd.store.shared.generations import _MAX_PENDING
 
 from tests.support.daemon import eventually
 from tests.support.data import MI, chain, put
@@ -27,7 +28,6 @@ from tierd.server.service import MAX_BACKGROUND_CALLS
 from tierd.settings.load import MAX_FILE_BYTES
 from tierd.settings.tenants import MAX_TENANTS
 from tierd.store.pins import MAX_GROUPS, MAX_PINS
-from tierd.store.shared.generations import _MAX_PENDING
 from tierd.v1 import wire
 from tierd_client import Refused, Window
 from tierd_client.pipeline import MAX_QUEUED_PARTS, Pipeline
