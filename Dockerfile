@@ -8,15 +8,18 @@ RUN apt-get update \
 
 FROM python AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends binutils python3-venv
-ARG EXTRAS=cuda
+ARG EXTRAS=cuda,s3,valkey
 # For a package mirror.
 ARG PIP_INDEX_URL
 ARG PIP_CERT
 COPY . /source
+# botocore only finds credentials, so it keeps only the models of the services that issue them.
 RUN python3 -m venv /opt/tierd \
  && /opt/tierd/bin/pip install --no-cache-dir "/source[${EXTRAS}]" \
  && /opt/tierd/bin/pip uninstall --yes pip setuptools \
  && find /opt/tierd -type d -path '*/numpy/*' -name tests -prune -exec rm -r {} + \
+ && find /opt/tierd -type d -path '*/botocore/data/*' -prune \
+      ! -name 'sts' ! -name 'sso*' ! -name signin -exec rm -r {} + \
  && find /opt/tierd -name '*.so' \( -path '*/cuda/*' -o -path '*/uvloop/*' \) -exec strip {} +
 
 FROM python

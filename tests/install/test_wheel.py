@@ -78,3 +78,12 @@ def test_bench_runs_without_torch_and_says_what_it_left_out(installed):
         row["path"] for row in report["rows"]
     }
     assert [line.split()[0] for line in report["left_out"]] == ["paged", "model"]
+
+
+@pytest.mark.parametrize(
+    ("url", "extra"),
+    [("s3://blocks?endpoint_url=http://127.0.0.1:1", "s3"), ("rediss://127.0.0.1:1", "valkey")],
+)
+def test_shared_url_names_the_extra_that_it_lacks(installed, start_daemon, url, extra):
+    daemon = start_daemon(started=False, command=[installed / "tierd"])
+    assert f"install tierd[{extra}]" in daemon.refusal(shared_url=url, shared_size="1Gi")

@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 from tierd.errors import StartError
 
+_EXTRAS = {"botocore": "s3", "obstore": "s3", "valkey": "valkey"}  # by module
+
 
 class Object(NamedTuple):
     name: str  # at most 200 of 0-9, a-f and -
@@ -47,7 +49,7 @@ class Backend(ABC):
     async def write(self, objects: Sequence[Object]) -> int:
         """Stores each, whole or not at all, within `size`. Returns how many others it evicted.
 
-        Together they take at most half of `size`.
+        Together they take at most half of `size`, and several take at most 33 MiB.
         """
 
     @abstractmethod
@@ -74,6 +76,9 @@ class Backend(ABC):
     async def used_bytes(self) -> int:
         """By all nodes."""
 
+    async def close(self) -> None:  # noqa: B027
+        """Lets go of connections. The daemon exits without it."""
+
 
 def load_backend(url: str, size: int) -> Backend:
     scheme, known = urlsplit(url).scheme, entry_points(group="tierd.backends")
@@ -82,7 +87,12 @@ def load_backend(url: str, size: int) -> Backend:
         raise StartError(
             f"shared.url has the scheme {scheme!r}, but the backends here are {schemes}"
         )
-    backend: Backend = known[scheme].load()(url, size)
+    try:
+        backend: Backend = known[scheme].load()(url, size)
+    except ModuleNotFoundError as error:
+        extra = _EXTRAS.get(str(error.name).partition(".")[0])
+        needed = f"the {extra} extra: install tierd[{extra}]" if extra else error.name
+        raise StartError(f"shared.url needs {needed}") from None
     return backend
 
 

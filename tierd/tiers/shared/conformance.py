@@ -23,8 +23,11 @@ def _on_two_nodes(
 ) -> Callable[[Any, str], None]:
     async def run(self: Any, url: str) -> None:
         nodes = load_backend(url, SIZE), load_backend(url, SIZE)
-        await asyncio.gather(*(node.open() for node in nodes))
-        await test(self, *nodes)
+        try:
+            await asyncio.gather(*(node.open() for node in nodes))
+            await test(self, *nodes)
+        finally:
+            await asyncio.gather(*(node.close() for node in nodes))
 
     return lambda self, url: asyncio.run(run(self, url))
 
@@ -101,6 +104,14 @@ class Conformance:
         kept = await _present(a, old)
         assert 0 < len(kept) < len(old) and kept == old[: len(kept)]
         assert await _present(a, new) == new
+
+    @_on_two_nodes
+    async def test_touched_objects_outlast_the_rest(self, a: Backend, b: Backend) -> None:
+        old = _names("a", 50)
+        await _write(a, old)
+        await b.touch([(name, _EPOCH + 10**9) for name in old[-3:]])
+        await _write(a, _names("b", 45), stamp=_EPOCH + 10**9)
+        assert await _present(a, old[-4:]) == old[-3:]
 
     @_on_two_nodes
     async def test_deleting_spares_other_names(self, a: Backend, b: Backend) -> None:

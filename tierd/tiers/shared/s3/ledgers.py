@@ -1,0 +1,169 @@
+"""Keeps a bucket within its limit, whoever else writes to it, and without listing it.
+
+The limit is divided among ledgers: small objects that each list about 512 MiB of blocks, and are
+changed by conditional writes. A batch takes the better of two ledgers, and evicts the oldest of
+that one. So its cost does not grow with the bucket, writers seldom meet, and there is no lock.
+
+A block is listed before it is written and until it is deleted. A crash leaves entries for absent
+blocks, which are evicted in their turn.
+"""
+
+import asyncio
+import random
+import secrets
+import time
+import zlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from tierd.tiers.shared import remote
+from tierd.tiers.shared.s3.bucket import Bucket, attempts
+
+_LEDGER_BYTES = 512 << 20  # the largest block must fit
+_MAX_ENTRIES = 8192
+_ENTRY_BYTES = 256
+_SAMPLE = 128
+
+
+class Entry(NamedTuple):
+    size: int
+    stamp: int
+    busy_until: int = 0  # Unix seconds; it is being written, so deleting it would free nothing
+
+
+Entries = dict[str, Entry]
+
+
+class _Ledger(NamedTuple):
+    number: int
+    tag: str | None
+    entries: Entries
+
+
+def block_key(name: str) -> str:
+    return f"blocks/{name}"
+
+
+class Ledgers:
+    def __init__(self, bucket: Bucket, size: int) -> None:
+        self.oldest = 0  # the lowest stamp of the ledger last written to
+        self._bucket = bucket
+        self._count = max(1, size // _LEDGER_BYTES)
+        self._limit = size // self._count
+        self._least = self._limit // _MAX_ENTRIES
+        self._used: dict[int, int] = {}
+        self._sample = cycle(random.sample(range(self._count), min(self._count, _SAMPLE)))
+
+    async def reserve(self, new: Entries) -> tuple[int, int]:
+        """Lists them as busy. Returns the ledger's number, and how many blocks were evicted."""
+        busy_until = int(time.time()) + remote.WRITE_SECONDS
+        new = {name: entry._replace(busy_until=busy_until) for name, entry in new.items()}
+        evicted: set[str] = set()
+        deadline = time.monotonic() + remote.RESERVE_SECONDS
+        while time.monotonic() < deadline:
+            two = random.sample(range(self._count), min(self._count, 2))
+            choices = await remote.all_of(map(self._load, two))
+            plans = [plan for each in choices if (plan := self._plan(each, new))]
+            if plans:
+                _, ledger, victims = min(plans, key=lambda plan: plan[0])
+                await self._bucket.delete(list(map(block_key, victims)))
+                evicted.update(victims)
+                if await self._save(ledger):
+                    self.oldest = min(each.stamp for each in ledger.entries.values())
+                    return ledger.number, len(evicted)
+            await asyncio.sleep(random.uniform(0, 0.05))
+        raise remote.no_room()
+
+    async def settle(self, number: int, new: Entries) -> None:
+        """Lists them again, in case they were evicted while the write took too long."""
+        await self._change(number, lambda entries: entries | new)
+
+    async def restamp(self, number: int, stamps: Mapping[str, int]) -> None:
+        await self._change(
+            number,
+            lambda entries: (
+                entries
+                | {
+                    name: entries[name]._replace(stamp=stamp)
+                    for name, stamp in stamps.items()
+                    if name in entries
+                }
+            ),
+        )
+
+    async def remove(self, number: int, chosen: Callable[[str], bool]) -> None:
+        await self._change(
+            number, lambda entries: {name: e for name, e in entries.items() if not chosen(name)}
+        )
+
+    async def in_use(self, surplus: bool = False) -> AsyncIterator[int]:
+        """Those that list anything. The surplus is what a larger shared.size has left behind."""
+        after = _key(self._count - 1) if surplus else "ledgers/-"
+        async for page in self._bucket.pages("ledgers", after):
+            for key, size in page.items():
+                if size and (digits := key.removeprefix("ledgers/")).isdecimal():
+                    yield int(digits)
+
+    async def used_bytes(self) -> int:
+        """From a sample, of which each call renews a little."""
+        for number in islice(self._sample, min(self._count, 2)):
+            self._used[number] = (await self._bucket.head(_key(number))).note or 0
+        return sum(self._used.values()) * self._count // len(self._used)
+
+    def _plan(
+        self, ledger: _Ledger, new: Entries
+    ) -> tuple[tuple[int, int], _Ledger, list[str]] | None:
+        """Its rank, lowest best, the ledger with `new` in it, and the victims."""
+        entries, now = ledger.entries | new, time.time()
+        excess, victims, newest = self._total(entries) - self._limit, [], 0
+        if excess > 0:
+            idle = sorted((e.stamp, name) for name, e in entries.items() if e.busy_until < now)
+            for newest, name in idle:  # noqa: B007
+                victims.append(name)
+                if (excess := excess - self._charge(entries.pop(name))) <= 0:
+                    break
+        return None if excess > 0 else ((newest, excess), ledger._replace(entries=entries), victims)
+
+    def _charge(self, entry: Entry) -> int:
+        return max(entry.size, self._least) + _ENTRY_BYTES
+
+    def _total(self, entries: Entries) -> int:
+        return sum(map(self._charge, entries.values()))
+
+    async def _change(self, number: int, change: Callable[[Entries], Entries]) -> None:
+        async for _ in attempts():
+            ledger = await self._load(number)
+            if (entries := change(ledger.entries)) == ledger.entries:
+                return
+            await self._bucket.delete([block_key(n) for n in ledger.entries if n not in entries])
+            if await self._save(ledger._replace(entries=entries)):
+                return
+
+    async def _load(self, number: int) -> _Ledger:
+        body, tag = await self._bucket.load(_key(number))
+        return _Ledger(number, tag, await self._bucket.threads.run(_decode, body))
+
+    async def _save(self, ledger: _Ledger) -> bool:
+        body = await self._bucket.threads.run(_encode, ledger.entries)
+        used = self._total(ledger.entries)
+        return await self._bucket.swap(_key(ledger.number), ledger.tag, body, used)
+
+
+def _key(number: int) -> str:
+    return f"ledgers/{number:010}"
+
+
+def _encode(entries: Entries) -> bytes:
+    """An ETag is a hash of the content, so a random first line keeps an old one from returning."""
+    lines = [f"{name} {size} {stamp} {busy}" for name, (size, stamp, busy) in entries.items()]
+    return zlib.compress("\n".join([secrets.token_hex(8), *lines]).encode(), 1) if lines else b""
+
+
+def _decode(body: bytes) -> Entries:
+    """A damaged ledger starts again, empty."""
+    try:
+        rows = map(str.split, zlib.decompress(body).decode().splitlines()[1:])
+        return {name: Entry(int(size), int(stamp), int(busy)) for name, size, stamp, busy in rows}
+    except (zlib.error, ValueError):
+        return {}
