@@ -1,18 +1,24 @@
-"""The shared tier on file://: its reads, and what it costs the puts beside it.
+"""The shared tier: reads from file://, what it costs the puts beside it, and valkey:// and s3://.
 
-Run it from the checkout's root: python -m benchmarks.shared_tier
+Run it from the checkout's root: python -m benchmarks.shared_tier [reads] [puts] [valkey] [s3]
 """
 
 import os
 import statistics
+import sys
 import tempfile
+import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+from tests.support.daemon import Daemon
 from tests.support.faulty import FaultyDaemon
+from tests.support.s3 import ENVIRONMENT, S3
+from tests.support.valkey import Valkey
 from tierd.cli.child import ChildDaemon
 from tierd.cli.measure.rows import Row, check, interleaved, new_keys, sooner, speed, timed
 from tierd.cli.measure.transfers import MIB, Transfers
@@ -114,8 +120,89 @@ def puts(folder: Path) -> list[Row]:
         ]
 
 
+def valkey(folder: Path) -> list[Row]:
+    server = Valkey(folder / "server")
+    try:
+        return on_server(folder, server.url, server.client.set, server.client.get)
+    finally:
+        server.kill()
+
+
+def s3(folder: Path) -> list[Row]:
+    (folder / "server").mkdir()
+    server = S3(folder / "server")
+    try:
+        return on_server(folder, server.start().new_url(), server.write, server.read)
+    finally:
+        server.kill()
+
+
+def on_server(
+    folder: Path, url: str, write: Callable[[str, bytes], object], read: Callable[[str], bytes]
+) -> list[Row]:
+    """The baseline is the server's usual Python client. The store is full, so each write evicts."""
+    size, scheme = 256 * MIB, url.partition(":")[0]
+    settings = {"shared_url": url, "shared_size": "1100Mi", "shared_lookup_timeout": "5s"}
+    with closing(Daemon(folder, env=ENVIRONMENT, ram_size="2Gi", **settings)) as daemon:
+        data = Transfers(daemon.start().client(timeout=60), size)
+        plain = {f"plain-{at}": data.source[at:][:BLOCK].tobytes() for at in range(0, size, BLOCK)}
+
+        def store(block: int = BLOCK) -> float:
+            seconds = data.put(block, 32)
+            return seconds + timed(lambda: check(data.blocks.demote(data.keys) > 0, "demote"))
+
+        def on_threads(call: Callable[..., object], *arguments: object) -> float:
+            with ThreadPoolExecutor(4) as threads:
+                return timed(lambda: all(threads.map(call, *arguments)))
+
+        for _ in range(3):
+            store()
+        stored, written, got, fetched = interleaved(
+            store,
+            partial(on_threads, write, plain, plain.values()),
+            partial(data.get, 32),
+            partial(on_threads, read, plain),
+            rounds=3,
+        )
+        absent = [timed(partial(data.blocks.lookup, new_keys(512))) for _ in range(5)]
+        print(f"{scheme}: a lookup of 512 absent keys takes {sorted(absent)[2] * 1e3:.0f} ms")
+        rows = [
+            speed(f"put and demote, {scheme}", stored, "plain, 4 threads", written, size, None),
+            speed(f"get, {scheme}", got, "plain, 4 threads", fetched, size, None),
+        ]
+        for block in (BLOCK, size):
+            with probing(daemon) as waits:
+                store(block)
+                data.get(32)
+            row = sooner(f"slowest answer, {block >> 20} MiB blocks", max(waits), "limit", 0.05, 1)
+            rows.append(row)
+        return rows
+
+
+@contextmanager
+def probing(daemon: Daemon) -> Iterator[list[float]]:
+    """How long lookups of a block in RAM take meanwhile, which bounds the event loop's stalls."""
+    blocks, keys = daemon.client().namespace("probe", 8), new_keys(1)
+    blocks.put(keys, bytes(8))
+    blocks.pin(keys)
+    waits, done = [], threading.Event()
+
+    def probe() -> None:
+        while not done.wait(0.002):
+            waits.append(timed(partial(blocks.lookup, keys)))
+
+    with ThreadPoolExecutor(1) as thread:
+        probes = thread.submit(probe)
+        try:
+            yield waits
+        finally:
+            done.set()
+        probes.result()
+
+
 if __name__ == "__main__":
-    for measure in (reads, puts):
+    measures = {each.__name__: each for each in (reads, puts, valkey, s3)}
+    for measure in [measures[name] for name in sys.argv[1:] or measures]:
         with tempfile.TemporaryDirectory(dir="/var/tmp") as temporary:
             for row in measure(Path(temporary)):
                 print(row.line(), flush=True)

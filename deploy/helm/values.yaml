@@ -23,15 +23,40 @@ disk:
   enabled: false
   size: 100Gi
   type: hostPath # hostPath outlives the pod. emptyDir and claim (one for each pod) end with it.
-  hostPath: /var/lib/tierd
+  hostPath: /var/lib/tierd # Or a list, with a folder on each drive. They share the size equally.
   storageClassName: "" # For a claim. Default: the cluster's.
 
 shared:
   enabled: false
   size: 1Ti
-  # Give one of these two.
+  # Give one of these three.
   existingClaim: "" # ReadWriteMany, in the release's namespace. Blocks go in its folder `tierd`.
-  url: "" # It lands in a ConfigMap. If it holds a password, set TIERD_SHARED_URL in extraEnv too.
+  url: "" # Such as s3://bucket/prefix?region=eu-west-1. It lands in a ConfigMap.
+  urlSecret: "" # A Secret with the key `url`, for one that holds a password.
+  credentialsSecret: "" # Its keys, such as AWS_ACCESS_KEY_ID, become the daemon's variables.
+  # A Secret with ca.crt. End a valkeys:// URL with ?ssl_ca_certs=/etc/tierd-shared-ca/ca.crt.
+  caSecret: ""
+
+cluster:
+  enabled: false # The fleet index, and reads from other nodes.
+  port: 9472
+  # A Secret with the key `secret`: one line of at least 16 characters. Default: generated.
+  existingSecret: ""
+  tls:
+    existingSecret: "" # With tls.crt and tls.key. It turns on TLS between peers.
+    caKey: ca.crt # The key with their signer's certificate; "" if tls.crt signs itself.
+  index:
+    urlSecret: "" # A Secret with the key `url`, for your own Valkey or Redis. Default: bundled.
+    # A Secret with ca.crt. End the URL with ?ssl_ca_certs=/etc/tierd-index-ca/ca.crt.
+    caSecret: ""
+    bundled:
+      image: docker.io/valkey/valkey:9.1
+      memory: 1Gi # Its limit. The index may take three quarters.
+      cpu: 500m
+      # A Secret with the key `password`, of letters and digits only. Default: generated.
+      existingSecret: ""
+      nodeSelector: {}
+      tolerations: []
 
 # With none, there is no authentication. Such as {acme: {ramQuota: 16Gi, diskQuota: 200Gi}, blue: {}}.
 tenants: {}
@@ -71,6 +96,7 @@ tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 nodeSelector: {}
 affinity: {}
+serviceAccountName: "" # One of yours, to give the daemon a cloud role for s3://.
 podAnnotations: {}
 podLabels: {}
 extraEnv: []
@@ -79,9 +105,9 @@ extraVolumeMounts: []
 
 networkPolicy:
   enabled: false
-  # Lists of NetworkPolicy peers. An empty one lets no pod in.
+  # Lists of NetworkPolicy peers. An empty one lets no pod in. Daemons may always reach each other.
   metricsFrom: []
-  grpcFrom: []
+  grpcFrom: [] # Routers, and other clients over TCP.
 
 # These two need the Prometheus operator.
 podMonitor:

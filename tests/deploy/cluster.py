@@ -1,5 +1,6 @@
 """A real Kubernetes control plane on loopback. It has no scheduler and no kubelet."""
 
+import base64
 import json
 import secrets
 import ssl
@@ -61,6 +62,14 @@ class Cluster(ExitStack):
         namespace = manifest["metadata"].get("namespace", "default")
         path = self._path(manifest["apiVersion"], manifest["kind"], namespace)
         return self.call("POST", f"{path}?fieldValidation=Strict&dryRun=All", manifest)
+
+    def add_secret(self, namespace, name, data):
+        secret = {"metadata": {"name": name}, "stringData": data}
+        self.call("POST", f"/api/v1/namespaces/{namespace}/secrets", secret)
+
+    def secret(self, namespace, name):
+        found = self.call("GET", f"/api/v1/namespaces/{namespace}/secrets/{name}")
+        return {key: base64.b64decode(text).decode() for key, text in found["data"].items()}
 
     def add_namespace(self, name, labels=None):
         if name not in [each["metadata"]["name"] for each in self.items("v1", "Namespace")]:

@@ -4,8 +4,8 @@ Each gets PID, IPC, mount and network namespaces of its own, and its user, capab
 read-only root. There is no cgroup: the memory limit is only written where the daemon reads it.
 """
 
-import base64
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tests.deploy.cluster import NODE
 from tests.support.daemon import eventually
-from tests.support.tools import attempt, program
+from tests.support.tools import attempt, program, server
 from tierd.units import parse_size
 
 POD_IP = "192.0.2.10"  # exists only inside each container's own network namespace
@@ -43,13 +43,18 @@ class Container:
         (first,) = eventually(lambda: _children(self.process.pid))
         return first, *_children(first)
 
+    @property
+    def network(self):
+        """For nsenter."""
+        return f"--net=/proc/{self.pids[0]}/ns/net"
+
     def probe(self, name):
         """Asks at the pod's address, as a kubelet does, and not on loopback."""
         assert self.process.poll() is None, self.log
         get = self.spec[name]["httpGet"]
         ports = {port["name"]: port["containerPort"] for port in self.spec["ports"]}
         target = (f"{POD_IP}:{ports.get(get['port'], get['port'])}", get["path"])
-        inside = (f"--net=/proc/{self.pids[0]}/ns/net", sys.executable, "-Sc", _GET)
+        inside = (self.network, sys.executable, "-Sc", _GET)
         return attempt("nsenter", *inside, *target).stdout.strip() == "200"
 
     def stop(self, seconds):
@@ -65,9 +70,10 @@ class Container:
 
 class Node(ExitStack):
     def __init__(self, folder, image, cluster):
-        """`folder` is the node's root. `claims` maps a claim's name to its folder."""
+        """`folder` is the node's root. `claims` maps a claim's name to its folder, and the names
+        in `hosts` lead to a container's own address."""
         super().__init__()
-        self.folder, self.claims = folder, {}
+        self.folder, self.claims, self.hosts = folder, {}, []
         self._image, self._cluster = image, cluster
 
     def start(self, pod):
@@ -89,6 +95,14 @@ class Node(ExitStack):
         assert container.process.wait(90) == 0, container.log
         return container.log
 
+    def start_beside(self, container, pod):
+        """Runs the pod's command, as this machine has it, in the container's network."""
+        (spec,) = pod["spec"]["containers"]
+        variables = self._variables(pod, spec)
+        arguments = [_expand(each, variables) for each in spec["args"]]
+        command = (container.network, program(*spec["command"]), *arguments)
+        self.enter_context(server(self.folder, "nsenter", *command))
+
     def host_path(self, source):
         path = self.folder / source["path"].lstrip("/")
         if source["type"] == "DirectoryOrCreate":
@@ -108,36 +122,54 @@ class Node(ExitStack):
             for name, text in found["data"].items():
                 (folder / name).write_text(text)
         if "secret" in volume:
-            secrets = f"/api/v1/namespaces/{pod['metadata']['namespace']}/secrets"
-            found = self._cluster.call("GET", f"{secrets}/{volume['secret']['secretName']}")
-            for name, encoded in found["data"].items():
-                (folder / name).write_bytes(base64.b64decode(encoded))
+            found = self._cluster.secret(
+                pod["metadata"]["namespace"], volume["secret"]["secretName"]
+            )
+            for name, text in found.items():
+                (folder / name).write_text(text)
         return folder
 
     def _start(self, pod, spec, volumes):
-        root = self._image.root
+        root, folder = self._image.root, Path(tempfile.mkdtemp(dir=self.folder))
+        (folder / "hosts").write_text("".join(f"{POD_IP} {name}\n" for name in self.hosts))
         steps = [
             ("ip", "link", "set", "lo", "up"),
             ("ip", "address", "add", POD_IP, "dev", "lo"),
+            ("touch", root / "etc/hosts"),
             *_mounts(root, spec, volumes),
+            ("mount", "--bind", folder / "hosts", root / "etc/hosts"),
             ("exec", "chroot", root, *_as_its_user(spec), *self._command(pod, spec)),
         ]
         script = "\n".join(shlex.join(map(str, step)) for step in steps)
-        container = Container(spec, script, Path(tempfile.mkdtemp(dir=self.folder)) / "log")
+        container = Container(spec, script, folder / "log")
         self.callback(container.kill)
         return container
 
     def _command(self, pod, spec):
-        config, variables = self._image.config, []
-        scheduled = {**pod, "spec": {**pod["spec"], "nodeName": NODE}}
-        for each in spec.get("env", ()):
-            if "valueFrom" in each:
-                path = each["valueFrom"]["fieldRef"]["fieldPath"].split(".")
-                each = {**each, "value": reduce(dict.get, path, scheduled)}
-            variables.append(f"{each['name']}={each['value']}")
+        config = self._image.config
+        variables = map("=".join, self._variables(pod, spec).items())
         arguments = spec.get("args", () if "command" in spec else config["Cmd"])
         command = spec.get("command", config["Entrypoint"])
         return "env", "-i", *config["Env"], *variables, *command, *arguments
+
+    def _variables(self, pod, spec):
+        namespace, found = pod["metadata"].get("namespace"), {}
+        scheduled = {**pod, "spec": {"nodeName": NODE}, "status": {"podIP": POD_IP}}
+        for source in spec.get("envFrom", ()):
+            found |= self._cluster.secret(namespace, source["secretRef"]["name"])
+        for each in spec.get("env", ()):
+            match each.get("valueFrom"):
+                case {"fieldRef": {"fieldPath": path}}:
+                    found[each["name"]] = reduce(dict.get, path.split("."), scheduled)
+                case {"secretKeyRef": {"name": name, "key": key}}:
+                    found[each["name"]] = self._cluster.secret(namespace, name)[key]
+                case _:
+                    found[each["name"]] = _expand(each["value"], found)
+        return found
+
+
+def _expand(text, variables):
+    return re.sub(r"\$\((\w+)\)", lambda found: variables.get(found[1], found[0]), text)
 
 
 def _mounts(root, spec, volumes):

@@ -91,6 +91,17 @@ def test_host_path_keeps_blocks_over_an_upgrade_that_changes_the_user(node, inst
     assert node.output(client("python", "-c", GET)) == "disk 8 True\n"
 
 
+def test_several_drives_are_mounted_and_keep_blocks(node, install):
+    drives = ["/mnt/a/tierd", "/mnt/b/tierd"]
+    pod = install({**LAPTOP, "disk": {**LAPTOP["disk"], "hostPath": drives}})
+    daemon = node.start_daemon(pod)
+    node.output(client("python", "-c", PUT))
+    assert daemon.stop(30) == 0 and "ERROR" not in daemon.log
+    assert all(any((node.folder / drive[1:] / "blocks").iterdir()) for drive in drives)
+    node.start_daemon(pod)
+    assert node.output(client("python", "-c", GET)) == "disk 8 True\n"
+
+
 def test_shared_claim_serves_a_pod_with_a_new_disk(node, install):
     daemon = node.start_daemon(install(FULLEST))
     node.output(client("python", "-c", PUT + "blocks.demote(keys)"))
@@ -111,11 +122,8 @@ def test_tenants_get_their_tokens_from_a_secret(node, install, cluster):
     pod = install(
         {**LAPTOP, "tenants": tenants, "tokens": {"existingSecret": "tokens", "adminKey": "admin"}}
     )
-    secret = {
-        "metadata": {"name": "tokens"},
-        "stringData": {name: f"{name}!" for name in (*tenants, "admin")},
-    }
-    cluster.call("POST", f"/api/v1/namespaces/{pod['metadata']['namespace']}/secrets", secret)
+    tokens = {name: f"{name}!" for name in (*tenants, "admin")}
+    cluster.add_secret(pod["metadata"]["namespace"], "tokens", tokens)
     node.start_daemon(pod)
     show = "from tierd_client import Client; status = Client({}).status(); "
     show += "print([(each.name, each.ram_quota >> 20) for each in status.tenants])"

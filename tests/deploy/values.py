@@ -34,12 +34,14 @@ FULLEST = {
 
 
 def render(values):
-    """The chart's objects, by name for the dashboard and otherwise by kind."""
+    """The chart's objects, by kind, but "dashboard", and as in "index Service" for the index's."""
     text = run("helm", "template", "tierd", CHART, "--values=-", input=yaml.safe_dump(values))
-    return {
-        "dashboard" if each["metadata"]["name"].endswith("dashboard") else each["kind"]: each
-        for each in filter(None, yaml.safe_load_all(text))
-    }
+    return {_label(each): each for each in filter(None, yaml.safe_load_all(text))}
+
+
+def _label(manifest):
+    part, kind = manifest["metadata"]["name"].rpartition("-")[2], manifest["kind"]
+    return {"dashboard": "dashboard", "index": f"index {kind}"}.get(part, kind)
 
 
 def manifests(name):

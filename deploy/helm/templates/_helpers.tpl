@@ -55,10 +55,38 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- include "tierd.quantity" (div (mul (include "tierd.bytes" .Values.disk.size) 11) 10) -}}
 {{- end -}}
 
+{{/* The Secrets that the daemon mounts, each at /etc/tierd-NAME, as JSON. */}}
+{{- define "tierd.secretVolumes" -}}
+{{- $v := .Values -}}
+{{- $all := dict "tokens" $v.tokens.existingSecret "shared-ca" (and $v.shared.enabled $v.shared.caSecret) -}}
+{{- if $v.cluster.enabled -}}
+{{- $_ := set $all "cluster" ($v.cluster.existingSecret | default (include "tierd.name" .)) -}}
+{{- $_ = set $all "peer-tls" $v.cluster.tls.existingSecret -}}
+{{- $_ = set $all "index-ca" $v.cluster.index.caSecret -}}
+{{- end -}}
+{{- range $name, $secret := $all }}{{ if not $secret }}{{ $_ := unset $all $name }}{{ end }}{{ end -}}
+{{- toJson $all -}}
+{{- end -}}
+
+{{/* The disk tier's volumes, as JSON. */}}
+{{- define "tierd.drives" -}}
+{{- $disk := .Values.disk -}}
+{{- $folders := ternary $disk.hostPath (list $disk.hostPath) (kindIs "slice" $disk.hostPath) -}}
+{{- if and (rest $folders) (ne $disk.type "hostPath") -}}
+{{- fail "several drives need disk.type=hostPath" -}}
+{{- end -}}
+{{- $drives := list -}}
+{{- range $number, $folder := ternary $folders list $disk.enabled -}}
+{{- $suffix := ternary "" (printf "-%d" $number) (eq $number 0) -}}
+{{- $drives = append $drives (dict "name" (print "disk" $suffix) "mount" (print "/var/lib/tierd" $suffix) "host" $folder) -}}
+{{- end -}}
+{{- toJson $drives -}}
+{{- end -}}
+
 {{- define "tierd.folderMounts" -}}
 - {name: socket, mountPath: /run/tierd}
-{{- if .Values.disk.enabled }}
-- {name: disk, mountPath: /var/lib/tierd}
+{{- range include "tierd.drives" . | fromJsonArray }}
+- {name: {{ .name }}, mountPath: {{ .mount }}}
 {{- end }}
 {{- if and .Values.shared.enabled .Values.shared.existingClaim }}
 - {name: shared, mountPath: /mnt/shared}

@@ -10,13 +10,35 @@
 {{- $_ = set $own "grpc" (printf "%s:%d" $host (int $v.grpc.port)) -}}
 {{- end -}}
 {{- if $v.disk.enabled -}}
-{{- $_ = set $own "disk" (dict "path" "/var/lib/tierd/blocks" "size" $v.disk.size) -}}
+{{- $paths := list -}}
+{{- range include "tierd.drives" . | fromJsonArray }}{{ $paths = append $paths (print .mount "/blocks") }}{{ end -}}
+{{- $_ = set $own "disk" (dict "path" $paths "size" $v.disk.size) -}}
 {{- end -}}
 {{- if $v.shared.enabled -}}
-{{- if eq (empty $v.shared.url) (empty $v.shared.existingClaim) -}}
-{{- fail "shared.enabled needs either shared.existingClaim or shared.url" -}}
+{{- if ne 1 (len (compact (list $v.shared.existingClaim $v.shared.url $v.shared.urlSecret))) -}}
+{{- fail "shared.enabled needs either shared.existingClaim, shared.url or shared.urlSecret" -}}
 {{- end -}}
-{{- $_ = set $own "shared" (dict "url" ($v.shared.url | default "file:///mnt/shared/tierd") "size" $v.shared.size) -}}
+{{- if regexMatch "^[^/]*//[^/]*:[^/]*@" $v.shared.url -}}
+{{- fail "shared.url holds a password, which would land in a ConfigMap: use shared.urlSecret" -}}
+{{- end -}}
+{{- $_ = set $own "shared" (dict "size" $v.shared.size) -}}
+{{- if not $v.shared.urlSecret -}}
+{{- $_ = set $own.shared "url" ($v.shared.url | default "file:///mnt/shared/tierd") -}}
+{{- end -}}
+{{- end -}}
+{{- if $v.cluster.enabled -}}
+{{- if or (eq (int $v.cluster.port) (int $v.http.port)) (and $v.grpc.enabled (eq (int $v.cluster.port) (int $v.grpc.port))) -}}
+{{- fail "cluster.port must differ from http.port and grpc.port" -}}
+{{- end -}}
+{{- if and $v.cluster.index.caSecret (not $v.cluster.index.urlSecret) -}}
+{{- fail "cluster.index.caSecret needs cluster.index.urlSecret: the bundled index has no TLS" -}}
+{{- end -}}
+{{- $_ = set $own "cluster" (dict "listen" (printf "%s:%d" $host (int $v.cluster.port)) "secret_file" "/etc/tierd-cluster/secret") -}}
+{{- if $v.cluster.tls.existingSecret -}}
+{{- $_ = set $own.cluster "tls_cert_file" "/etc/tierd-peer-tls/tls.crt" -}}
+{{- $_ = set $own.cluster "tls_key_file" "/etc/tierd-peer-tls/tls.key" -}}
+{{- with $v.cluster.tls.caKey }}{{ $_ := set $own.cluster "tls_ca_file" (printf "/etc/tierd-peer-tls/%s" .) }}{{ end -}}
+{{- end -}}
 {{- end -}}
 {{- if ne (empty $v.tenants) (empty $v.tokens.existingSecret) -}}
 {{- fail "tenants and tokens.existingSecret go together: set both, or neither" -}}
@@ -33,7 +55,7 @@
 {{- with $v.tokens.adminKey }}{{ $_ := set $own "admin_token_file" (printf "/etc/tierd-tokens/%s" .) }}{{ end -}}
 {{- end -}}
 {{- /* Limits, ports and mounts follow from these, so they may come only from their own values. */ -}}
-{{- range $name := list "socket" "http" "grpc" "flush_timeout" "ram.size" "index.max_blocks" "disk.path" "disk.size" "shared.url" "shared.size" "tenants" "admin_token_file" -}}
+{{- range $name := list "socket" "http" "grpc" "flush_timeout" "ram.size" "index.max_blocks" "disk.path" "disk.size" "shared.url" "shared.size" "tenants" "admin_token_file" "cluster.node" "cluster.index" "cluster.listen" "cluster.advertise" "cluster.secret_file" "cluster.tls_cert_file" "cluster.tls_key_file" "cluster.tls_ca_file" -}}
 {{- $section := get $v.settings (first (splitList "." $name)) -}}
 {{- if or (hasKey $v.settings $name) (and (kindIs "map" $section) (hasKey $section (last (splitList "." $name)))) -}}
 {{- fail (printf "settings.%s has a value of its own in this chart: see values.yaml" $name) -}}

@@ -1,3 +1,4 @@
+{{- $drives := include "tierd.drives" . | fromJsonArray -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -23,6 +24,9 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      {{- with .Values.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       priorityClassName: {{ include "tierd.priorityClass" . }}
       # Calls drain for up to 6 s before the flush starts.
       terminationGracePeriodSeconds: {{ add .Values.flushSeconds 15 }}
@@ -50,9 +54,9 @@ spec:
               owner={{ int64 .Values.runAsUser }}:{{ int64 .Values.runAsGroup }}
               chown $owner /run/tierd
               chmod {{ .Values.socket.mode }} /run/tierd
-              {{- if .Values.disk.enabled }}
-              mkdir -p -m 0700 /var/lib/tierd/blocks
-              chown -hR $owner /var/lib/tierd/blocks
+              {{- range $drives }}
+              mkdir -p -m 0700 {{ .mount }}/blocks && chown -hR $owner {{ .mount }}/blocks ||
+                {{ if rest $drives }}echo "cannot prepare the drive at {{ .mount }}" >&2{{ else }}exit{{ end }}
               {{- end }}
               {{- if and .Values.shared.enabled .Values.shared.existingClaim }}
               timeout -s KILL 10 install -d -m 0700 -o ${owner%:*} -g ${owner#*:} /mnt/shared/tierd ||
@@ -83,11 +87,28 @@ spec:
             {{- if and .Values.tenants .Values.tokens.adminKey }}
             - {name: TIERD_TOKEN_FILE, value: /etc/tierd-tokens/{{ .Values.tokens.adminKey }}}
             {{- end }}
+            {{- if .Values.cluster.enabled }}
+            {{- include "tierd.clusterEnv" . | nindent 12 }}
+            {{- end }}
+            {{- with and .Values.shared.enabled .Values.shared.urlSecret }}
+            - name: TIERD_SHARED_URL
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
+            {{- end }}
+            {{- if and .Values.shared.enabled .Values.shared.caSecret }}
+            - {name: AWS_CA_BUNDLE, value: /etc/tierd-shared-ca/ca.crt}
+            {{- end }}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
+          {{- with and .Values.shared.enabled .Values.shared.credentialsSecret }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
           ports:
             - {name: http, containerPort: {{ .Values.http.port }}}
             {{- if .Values.grpc.enabled }}
             - {name: grpc, containerPort: {{ .Values.grpc.port }}}
+            {{- end }}
+            {{- if .Values.cluster.enabled }}
+            - {name: peer, containerPort: {{ .Values.cluster.port }}}
             {{- end }}
           startupProbe:
             httpGet: {path: /readyz, port: http}
@@ -118,25 +139,28 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: settings, mountPath: /etc/tierd, readOnly: true}
-            {{- if .Values.tenants }}
-            - {name: tokens, mountPath: /etc/tierd-tokens, readOnly: true}
+            {{- range $name, $_ := include "tierd.secretVolumes" . | fromJson }}
+            - {name: {{ $name }}, mountPath: /etc/tierd-{{ $name }}, readOnly: true}
             {{- end }}
             {{- include "tierd.folderMounts" . | nindent 12 }}
             {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - name: settings
           configMap: {name: {{ include "tierd.name" . }}}
-        {{- if .Values.tenants }}
-        - name: tokens
-          secret: {secretName: {{ quote .Values.tokens.existingSecret }}}
+        {{- range $name, $secret := include "tierd.secretVolumes" . | fromJson }}
+        - name: {{ $name }}
+          secret: {secretName: {{ quote $secret }}}
         {{- end }}
         - name: socket
           hostPath: {path: {{ quote .Values.socket.hostPath }}, type: DirectoryOrCreate}
-        {{- if .Values.disk.enabled }}
+        {{- if eq .Values.disk.type "hostPath" }}
+        {{- range $drives }}
+        - name: {{ .name }}
+          hostPath: {path: {{ quote .host }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- else if .Values.disk.enabled }}
         - name: disk
-          {{- if eq .Values.disk.type "hostPath" }}
-          hostPath: {path: {{ quote .Values.disk.hostPath }}, type: DirectoryOrCreate}
-          {{- else if eq .Values.disk.type "emptyDir" }}
+          {{- if eq .Values.disk.type "emptyDir" }}
           emptyDir: {sizeLimit: {{ include "tierd.diskVolumeSize" . }}}
           {{- else }}
           ephemeral:

@@ -7,6 +7,10 @@
 {{- with and .Values.grpc.enabled .Values.networkPolicy.grpcFrom }}
 {{- $rules = append $rules (dict "from" . "ports" (list (dict "port" "grpc"))) }}
 {{- end }}
+{{- if .Values.cluster.enabled }}
+{{- $daemons := dict "podSelector" (dict "matchLabels" (include "tierd.selector" . | fromYaml)) }}
+{{- $rules = append $rules (dict "from" (list $daemons) "ports" (list (dict "port" "peer"))) }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
