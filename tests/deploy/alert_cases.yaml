@@ -31,6 +31,15 @@ TierdSlowLookups:
 TierdCudaFallback:
   fires: {'tierd_cuda_fallback_windows{node="a", reason="daemon"}': 1x20}
   quiet: {'tierd_cuda_fallback_windows{node="a", reason="daemon"}': 0x20}
+TierdFleetIndexFailed:
+  fires: {'tierd_fleet_index_failed{node="a"}': 1x20}
+  quiet: {'tierd_fleet_index_failed{node="a"}': 0x19 1}
+TierdFleetIndexRebuilding:
+  fires: {'tierd_fleet_rebuilds_total{node="a"}': 0+1x20}
+  quiet: {'tierd_fleet_rebuilds_total{node="a"}': 0x10 1x10}
+TierdPeerErrors:
+  fires: {'tierd_peer_errors_total{node="a", reason="secret"}': 0+9x20}
+  quiet: {'tierd_peer_errors_total{node="a", reason="connection"}': 0x15 60x5}
 TierdUnreachableFromEngine:
   fires: {'vllm:tierd_skipped_loads_total{node="a", reason="unavailable"}': 0+1x20}
   quiet:

@@ -254,6 +254,13 @@ def test_endpoint_region_and_keys_come_from_the_usual_places(
     assert f"/{region}/s3/" in proxy.requests[-1].headers["Authorization"]
 
 
+def test_keys_may_end_in_a_newline(server, url, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", f"{KEY_ID}\n")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"{SECRET}\n")
+    with_backend(url, lambda backend: fill(backend, "a", 1))
+    assert stored_bytes(server, url) == MI
+
+
 def test_https_needs_a_trusted_certificate(server, tmp_path, monkeypatch):
     authority, certificate = make_signed_certificate(tmp_path)
     with closing(Proxy(server, certificate)) as proxy:

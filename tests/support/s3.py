@@ -71,11 +71,9 @@ class S3:
         }
         command = [program("weed"), "-logtostderr", "server"]
         command += [f"-{name}={value}" for name, value in flags.items()]
-        # Making more than one volume at a time would hold writes up for the first 15 s.
-        environment = {"HOME": str(self.folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                command, stdout=log, stderr=log, cwd=self.folder, env=environment
+                command, stdout=log, stderr=log, cwd=self.folder, env={"HOME": str(self.folder)}
             )
         eventually(self._stores, 90)
         return self
@@ -116,6 +114,7 @@ class S3:
         try:
             if not self.client.list_buckets()["Buckets"]:
                 self.client.create_bucket(Bucket=self.bucket)
-            return self.write("ready", b"ready" * 1000)
+            # The first write can pass while the next waits out the master's 15 s of warming up.
+            return self.write("ready", b"1") and self.write("ready", b"2")
         except (BotoCoreError, ClientError):
             return False

@@ -55,6 +55,26 @@ groups:
         annotations:
           summary: GPU clients on {{ $labels.node }} fell back to host mode ({{ $labels.reason }}).
           advice: Run `tierd doctor` in the engine's pod. Set gpu.enabled, and runAsUser to the engine's user.
+      - alert: TierdFleetIndexFailed
+        expr: tierd_fleet_index_failed == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: tierd on {{ $labels.node }} cannot use the fleet index.
+          advice: It serves its own blocks meanwhile. Its log has the cause; check the index's pod, password and memory.
+      - alert: TierdFleetIndexRebuilding
+        expr: increase(tierd_fleet_rebuilds_total[30m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: tierd on {{ $labels.node }} keeps listing all its blocks in the fleet index anew.
+          advice: The index restarts, loses data or cannot keep up. Give it more memory or CPU.
+      - alert: TierdPeerErrors
+        expr: rate(tierd_peer_errors_total[5m]) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Connections between {{ $labels.node }} and its peers fail ({{ $labels.reason }}).
+          advice: For secret, restart the daemons with the same Secret. Otherwise check the peer port, and TLS on every node.
   # These read the engines' own /metrics, which this chart does not scrape.
   - name: tierd-engines
     rules:

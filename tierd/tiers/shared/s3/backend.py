@@ -10,7 +10,7 @@ import secrets
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import takewhile
+from itertools import starmap, takewhile
 
 from tierd.errors import StartError
 from tierd.tiers.shared.base import Backend, Object, without_secrets
@@ -79,8 +79,7 @@ class S3Backend(Backend):
         for name, head in zip(due, await all_of(map(self._bucket.head, map(block_key, due)))):
             if head.note is not None:
                 by_ledger[head.note][name] = due[name]
-        for number, its_stamps in by_ledger.items():
-            await self._ledgers.restamp(number, its_stamps)
+        await all_of(starmap(self._ledgers.restamp, by_ledger.items()))
         self._remember(due)
 
     async def delete(self, name: str) -> None:

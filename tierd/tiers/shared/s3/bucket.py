@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.exceptions import AlreadyExistsError, PreconditionError
 from obstore.store import S3Store
 
 from tierd.tiers.shared.remote import Slots, fill, joined, split
@@ -119,7 +119,7 @@ def _as_os_error() -> Iterator[None]:
     """S3's replies quote the request, session token included, so only their codes are kept."""
     try:
         yield
-    except (BaseError, OSError, ValueError) as error:
+    except Exception as error:  # obstore raises several built-in kinds, and one for a panic
         text = str(error)
         if status := re.search(r"status code: ((\d+)[\w ]*)", text):
             code = re.search(r"<Code>(\w+)</Code>", text)

@@ -52,6 +52,7 @@ class Ledgers:
         self._count = max(1, size // _LEDGER_BYTES)
         self._limit = size // self._count
         self._least = self._limit // _MAX_ENTRIES
+        self._restamps = remote.Slots(8)
         self._used: dict[int, int] = {}
         self._sample = cycle(random.sample(range(self._count), min(self._count, _SAMPLE)))
 
@@ -80,17 +81,12 @@ class Ledgers:
         await self._change(number, lambda entries: entries | new)
 
     async def restamp(self, number: int, stamps: Mapping[str, int]) -> None:
-        await self._change(
-            number,
-            lambda entries: (
-                entries
-                | {
-                    name: entries[name]._replace(stamp=stamp)
-                    for name, stamp in stamps.items()
-                    if name in entries
-                }
-            ),
-        )
+        def change(entries: Entries) -> Entries:
+            listed = stamps.keys() & entries.keys()
+            return entries | {name: entries[name]._replace(stamp=stamps[name]) for name in listed}
+
+        async with self._restamps.take():
+            await self._change(number, change)
 
     async def remove(self, number: int, chosen: Callable[[str], bool]) -> None:
         await self._change(

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import botocore.session
+from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from tierd.errors import StartError
@@ -30,6 +31,7 @@ class Location:
     def __init__(self, url: str) -> None:
         """No message repeats the URL, in case someone put a key in it."""
         parts = urlsplit(url)
+        self._store: S3Store | None = None
         self._bucket, self._prefix = parts.netloc, unquote(parts.path).strip("/")
         self._options = dict(parse_qsl(parts.query, keep_blank_values=True))
         odd_folders = self._prefix and {"", ".", ".."} & set(self._prefix.split("/"))
@@ -44,7 +46,7 @@ class Location:
             )
 
     def connect(self) -> S3Store:
-        """Blocks. Raises OSError, or StartError for settings that can never work."""
+        """Blocks, and looks for keys anew. Raises OSError, or StartError for what cannot work."""
         session = botocore.session.get_session()
         try:
             profile, keys = session.get_scoped_config(), session.get_credentials()
@@ -57,16 +59,25 @@ class Location:
                 "no AWS credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
                 "or give the pod a role"
             )
+        self._keys = keys
+        try:
+            self._store = self._store or self._new_store(profile)
+        except BaseError as error:
+            cause = str(error).partition("\n")[0]
+            raise StartError(f"shared.url or an AWS_ variable is unusable: {cause}") from None
+        return self._store
 
-        def current_keys() -> Any:
-            now = keys.get_frozen_credentials()
-            return {
-                "access_key_id": now.access_key,
-                "secret_access_key": now.secret_key,
-                "token": now.token,
-                "expires_at": datetime.now(UTC) + _KEY_LIFE,
-            }
+    def _current_keys(self) -> Any:
+        """Those from a Secret often end in a newline."""
+        now = self._keys.get_frozen_credentials()
+        return {
+            "access_key_id": now.access_key.strip(),
+            "secret_access_key": now.secret_key.strip(),
+            "token": (now.token or "").strip() or None,
+            "expires_at": datetime.now(UTC) + _KEY_LIFE,
+        }
 
+    def _new_store(self, profile: dict[str, Any]) -> S3Store:
         region = self._setting("region", profile, "AWS_REGION", "AWS_DEFAULT_REGION")
         if not re.fullmatch(r"[\w-]*", region, re.ASCII):
             raise StartError("shared.url: the S3 region must be a name such as us-east-1")
@@ -80,12 +91,12 @@ class Location:
             config=config,
             client_options=_client_options(self._setting("ca_bundle", profile, "AWS_CA_BUNDLE")),
             retry_config=_RETRY,
-            credential_provider=current_keys,
+            credential_provider=self._current_keys,
         )
 
     def _setting(self, name: str, profile: dict[str, Any], *variables: str) -> str:
         found = (self._options.get(name), *map(os.environ.get, variables), profile.get(name))
-        return str(next(filter(None, found), ""))
+        return str(next(filter(None, found), "")).strip()
 
 
 def _endpoint(url: str) -> str:

@@ -41,6 +41,10 @@ class ValkeyBackend(Backend):
         self._warned = False
 
     async def open(self) -> None:
+        if self._client is not None:
+            with suppress(OSError):  # it may still be serving reads
+                await self.used_bytes()
+                return
         old, self._client = self._client, await connect(self.url, remote.REQUEST_SECONDS)
         await _close(old)
         with suppress(OSError):  # the server may keep this from its users
