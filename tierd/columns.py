@@ -1,6 +1,8 @@
 """Per-block state lives in columns, indexed by handle, instead of in an object per block."""
 
+import ctypes
 import mmap
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,3 +15,9 @@ def column(dtype: DTypeLike, length: int) -> NDArray[Any]:
     """Zeros that take memory only as they are written, so a column never has to grow."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     return np.frombuffer(mmap.mmap(-1, np.dtype(dtype).itemsize * length, flags), dtype)
+
+
+def trim_heap() -> None:
+    """Returns to the system what a large job has freed among objects that stay. It blocks."""
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)

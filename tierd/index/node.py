@@ -34,6 +34,7 @@ from tierd.v1 import wire
 MAX_NAMESPACES = 4096
 SHARDS = 64
 _SCAN_KEYS = 1024
+_SCAN_HANDLES = 1 << 18
 
 # Bits of NodeIndex.flags.
 IN_RAM, ON_DISK = 1, 2
@@ -51,10 +52,11 @@ ON_PEER = 4096  # when this node last looked
 class Namespace:
     """One life of a namespace. After a purge, the same name gets a new one with a new salt."""
 
-    def __init__(self, id: NamespaceId, number: int, salt: int, tenant: int) -> None:
+    def __init__(self, index: "NodeIndex", id: NamespaceId, number: int, salt: int) -> None:
+        self._index = index
         self.id = id
         self.number = number
-        self.tenant = tenant  # its number
+        self.tenant = index.tenant_number(id.tenant)
         self.salt = salt
         self.block_bytes = id.block_bytes
         self.stride = padded(id.block_bytes)
@@ -72,14 +74,12 @@ class Namespace:
         return np.array([shards[hash(key) & mask].get(key, 0) for key in keys], np.int64)
 
     def scan(self) -> Iterator[list[bytes]]:
-        """All keys, in batches. The index may change between two of them."""
-        keys: list[bytes] = []
-        for shard in self.shards:
-            keys += shard
-            while len(keys) >= _SCAN_KEYS:
-                yield keys[-_SCAN_KEYS:]
-                del keys[-_SCAN_KEYS:]
-        yield keys
+        """All keys, in batches that may be empty. The index may change between two of them.
+
+        They come by handle, which keeps blocks that were stored together together. A purge in hash
+        order would shred the free space, and rewrite each page of a catalog many times.
+        """
+        return self._index.scan(self)
 
 
 class NodeIndex:
@@ -96,7 +96,7 @@ class NodeIndex:
         self.owners = Owners(length)
         self.namespaces: dict[NamespaceId, Namespace] = {}
         self._numbered: dict[int, Namespace] = {}  # purged ones too, until they are empty
-        self._number = column(np.uint16, length)
+        self._number = column(np.uint16, length)  # of its namespace, or 0 if it is free
         self._retains = column(np.int64, length)
         self._children = column(np.int32, length)
         self._keys = [b""]
@@ -112,10 +112,8 @@ class NodeIndex:
             own = sum(each.tenant == tenant for each in self._numbered.values())
             if len(self._numbered) >= MAX_NAMESPACES or (own >= limit and salt is None):
                 raise OverLimit(f"the limit of {limit} namespaces is reached: purge some")
-            number = next(n for n in range(MAX_NAMESPACES) if n not in self._numbered)
-            namespace = Namespace(
-                id, number, secrets.randbits(64) if salt is None else salt, tenant
-            )
+            number = next(n for n in range(1, MAX_NAMESPACES + 1) if n not in self._numbered)
+            namespace = Namespace(self, id, number, secrets.randbits(64) if salt is None else salt)
             self.namespaces[id] = self._numbered[number] = namespace
         namespace.uses += 1
         try:
@@ -190,7 +188,7 @@ class NodeIndex:
             for key in self.keys(mine):
                 del namespace.shards[hash(key) & (SHARDS - 1)][key]
             self._leave(namespace, len(mine))
-        self.flags[gone] = 0
+        self.flags[gone] = self._number[gone] = 0
         self.count -= len(gone)
         self._give_back(gone)
 
@@ -208,6 +206,16 @@ class NodeIndex:
         """The key of handle 0 is empty."""
         keys = self._keys
         return [keys[handle] for handle in handles.tolist()]
+
+    def scan(self, namespace: Namespace) -> Iterator[list[bytes]]:
+        for first in range(0, len(self._keys), _SCAN_HANDLES):
+            numbers = self._number[first : min(first + _SCAN_HANDLES, len(self._keys))]
+            handles = first + np.flatnonzero(numbers == namespace.number)
+            for start in range(0, len(handles) or 1, _SCAN_KEYS):
+                if not namespace.uses:  # so its number may be another's
+                    return
+                batch = handles[start : start + _SCAN_KEYS]
+                yield self.keys(batch[self._number[batch] == namespace.number])
 
     def by_namespace(self, handles: Handles) -> Iterator[tuple[Namespace, Handles]]:
         numbers = self._number[handles]

@@ -4,6 +4,7 @@ import asyncio
 import errno
 from pathlib import Path
 
+from tierd.columns import trim_heap
 from tierd.errors import StartError
 from tierd.index.node import NodeIndex
 from tierd.store.disk.bay import Bay
@@ -37,6 +38,7 @@ async def open_disk(disk: DiskTier, writer: DiskWriter, index: NodeIndex, arena:
             bay.lose(error)
     disk.arena, opened = arena.view, [bay for bay in disk.bays if bay.opened]
     await Recovery(disk, writer.ledger, index).run()
+    await asyncio.to_thread(trim_heap)
     disk.opened = any(bay.opened for bay in opened)
     spawn(writer.run())
     for bay in opened:

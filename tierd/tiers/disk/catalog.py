@@ -98,6 +98,9 @@ class Catalog:
 
     def _verify(self) -> None:
         """LMDB trusts its file: a zeroed page aborts the process, and a lost one is a SIGBUS."""
+        with self.path.open("rb") as file:  # into the page cache: the check jumps about
+            while file.read(1 << 16):
+                pass
         try:
             problems = lmdb.verify.verify(str(self.path), subdir=False)  # type: ignore[no-untyped-call]
         except (OSError, MemoryError):
