@@ -70,3 +70,8 @@ def test_valid_trace_keeps_its_shape_however_it_is_packed(tmp_path, requests, cu
         path.write_bytes(packed)
         chains = [[ids[block - 1] for block in chain] for chain in read(path).chains]
         assert chains == [each["hash_ids"] for each in requests]
+
+
+def test_null_reads_as_absent(tmp_path):
+    (path := tmp_path / "trace").write_text('{"hash_ids": [1], "input_length": null}')
+    assert read(path).input_lengths == [float("inf")]

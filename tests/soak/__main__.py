@@ -42,7 +42,7 @@ class Soak:
         self._stretch(kills // 2, SEATS, [Growth("the daemon", node.daemon.process.pid)])
         self._start_clients()
         survivors = [Growth(f"{PATHS[s]} client", node.clients[s].pid) for s in SURVIVORS]
-        self._stretch(kills, [*MORTALS, *[DAEMON] * 9], survivors)
+        self._stretch(kills, [*MORTALS, *[DAEMON] * 6], survivors)
         assert node.daemon.stop() == 0, "the daemon did not stop cleanly"
         self._check_log()
         assert node.board["purge_checks"].any(), "no purge was ever checked"

@@ -62,7 +62,7 @@ def _request(line: bytes) -> dict[str, Any]:
         raise ValueError("it is not UTF-8 text") from None
     except json.JSONDecodeError as error:
         raise ValueError(
-            f"it is not one JSON object: {error.msg} at column {error.colno}"
+            f"each line must be one JSON object: {error.msg} at column {error.colno}"
         ) from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
@@ -71,8 +71,9 @@ def _request(line: bytes) -> dict[str, Any]:
     ids = request["hash_ids"]
     if not isinstance(ids, list) or set(map(type, ids)) - {int}:
         raise ValueError('"hash_ids" must be a list of whole numbers')
+    given = {name: value for name, value in request.items() if value is not None}
     for name in ("input_length", "block_tokens"):
-        value = request.get(name, 0)
+        value = given.get(name, 0)
         if type(value) not in (int, float) or not 0 <= value < 1 << 53:
             raise ValueError(f'"{name}" must be a number of tokens')
-    return request
+    return given
