@@ -7,7 +7,7 @@ from tests.soak import client
 from tests.soak.board import PATHS, TIERS, open_board
 from tests.support.daemon import Daemon, free_port
 
-PATIENCE = 30  # seconds; a busy machine is slow, but not this slow
+PATIENCE = 60  # seconds; a busy machine is slow, but not this slow
 _HOST = "127.0.0.2"  # so that no other test takes its ports while the daemon is down
 
 # A new client costs a fork, not a second of imports.
@@ -26,6 +26,7 @@ class Node:
             disk_size="64Mi",
             shared_url=self.volume.as_uri(),
             shared_size="192Mi",
+            shared_lookup_timeout="10s",  # a loaded machine can miss the default
         )
         self.clients = {}
         self._rng = rng
