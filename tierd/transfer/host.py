@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import mmap
+import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,14 +18,23 @@ from tierd.workers import Workers
 _INLINE_BYTES = 256 << 10  # copied on the loop: handing it to a thread would take longer
 _SHARE_BYTES = 1 << 20  # the least that is worth another thread
 # Between two looks at the revoked word and at the queue. Each look needs the interpreter.
-_STEP_BYTES, _FAIR_STEP_BYTES = 32 << 20, 4 << 20
+_STEP_BYTES, _SHORT_STEP_BYTES = 32 << 20, 4 << 20
 
 
 class Copier:
     def __init__(self, arena_address: int, threads: int, has_tenants: bool) -> None:
-        self.step_bytes = _FAIR_STEP_BYTES if has_tenants else _STEP_BYTES
         self.arena_address = arena_address
         self.workers = Workers("copy", threads)
+        self._has_tenants = has_tenants
+
+    @property
+    def step_bytes(self) -> int:
+        return _SHORT_STEP_BYTES if self._has_tenants or self.workers.pending else _STEP_BYTES
+
+    def give_way(self) -> None:
+        """Under a backlog the threads never sleep, so each hop of a lookup waits for a core."""
+        if self.workers.pending > self.workers.threads:
+            os.sched_yield()
 
 
 class _MemoryWindow(Window):
@@ -55,6 +65,7 @@ class _MemoryWindow(Window):
             self._move([move], to_arena)
             if self._copier.workers.jobs.others_wait(tenant):
                 return moves[done:]
+            self._copier.give_way()
         return []
 
     def _move(self, moves: list[Move], to_arena: bool) -> None:
