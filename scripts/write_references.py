@@ -6,13 +6,14 @@ from pathlib import Path
 
 from prometheus_client.metrics_core import Metric
 
-from tierd import metrics
+from tierd import metrics, secret
 from tierd.index import events, node, owners
-from tierd.server import attach, auth, clients, http, rpc, service, sockets
-from tierd.settings import load, memory, tenants
+from tierd.server import attach, clients, http, peers, rpc, service, sockets
+from tierd.settings import fields, load, memory, tenants
 from tierd.settings.schema import SETTINGS
-from tierd.store import call, pins
-from tierd.store.shared import generations
+from tierd.store import call, locate, pins
+from tierd.store.fleet import purges as fleet_purges
+from tierd.store.shared import purges
 from tierd.units import format_size
 from tierd.v1 import wire
 from tierd_client import pipeline
@@ -91,7 +92,9 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "`gpu` entries †": "Half of `index.max_blocks`",
             "Watchers": events.MAX_WATCHERS,
             "Keys that a watcher may fall behind": events.MAX_QUEUED_KEYS,
-            "Purges that wait for the shared tier": generations._MAX_PENDING,
+            "Purges that wait for the shared tier": purges._MAX_PENDING,
+            "Purges that wait for the fleet index": fleet_purges._MAX_PENDING,
+            "Connections from peers; more are closed": peers.MAX_PEER_CONNECTIONS,
             "Batches queued in the Python client, which refuses more": pipeline.MAX_QUEUED_PARTS,
         },
     ),
@@ -99,8 +102,9 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
         "Past these, the daemon does not start.",
         {
             "The settings file": format_size(load.MAX_FILE_BYTES),
+            "Drives in `disk.path`": fields.MAX_DRIVES,
             "Listed tenants": tenants.MAX_TENANTS,
-            "Characters in a token": auth._MAX_TOKEN_BYTES,
+            "Characters in a token": secret._MAX_TOKEN_BYTES,
             "Bytes in the socket's path": sockets.MAX_PATH_BYTES,
         },
     ),
@@ -109,6 +113,7 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
         {
             "Blocks before it evicts, unless `index.max_blocks` is set": memory.MAX_BLOCKS,
             "A call's wait before it answers with what it has": f"{call.MAX_WAIT:g} s",
+            "Holders that `Locate` lists, best first": locate.MAX_HOLDERS,
             "Pods remembered as owners": owners.MAX_PODS,
             "Models with their own label in the metrics": metrics.MAX_MODELS,
             "HTTP requests at once; more wait": http._MAX_CONNECTIONS,

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import grpc
 import pytest
-from tierd.store.shared.generations import _MAX_PENDING
 
 from tests.support.daemon import eventually
 from tests.support.data import MI, chain, put
@@ -21,13 +20,15 @@ from tests.support.faulty import FaultyDaemon
 from tests.support.raw import Raw, ask
 from tierd.index.events import MAX_WATCHERS
 from tierd.index.node import MAX_NAMESPACES
+from tierd.secret import _MAX_TOKEN_BYTES
 from tierd.server.attach import MAX_CONNECTIONS
-from tierd.server.auth import _MAX_TOKEN_BYTES
 from tierd.server.rpc import MAX_CALLS
 from tierd.server.service import MAX_BACKGROUND_CALLS
+from tierd.settings.fields import MAX_DRIVES
 from tierd.settings.load import MAX_FILE_BYTES
 from tierd.settings.tenants import MAX_TENANTS
 from tierd.store.pins import MAX_GROUPS, MAX_PINS
+from tierd.store.shared.purges import _MAX_PENDING
 from tierd.v1 import wire
 from tierd_client import Refused, Window
 from tierd_client.pipeline import MAX_QUEUED_PARTS, Pipeline
@@ -202,8 +203,9 @@ def test_transfers_queued_in_the_client(client):
     [
         ("#" * (MAX_FILE_BYTES + 1), "limit of 256Ki"),
         (f"tenants: {tenants('token', MAX_TENANTS + 1)}", f"there may be {MAX_TENANTS} tenants"),
+        (f"disk: {{path: {[f'/mnt/{n}' for n in range(MAX_DRIVES + 1)]}}}", f"1 to {MAX_DRIVES}"),
     ],
-    ids=["size", "tenants"],
+    ids=["size", "tenants", "drives"],
 )
 def test_settings_file(start_daemon, tmp_path, text, cause):
     (tmp_path / "tierd.yaml").write_text(text)
