@@ -16,6 +16,7 @@ from statistics import mean, median, stdev
 from benchmarks.engines.server import Server
 
 SOONER, MISS_COST = 17, 0.03
+IN_MODEL = "in the model"
 _HITS = 2  # for each prompt
 
 Clocks = Callable[[Server], dict[str, float]]  # more running totals of seconds, by name
@@ -74,6 +75,9 @@ def main(arguments: list[str] | None = None, clocks: Clocks = lambda _: {}) -> b
     pairs = costs(times["recomputed"], times["miss"])
     print(f"a miss costs {with_error(pairs)}, mean ± standard error (target: {MISS_COST:.0%})")
     print("  by prompt:", *(f"{each:+.2%}" for each in pairs))
+    for name, each in spent.items():
+        if IN_MODEL in each:
+            each["outside the model"] = [a - b for a, b in zip(times[name], each[IN_MODEL])]
     for clock, plain in spent["recomputed"].items():
         miss = spent["miss"][clock]
         more = with_error(costs(plain, miss))

@@ -29,7 +29,7 @@ def clocks(engine: Engine, pids: list[int]) -> dict[str, float]:
     roots = map(psutil.Process, pids)
     processes = [each for root in roots for each in (root, *root.children(recursive=True))]
     total = sum(sum(each.cpu_times()[:2]) for each in processes)
-    return {"in the model": wall, "CPU of the model": cpu, "all other CPU": total - cpu}
+    return {first_token.IN_MODEL: wall, "CPU of the model": cpu, "all other CPU": total - cpu}
 
 
 def main(name: str, *options: str) -> bool:
