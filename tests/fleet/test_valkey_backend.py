@@ -96,6 +96,21 @@ def test_cluster_holds_blocks_on_every_server_and_a_purge_clears_them(start_daem
     eventually(lambda: get(blocks_of(b), keys) == 0, 5)
 
 
+def test_shard_that_dies_costs_misses_until_it_is_back(start_daemon, cluster):
+    daemon = start_node(start_daemon, cluster[0].url)
+    share(blocks := blocks_of(daemon), keys := chain("a", 40))
+    cluster[1].kill()
+    try:
+        assert get(blocks, keys) < 40
+        put(blocks, keys)
+        eventually(lambda: error_of(daemon), 30)
+    finally:
+        cluster[1].start()
+    other = blocks_of(start_node(start_daemon, cluster[2].url))
+    eventually(lambda: other.lookup(keys).prefix == 40, 30)
+    assert get(other, keys) == 40
+
+
 @pytest.mark.parametrize(
     ("scheme", "settings"),
     [("valkeys", {"tls": True}), ("rediss", {"tls": True}), ("redis", {"host": "::1"})],
