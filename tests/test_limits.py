@@ -29,6 +29,7 @@ from tierd.settings.load import MAX_FILE_BYTES
 from tierd.settings.tenants import MAX_TENANTS
 from tierd.store.pins import MAX_GROUPS, MAX_PINS
 from tierd.store.shared.purges import _MAX_PENDING
+from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client import Refused, Window
 from tierd_client.pipeline import MAX_QUEUED_PARTS, Pipeline
@@ -153,14 +154,18 @@ def test_calls_at_once_and_in_the_background(start_faulty_daemon):
             assert not any(each.exception() for each in started)
             code, message = raw.refusal("Promote", no_wait=True, **fields)
             assert code == "RESOURCE_EXHAUSTED" and str(MAX_BACKGROUND_CALLS) in message
-            waiting = []
+            # With a long deadline: on a loaded machine the first would end before the last came.
+            demote = raw.channel.unary_unary(
+                f"/{wire.SERVICE}/Demote", None, pb.DemoteResponse.FromString
+            )
+            waiting, request = [], pb.DemoteRequest(**fields).SerializeToString()
 
             def all_arrived():
                 return daemon.metric("queue_depth", queue="calls") == len(waiting)
 
             while len(waiting) < MAX_CALLS:  # in steps: gRPC also sheds calls not yet picked up
-                waiting += [raw.send("Demote", **fields) for _ in range(512)]
-                eventually(all_arrived)
+                waiting += [demote.future(request, 120) for _ in range(512)]
+                eventually(all_arrived, 60)
             code, message = raw.refusal("Status")
             assert code == "RESOURCE_EXHAUSTED" and "limit" in message
         assert {each.result().count for each in waiting} == {1}
