@@ -14,6 +14,7 @@ from tierd.errors import Refusal
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
+_REST_SECONDS = 3.0
 _running: set[asyncio.Task[Any]] = set()
 
 
@@ -66,6 +67,30 @@ class Waits:
             yield
         finally:
             del self._since[token]
+
+
+class Patience(Waits):
+    """Tells calls when not to wait for a party: while it hangs, and for a while if it is slow."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._seconds = seconds
+        self._was_late = False
+        self._resting_until = 0.0
+
+    @property
+    def lasts(self) -> bool:
+        return self.longest < self._seconds and time.monotonic() >= self._resting_until
+
+    @contextmanager
+    def one(self) -> Iterator[None]:
+        started = time.monotonic()
+        with super().one():
+            yield
+        is_late = time.monotonic() > started + self._seconds
+        if is_late and self._was_late:  # once may have been this process's own pause
+            self._resting_until = time.monotonic() + _REST_SECONDS
+        self._was_late = is_late
 
 
 class Signal:

@@ -1,5 +1,6 @@
 """Connects to a Valkey or Redis URL, whether a single server or a cluster answers there."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,8 +18,8 @@ def check_url(setting: str, url: str) -> None:
         import valkey  # noqa: F401
     except ImportError:
         raise StartError(f"{setting} needs the valkey extra: install tierd[valkey]") from None
-    parts = urlsplit(url)
     try:
+        parts = urlsplit(url)
         host, _ = parts.hostname, parts.port
     except ValueError:
         host = None
@@ -46,12 +47,16 @@ async def connect(url: str, timeout: float) -> Any:
     client: Any = Valkey.from_url(url, **options)
     try:
         with as_os_error():
-            if (await client.info("cluster")).get("cluster_enabled"):
+            kind = await _connection_class(client.connection_pool)
+            client.connection_pool.connection_class = kind
+            if b"cluster" in await client.execute_command("HELLO"):  # its mode
                 await client.aclose()
-                # One shard that is down must not take the others with it.
                 client = ValkeyCluster.from_url(
                     url, require_full_coverage=False, connection_error_retry_attempts=0, **options
                 )
+                client.connection_kwargs["connection_class"] = kind
+                for node in client.nodes_manager.startup_nodes.values():
+                    node.connection_class = kind
                 await client.initialize()
     except BaseException:
         await client.aclose()
@@ -61,12 +66,27 @@ async def connect(url: str, timeout: float) -> Any:
 
 @contextmanager
 def as_os_error() -> Iterator[None]:
-    from valkey.exceptions import ValkeyClusterException, ValkeyError
-
+    """Of every kind: a connection that breaks at a bad moment fails deep inside the library."""
     try:
         yield
-    except (ValkeyError, ValkeyClusterException) as error:
+    except OSError:
+        raise
+    except Exception as error:
         raise OSError(str(error) or type(error).__name__) from None
+
+
+async def _connection_class(pool: Any) -> Any:
+    """The library would load the system's certificates for each connection, on the event loop."""
+    if not (tls := getattr(pool.make_connection(), "ssl_context", None)):
+        return pool.connection_class
+    await asyncio.to_thread(tls.get)
+
+    def connection(kind: Any = pool.connection_class, **options: Any) -> Any:
+        made = kind(**options)
+        made.ssl_context = tls
+        return made
+
+    return connection
 
 
 def _uses_tls(url: str) -> bool:

@@ -196,6 +196,7 @@ def test_wrong_password_or_certificate_is_named_and_costs_only_the_fleet(
         ({"cluster_index": "http://index"}, "such as valkey://index:6379"),
         ({"cluster_index": "valkey://:secret@index:x"}, "must look like"),
         ({"cluster_index": "valkey://:secret@index?db=x"}, "options only with valkeys://"),
+        ({"cluster_index": "valkey://:x[:secret]@index"}, "must look like"),
         ({"cluster_listen": "127.0.0.1:0"}, "cluster.secret_file is not"),
         ({"cluster_advertise": "node:1"}, "cluster.listen is not"),
         ({"cluster_listen": "127.0.0.1:0", "cluster_secret_file": "/no"}, "cannot read cluster"),
@@ -229,6 +230,57 @@ def test_many_holders_of_one_prompt_take_bounded_room_and_commands(fleet):
     calls = client.info("commandstats")
     assert calls["cmdstat_mget"]["calls"] == 1
     assert calls["cmdstat_hmget"]["calls"] < 32 + 40  # the daemon's own heartbeat makes some
+
+
+def test_holder_that_was_crowded_out_is_listed_again_when_it_uses_the_chain(fleet):
+    on_a, on_b = blocks_of(fleet.node("a", cluster_lease="1s"), pod="p"), blocks_of(fleet.node("b"))
+    put(on_a, KEYS)
+    eventually(lambda: holders(on_b, KEYS))
+
+    async def come_and_go():
+        await (server := IndexServer(fleet.index.url, lease=600, timeout=10)).open()
+        for life in range(1, 17):
+            await hold(server, life, 1, KEYS[:4])
+        for life in range(1, 17):
+            await server.retire(life)
+
+    asyncio.run(come_and_go())
+    eventually(lambda: listed_blocks(fleet.index) == 8)
+    assert holders(on_b, KEYS) == []
+    eventually(lambda: get(on_a, KEYS) and holders(on_b, KEYS) == [("a", "p", "ram", 12)], 20)
+
+
+def test_slow_index_is_not_waited_for_again_and_again(fleet, start_relay):
+    relay = start_relay(fleet.index.port)
+    a = fleet.node("a", cluster_index=f"valkey://{relay.address}", cluster_lookup_timeout="300ms")
+    put(on_a := blocks_of(a), KEYS[:8])
+    relay.downstream = lambda data, _: time.sleep(0.4) or data
+    fleet.index.client.config_resetstat()
+    for _ in range(20):
+        assert get(on_a, KEYS[:9]) == 8
+        time.sleep(0.15)
+    # Each question is one HMGET. So is each run of the script, which reads its own state.
+    calls = fleet.index.client.info("commandstats")
+    assert calls["cmdstat_hmget"]["calls"] - calls["cmdstat_zadd"]["calls"] <= 6
+
+
+def test_many_calls_at_once_do_not_fail_the_index(fleet):
+    a = fleet.node("a")
+    client = a.client()
+    first, *others = (client.namespace(str(number), 4 * KI) for number in range(256))
+    for _ in range(5):
+        assert first.lookup(KEYS, also=others).prefix == 0
+    assert fleet.index.client.info("clients")["connected_clients"] <= 12
+    assert "marked failed" not in a.log
+
+
+def test_user_without_dangerous_commands_will_do(fleet):
+    fleet.index.client.execute_command("ACL SETUSER tierd on >word ~tierd:* +@all -@dangerous")
+    url = fleet.index.url.replace("//", "//tierd:word@")
+    put(on_a := blocks_of(fleet.node("a", cluster_index=url)), KEYS)
+    wait_for_peer(on_b := blocks_of(fleet.node("b", cluster_index=url)), KEYS)
+    on_a.purge()
+    assert holders(on_b, KEYS) == []
 
 
 def test_damaged_entries_are_misses(fleet):

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.daemon import eventually
 from tests.support.data import chain, get, put
-from tests.support.fleet import blocks_of, holders, wait_for_peer
+from tests.support.fleet import blocks_of, holders, listed_blocks, wait_for_peer
+from tests.support.raw import Raw
 from tierd.blocks import NamespaceId
 from tierd.index.fleet.layout import name
 from tierd.tiers.scopes import scopes
@@ -77,6 +78,39 @@ def test_purge_that_the_index_missed_says_so_and_follows_later(fleet):
     assert get(on_a, KEYS) == 0
     fleet.index.start()
     eventually(lambda: get(on_b, KEYS) == 0)
+
+
+def test_index_that_is_full_still_tells_of_purges(fleet):
+    a, b = fleet.node("a"), fleet.node("b", disk_size="64Mi")
+    put(blocks_of(b), KEYS)
+    assert b.stop() == 0
+    blocks_of(a).purge()
+    fleet.index.client.config_set("maxmemory", 1)
+    assert get(blocks_of(b.start()), KEYS) == 0
+    assert "maxmemory" in b.client().status().tiers[3].error
+
+
+def test_purge_says_how_many_nodes_have_not_confirmed_it(fleet):
+    a, b = fleet.node("a", cluster_timeout="2s"), fleet.node("b", cluster_lease="1h")
+    put(on_b := blocks_of(b), KEYS)
+    wait_for_peer(blocks_of(a), KEYS)
+    with Raw(a) as raw:
+        with b.frozen():
+            assert raw.call("Purge", whole_tenant=True).nodes_behind == 1
+        eventually(lambda: get(on_b, KEYS) == 0)
+        assert raw.call("Purge", whole_tenant=True).nodes_behind == 0
+
+
+def test_purge_of_very_many_blocks_unlists_them_and_spares_the_rest(fleet):
+    a, b = fleet.node("a", ram_size="320Mi"), fleet.node("b")
+    many, keys = blocks_of(a, 1), [at.to_bytes(16) for at in range(70_000)]
+    many.put(keys, bytes(len(keys)))
+    put(blocks_of(a), KEYS)
+    eventually(lambda: listed_blocks(fleet.index) == 70_012, 30)
+    blocks_of(b, 1).purge()
+    assert holders(blocks_of(b, 1), keys) == []
+    wait_for_peer(blocks_of(b), KEYS)
+    eventually(lambda: listed_blocks(fleet.index) == 12, 30)
 
 
 def test_purge_holds_after_one_from_a_node_whose_clock_is_ahead(fleet):

@@ -8,14 +8,12 @@ import time
 from tierd import metrics
 from tierd.blocks import MAX_GENERATION, NamespaceId
 from tierd.errors import Invalid, StartError
-from tierd.secret import keep_fresh
 from tierd.server import requests
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.lending import Lender
 from tierd.store.tiers import Tiers
 from tierd.tasks import spawn, until_ready
 from tierd.tiers.peer.channel import Channel, ProtocolError
-from tierd.tiers.peer.handshake import Handshake
 from tierd.tiers.peer.peer import IDLE_SECONDS, count_error
 from tierd.tiers.peer.segments import MAX_READ_BYTES, Segments, read_seconds
 from tierd.turns import TENANT
@@ -32,8 +30,8 @@ _MAX_STRANGERS = 256  # connections that have yet to prove themselves; the oldes
 
 class PeerServer:
     def __init__(self, settings: ClusterSettings, tiers: Tiers) -> None:
-        assert settings.listen
-        self._timeout, self._handshake, self._tiers = settings.timeout, Handshake(settings), tiers
+        assert settings.listen and tiers.handshake
+        self._timeout, self._handshake, self._tiers = settings.timeout, tiers.handshake, tiers
         self._lender = Lender(tiers)
         self._senders = Workers("peer-send", 16)
         self._strangers: dict[Channel, None] = {}
@@ -47,7 +45,6 @@ class PeerServer:
             log.warning("peers will dial %s: set cluster.advertise if they cannot", self.address)
 
     async def run(self) -> None:
-        spawn(keep_fresh([self._handshake.secret]))
         while True:
             await until_ready(self._listener)
             try:

@@ -104,7 +104,8 @@ class Service:
         if request.whole_tenant and (request.HasField("namespace") or request.also):
             raise Invalid("name namespaces or set whole_tenant, not both")
         ids = None if request.whole_tenant else requests.group(call.tenant, request)
-        return pb.PurgeResponse(count=await purge(self._store.tiers, call, ids))
+        count, behind = await purge(self._store.tiers, call, ids)
+        return pb.PurgeResponse(count=count, nodes_behind=behind)
 
     async def report(self, call: Call, request: pb.ReportRequest) -> pb.ReportResponse:
         ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)

@@ -3,7 +3,6 @@
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from tierd.errors import StartError
 from tierd.settings.fields import or_off, parse_path, parse_timeout, setting
@@ -12,7 +11,7 @@ from tierd.v1 import wire
 
 
 def _index_url(text: str) -> str:
-    if urlsplit(text).scheme not in ("valkey", "valkeys", "redis", "rediss"):
+    if text.partition("://")[0].lower() not in ("valkey", "valkeys", "redis", "rediss"):
         raise ValueError("it must be a URL such as valkey://index:6379, or valkeys:// for TLS")
     return text
 

@@ -1,5 +1,7 @@
-"""Answers other nodes. Their reads promote nothing, and take a bounded share of the arena."""
+"""Answers other nodes. Their reads neither promote nor count as a use, and take a share of RAM."""
 
+import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
@@ -11,6 +13,8 @@ from tierd.blocks import Mask, NamespaceId, Tier, padded
 from tierd.store.borrow import borrow
 from tierd.store.tiers import Tiers
 from tierd.tiers.places import Places
+
+_POLL_SECONDS = 0.002
 
 
 class Loan(NamedTuple):
@@ -37,20 +41,23 @@ class Lender:
         while True:
             with ExitStack() as holds:
                 loan = await self._borrow(id, keys, holds)
-                if (loan.present | ~self.has(id, keys)).all():
+                if loan.present.all() or (loan.present | ~self.has(id, keys)).all():
                     yield loan
                     return
-            if not await self._tiers.changed.wait(deadline):
+            await asyncio.sleep(_POLL_SECONDS)  # on a signal, two would keep waking each other
+            if time.monotonic() > deadline:
                 yield _nothing(id, keys)
                 return
 
     async def _borrow(self, id: NamespaceId, keys: Sequence[bytes], holds: ExitStack) -> Loan:
         tiers, index = self._tiers, self._index
-        if not (namespace := index.namespaces.get(id)) or not (there := self.has(id, keys)).any():
+        namespace = index.namespaces.get(id)
+        if not namespace or namespace.stride > tiers.ram.limit(id.tenant):
             return _nothing(id, keys)
-        handles = namespace.find(keys)[there]
+        sources = tiers.best(handles := namespace.find(keys))
+        handles = handles[there := sources != Tier.NONE]
         # Apart, so that reads from a hung disk leave room for those from RAM.
-        account = namespace.tenant, bool((tiers.best(handles) == Tier.DISK).any())
+        account = namespace.tenant, bool((sources == Tier.DISK).any())
         size, lent = len(handles) * namespace.stride, self._lent[account]
         if lent and lent + size > tiers.ram.shares.assured[namespace.tenant] // 8:
             return _nothing(id, keys)
@@ -58,7 +65,6 @@ class Lender:
         holds.callback(self._lent.subtract, {account: size})
         index.retain(handles)
         holds.callback(index.release, handles)
-        tiers.use(handles)
         had, places = await borrow(tiers.ram, tiers.disk, index, namespace, handles, holds)
         if namespace.purged:
             return _nothing(id, keys)

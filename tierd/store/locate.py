@@ -71,7 +71,7 @@ async def _elsewhere(
 
 
 async def _ask(link: Link, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> list[Holder]:
-    """Two round trips, whatever the chain's length and the fleet's size."""
+    """Two round trips for up to 4,096 keys, whatever the fleet's size."""
     with suppress(OSError):
         asked = np.concatenate([fields(id, keys) for id in ids])
         runs = (await link.ask(link.server.holdings(asked))).without(link.life).runs(len(ids))

@@ -31,6 +31,7 @@ from tierd.store.runs import loadable_run
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
 from tierd.tasks import spawn
+from tierd.tiers.peer.segments import MAX_READ_BYTES
 from tierd.tiers.places import Places
 
 _READ_BYTES = 8 << 20
@@ -90,7 +91,9 @@ class Promoter:
         limit = min(
             min(_AHEAD_BYTES, self._max_reading(namespace)) // namespace.stride, _AHEAD_BLOCKS
         )
-        step = max(1, min(_READ_BYTES // namespace.stride, limit // 4))
+        from_peer = len(rest) and self._index.flags[rest[-1]] & ON_PEER
+        size = MAX_READ_BYTES if from_peer else _READ_BYTES  # a request costs both nodes
+        step = max(1, min(size // namespace.stride, limit // 4))
         while len(rest) and (not ahead or sum(map(len, ahead)) + step <= limit):
             count, source = leading(self._index.has(rest, IN_RAM)), Tier.RAM
             if count < min(step, len(rest)):

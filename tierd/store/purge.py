@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,12 @@ from tierd.tasks import spawn
 from tierd.tiers.scopes import scopes, tenant_scope
 
 
-async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -> int:
+class Outcome(NamedTuple):
+    blocks: int
+    nodes_behind: int
+
+
+async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -> Outcome:
     """Purges `ids`, or the whole tenant. None of it is served once this starts."""
 
     def doomed(id: NamespaceId) -> bool:
@@ -36,13 +42,14 @@ async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -
     tiers.writer.ledger.purge_emptied(doomed)
     _tell_others(tiers, call.tenant, covered)
     await _until_durable(tiers, call)
+    behind = 0
     if fleet := tiers.fleet:
         patience = time.monotonic() + fleet.settings.timeout
-        await fleet.purges.until_all_have_acted(min(call.deadline, patience))
+        behind = await fleet.purges.until_all_have_acted(min(call.deadline, patience))
     while call.tenant in tiers.shared.purges.deleting or not all(sweep.done for sweep in sweeps):
         if not await tiers.changed.wait(call.deadline):
             break
-    return sum(sweep.count for sweep in sweeps)
+    return Outcome(sum(sweep.count for sweep in sweeps), behind)
 
 
 def _tell_others(tiers: Tiers, tenant: str, covered: Mapping[str, NamespaceId | None]) -> None:
@@ -86,24 +93,29 @@ class Sweep:
             tiers.writer.ledger.purged(namespace)
         self.count = 0
         self.done = False
+        if tiers.fleet:
+            tiers.fleet.changes.purged(namespace)
         spawn(self._run(tiers, namespace))
 
     async def _run(self, tiers: Tiers, namespace: Namespace) -> None:
-        first_pass = True
+        self.count = await _drop_all(tiers, namespace)
         while any(namespace.blocks.values()):
-            if not first_pass:
-                await asyncio.sleep(0.02)
-            for keys in namespace.scan():
-                handles = namespace.find(keys)
-                self.count += first_pass * int(np.sum(tiers.index.has(handles, STORED)))
-                if first_pass and tiers.fleet:
-                    tiers.fleet.changes.note(namespace.id, keys)
-                tiers.leases.end(handles)
-                tiers.ram.drop(handles, "purged")
-                tiers.disk.level.drop(handles, "purged")
-                await asyncio.sleep(0)
-            first_pass = False
+            await asyncio.sleep(0.02)
+            await _drop_all(tiers, namespace)
         if tiers.disk.writable:
             tiers.writer.catch_up()
         self.done = True
         tiers.changed.fire()
+
+
+async def _drop_all(tiers: Tiers, namespace: Namespace) -> int:
+    """Drops the blocks that are not held. Returns how many it found, held or not."""
+    count = 0
+    for keys in namespace.scan():
+        handles = namespace.find(keys)
+        count += int(np.sum(tiers.index.has(handles, STORED)))
+        tiers.leases.end(handles)
+        tiers.ram.drop(handles, "purged")
+        tiers.disk.level.drop(handles, "purged")
+        await asyncio.sleep(0)
+    return count

@@ -16,6 +16,7 @@ from tierd.index.events import Events
 from tierd.index.identity import Node
 from tierd.index.node import IN_RAM, ON_PEER, ON_SHARED, Namespace, NodeIndex
 from tierd.policy.choices import POLICIES
+from tierd.secret import keep_fresh
 from tierd.settings.schema import Settings
 from tierd.store.call import Call
 from tierd.store.disk.opening import open_disk
@@ -32,6 +33,7 @@ from tierd.store.shared.tier import SharedTier
 from tierd.store.shared.writer import SharedWriter
 from tierd.store.uses import Request, Step, Uses
 from tierd.tasks import Signal, spawn
+from tierd.tiers.peer.handshake import Handshake
 from tierd.tiers.places import Places
 from tierd.tiers.ram import Arena
 from tierd.tiers.space import Space
@@ -72,12 +74,14 @@ class Tiers:
         self.generations = generations = Generations(index, self.engines)
         self.shared = SharedTier(settings.shared, generations, index, arena.view, self.changed)
         self.uploader = SharedWriter(self.shared, self.ram, self.disk, index, self.changed)
+        self.handshake = Handshake(settings.cluster) if settings.cluster.secret_file else None
         self.fleet: Fleet | None = None
         if settings.cluster.index:
             meters = self.ram_reads, self.disk.meter
             self.fleet = Fleet(
                 settings.cluster,
                 self.node,
+                self.handshake,
                 generations,
                 index,
                 self.engines,
@@ -109,6 +113,8 @@ class Tiers:
             await self.shared.start()
             spawn(self.uploader.run())
             spawn(self.uploader.catch_up())
+        if self.handshake:
+            spawn(keep_fresh([self.handshake.secret]))
         spawn(self._expire())
 
     async def flush(self, seconds: float) -> None:
@@ -157,6 +163,8 @@ class Tiers:
         known_as = self.index.fingerprint
         parent = int(known_as[self.index.parent[chain[0]]])
         request = self.uses.join(call.request_id, namespace.id, step, known_as[chain], parent)
+        if self.fleet:
+            self.fleet.changes.used(namespace.id, chain)
         chain = chain if for_ram is None else chain[for_ram]
         self.ram.policies[namespace.tenant].learn(request, chain[distinct(chain)])
         return request

@@ -211,10 +211,12 @@ class PurgeRequest(_message.Message):
     def __init__(self, namespace: _Optional[_Union[Namespace, _Mapping]] = ..., also: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., whole_tenant: _Optional[bool] = ...) -> None: ...
 
 class PurgeResponse(_message.Message):
-    __slots__ = ("count",)
+    __slots__ = ("count", "nodes_behind")
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    NODES_BEHIND_FIELD_NUMBER: _ClassVar[int]
     count: int
-    def __init__(self, count: _Optional[int] = ...) -> None: ...
+    nodes_behind: int
+    def __init__(self, count: _Optional[int] = ..., nodes_behind: _Optional[int] = ...) -> None: ...
 
 class ReportRequest(_message.Message):
     __slots__ = ("namespace", "keys", "also", "caller", "kind")

@@ -16,6 +16,7 @@ from tierd.index.fleet.layout import PARTS, NodeRecord, by_part, name
 from tierd.valkey_client import as_os_error, check_url, connect
 
 PURGES_PAGE = 1024
+_ASK_FIELDS = 4096
 _KEPT_LEASES = 3  # a dead node's entries stay so long, lest a short outage rebuild the whole index
 _SCRIPTS = [files(__package__).joinpath(each).read_bytes() for each in ("write.lua", "purges.lua")]
 _WRITE, _PURGES = (sha1(each, usedforsecurity=False).hexdigest() for each in _SCRIPTS)
@@ -58,15 +59,19 @@ class IndexServer:
                 await self._client.script_load(script)
 
     async def holdings(self, fields: NDArray[Any]) -> Holdings:
-        """One round trip."""
-        parts, raw = by_part(fields), fields.view("V16")
-        replies = await self._send(
-            ("HMGET", name("blocks", part), *raw[at].tolist()) for part, at in parts.items()
-        )
-        return Holdings.parse(len(fields), parts.values(), replies)
+        """A round trip for each 4,096, between which the event loop serves others."""
+        positions, replies, raw = [], [], fields.view("V16")
+        for start in range(0, len(fields), _ASK_FIELDS):
+            parts = by_part(fields[start : start + _ASK_FIELDS])
+            positions += [start + at for at in parts.values()]
+            replies += await self._send(
+                ("HMGET", name("blocks", part), *raw[start + at].tolist())
+                for part, at in parts.items()
+            )
+        return Holdings.parse(len(fields), positions, replies)
 
     async def records(self, lives: Sequence[int]) -> dict[int, NodeRecord]:
-        """Of those that are alive. One round trip."""
+        """Of those that are alive, in order. One round trip."""
         values = await self._get_all("node", lives)
         records = {life: NodeRecord.decode(value) for life, value in zip(lives, values) if value}
         return {life: record for life, record in records.items() if record}
@@ -84,9 +89,11 @@ class IndexServer:
         await self._send([*ended, *(("DEL", name(f"{what}:{life}")) for what in ("node", "heard"))])
 
     async def write(
-        self, life: int, writes: Sequence[Write], record: NodeRecord | None
+        self, life: int, writes: Sequence[Write], record: NodeRecord | None, heard: int = 0
     ) -> list[Written]:
+        """`heard` is how far the node has acted on the log of purges."""
         keep_ms, commands = self._lease_ms * _KEPT_LEASES, list[Sequence[Any]]()
+        commands.append(("SET", name(f"heard:{life}"), heard, "PX", self._lease_ms))
         if record:
             commands.append(("SET", name(f"node:{life}"), record.encode(), "PX", self._lease_ms))
         for part, sequence, changes in writes:
@@ -94,27 +101,23 @@ class IndexServer:
             commands.append(
                 ("EVALSHA", _WRITE, 2, *keys, _member(life), sequence, keep_ms, changes)
             )
-        return list(map(Written, (await self._send(commands))[bool(record) :]))
+        return list(map(Written, (await self._send(commands))[-len(writes) :]))
 
     async def exchange_purges(
-        self, life: int, heard: int, since: int, raises: Mapping[str, tuple[int, bool]]
+        self, since: int, raises: Mapping[str, tuple[int, bool]]
     ) -> list[Risen]:
         """`raises` has each scope's generation, and whether it is a new purge of this node's."""
         flat = [each for scope, (number, new) in raises.items() for each in (scope, number, +new)]
         keys = name("generations"), name("purges")
-        news, _ = await self._send(
-            [
-                ("EVALSHA", _PURGES, 2, *keys, since, PURGES_PAGE, MAX_SCOPES, *flat),
-                ("SET", name(f"heard:{life}"), heard, "PX", self._lease_ms),
-            ]
-        )
+        command = "EVALSHA", _PURGES, 2, *keys, since, PURGES_PAGE, MAX_SCOPES, *flat
+        (news,) = await self._send([command])
         return [Risen(scope.decode(errors="replace"), number, at) for scope, number, at in news]
 
-    async def all_have_heard(self, at: int) -> bool:
-        """Whether every live node has acted on the purges up to then."""
+    async def nodes_behind(self, at: int) -> int:
+        """How many live nodes have yet to act on the purges up to then."""
         (members,) = await self._send([("ZRANGE", name("leases"), 0, -1)])
         heard = await self._get_all("heard", [int.from_bytes(each, "little") for each in members])
-        return all(int(each) >= at for each in heard if each and each.isdigit())
+        return sum(int(each) < at for each in heard if each and each.isdigit())
 
     async def _get_all(self, what: str, lives: Sequence[int]) -> list[bytes | None]:
         keys = [name(f"{what}:{life}") for life in lives]

@@ -10,7 +10,7 @@ local last = tonumber(redis.call('HGET', blocks, life) or 0)
 if sequence > last + 1 or (last > 0 and not redis.call('ZSCORE', leases, life)) then
   return LOST
 elseif sequence <= last then
-  return DONE
+  sequence, changes = last, '' -- a repeat, which only renews the lease
 end
 
 local time = redis.call('TIME')

@@ -4,6 +4,7 @@ Only keys are queued, and where they are is looked up when they are sent. So a b
 written to disk and evicted within a moment costs one write, and the order does not matter.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -11,23 +12,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import NamespaceId, Tier
+from tierd.blocks import Handles, NamespaceId, Tier
+from tierd.columns import column
 from tierd.index.engines import Engines
 from tierd.index.events import Event
 from tierd.index.fleet.layout import CHANGE, fields, pod_number
-from tierd.index.node import IN_RAM, STORED, NodeIndex
+from tierd.index.node import IN_RAM, STORED, Namespace, NodeIndex
 
 MAX_BACKLOG = 262_144  # keys; past that the node starts over
 _BATCH_KEYS = 4096
+_REPEAT_LEASES = 6
 
 # A namespace, with an engine's pod or, for the node's own tiers, None.
 Group = tuple[NamespaceId, str | None]
 
 
 class Changes:
-    def __init__(self, index: NodeIndex, engines: Engines) -> None:
+    def __init__(self, index: NodeIndex, engines: Engines, lease: float) -> None:
         self.backlog = 0
         self.overflowed = True  # then nothing is noted until `restart`
+        self._said_at = column(np.uint32, index.length)  # monotonic seconds
+        self._repeat_seconds = _REPEAT_LEASES * lease
         self._index = index
         self._engines = engines
         self._noted: dict[Group, set[bytes]] = {}
@@ -48,7 +53,20 @@ class Changes:
             noted.update(keys)
             self.backlog += len(noted)
             if self.backlog > MAX_BACKLOG:
-                self._noted, self.backlog, self.overflowed = {}, 0, True
+                self._overflow()
+
+    def used(self, id: NamespaceId, handles: Handles) -> None:
+        """Says so again now and then, since a crowded block lists only its latest holders."""
+        old = self._said_at[handles] < time.monotonic() - self._repeat_seconds
+        self.note(id, self._index.keys(handles[old & self._index.has(handles, STORED)]))
+
+    def purged(self, namespace: Namespace) -> None:
+        """Its blocks leave without events. If they are many, the node starts over instead."""
+        if namespace.uses > MAX_BACKLOG // 4:
+            self._overflow()
+        else:
+            for keys in namespace.scan():
+                self.note(namespace.id, keys)
 
     def restart(self) -> None:
         """Everything is to be said again."""
@@ -62,6 +80,9 @@ class Changes:
             batches.append(self._describe(life, *next_up))
             most -= len(batches[-1]) + 16  # a group has a fixed cost
         return np.concatenate(batches)
+
+    def _overflow(self) -> None:
+        self._noted, self.backlog, self.overflowed = {}, 0, True
 
     def _next(self, most: int) -> tuple[Group, list[bytes]] | None:
         if self._noted:
@@ -92,6 +113,7 @@ class Changes:
         changes["field"], holders["life"] = fields(id, keys), life
         if pod is None:
             handles = self._index.find(id, keys)
+            self._said_at[handles] = time.monotonic()
             changes["held"] = self._index.has(handles, STORED)
             holders["tier"] = np.where(self._index.has(handles, IN_RAM), Tier.RAM, Tier.DISK)
             holders["pod"] = self._index.owners.numbered(handles, pod_number)

@@ -11,7 +11,6 @@ from tierd.index.engines import Engines
 from tierd.index.fleet.layout import NodeRecord
 from tierd.index.identity import Node
 from tierd.index.node import NodeIndex
-from tierd.secret import keep_fresh
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.fleet.changes import Changes
 from tierd.store.fleet.link import Link
@@ -22,6 +21,7 @@ from tierd.store.fleet.purges import FleetPurges
 from tierd.store.generations import Generations
 from tierd.store.meter import Meter
 from tierd.tasks import Signal, spawn
+from tierd.tiers.peer.handshake import Handshake
 
 _TICK_SECONDS = 0.2
 _RETRY_SECONDS = 0.5
@@ -36,6 +36,7 @@ class Fleet:
         self,
         settings: ClusterSettings,
         node: Node,
+        handshake: Handshake | None,
         generations: Generations,
         index: NodeIndex,
         engines: Engines,
@@ -46,11 +47,9 @@ class Fleet:
         """`meters` are those of reads from RAM and from disk."""
         self.settings = settings
         self.link = link = Link(settings, changed)
-        self.changes = Changes(index, engines)
+        self.changes = Changes(index, engines, settings.lease)
         self.purges = FleetPurges(link, generations, index)
-        self.peers = (
-            PeerTier(settings, link, generations, index, arena) if settings.secret_file else None
-        )
+        self.peers = handshake and PeerTier(settings, handshake, link, generations, index, arena)
         self.work = Signal()  # that should not wait for the next tick
         self._generations, self._index, self._engines = generations, index, engines
         self._node, self._meters, self._changed = node, meters, changed
@@ -62,16 +61,15 @@ class Fleet:
         self._running = spawn(self._run())
         if self.peers:
             spawn(self.peers.tidy())
-            spawn(keep_fresh([self.peers.handshake.secret]))
         deadline = time.monotonic() + _START_SECONDS
-        while not (self.purges.settled or self.link.health.error):
+        while not ((self.link.life and self.purges.settled) or self.link.health.error):
             if not await self._changed.wait(deadline):
                 return
 
     async def leave(self) -> None:
         """So that nobody is sent here, without waiting for the lease to end."""
         self._running.cancel()
-        if self.link.answers:
+        if self.link.life and self.link.health.readable:
             with suppress(OSError):
                 await self.link.server.retire(self.link.life)
 
@@ -80,28 +78,29 @@ class Fleet:
         while True:
             try:
                 await link.server.open()
+                self.purges.start_over()  # a replica that took over may lack the latest
                 while True:
-                    await self._tick()
+                    has_more = await self._tick()
                     if link.health.error:
                         link.health.recover()
-                    if self.purges.settled and not (
-                        self.purges.has_news or self.changes.fill_a_batch
-                    ):
+                    if not has_more:
                         await self.work.wait(time.monotonic() + _TICK_SECONDS)
-            except OSError as error:
+            except Exception as error:  # an odd reply too: this task must never end
                 cause = str(error) or f"no answer in {self.settings.timeout:g}s"
                 link.health.fail(f"cannot use the fleet index {link.name}: {cause}", False)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _tick(self) -> None:
-        if self._publisher.must_start_over:
-            await self._publisher.start_over(self._node.identity)
-            self.purges.start_over()
-        await self.purges.exchange()
+    async def _tick(self) -> bool:
+        """Purges come first, since a server that is full or read-only still tells of those."""
+        publisher, purges = self._publisher, self.purges
+        await purges.exchange()
+        if publisher.must_start_over:
+            await publisher.start_over(self._node.identity)
         self._changed.fire()
-        swept = not self._index.is_sweeping
-        if await self._publisher.publish() and swept:
-            self.purges.acted()
+        has_acted = await publisher.publish(purges.acted_on) and purges.acted()
+        if publisher.must_start_over:
+            purges.start_over()
+        return has_acted or not purges.settled or self.changes.fill_a_batch
 
     def _describe(self) -> NodeRecord:
         attached = defaultdict(set)

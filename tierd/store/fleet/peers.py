@@ -44,12 +44,13 @@ class PeerTier:
     def __init__(
         self,
         settings: ClusterSettings,
+        handshake: Handshake,
         link: Link,
         generations: Generations,
         index: NodeIndex,
         arena: memoryview,
     ) -> None:
-        self.handshake = Handshake(settings)
+        self._handshake = handshake
         self.meter = Meter("read", Tier.PEER, guess=1e9)
         self._life_of = column(np.uint32, index.length)  # of a block that is ON_PEER
         self._settings, self._link, self._generations = settings, link, generations
@@ -111,21 +112,18 @@ class PeerTier:
             self._finds -= 1
 
     async def _first_usable(self, lives: list[int]) -> int:
-        """Asks the index where a new peer is, and whether one that failed is still alive."""
-        unsure = [life for life in lives if life not in self._peers or self._peers[life].suspect]
-        if lives and (lives[0] in unsure or not self._is_usable(lives[0])):
-            records = await self._link.ask(self._link.server.records(unsure))
-            lives = [life for life in lives if life in records or life not in unsure]
-            for life, record in records.items():
-                with suppress(ValueError):  # it serves no peers
+        if lives and (best := self._peers.get(lives[0])) and best.is_usable and not best.suspect:
+            return lives[0]
+        # The index knows where a new peer is, and whether one that failed is still alive.
+        records = await self._link.ask(self._link.server.records(lives))
+        for life, record in records.items():
+            with suppress(ValueError):  # it serves no peers
+                if life not in self._peers:
                     address = parse_address(record.peer_address)
-                    peer = Peer(address, self.handshake, self._settings.timeout)
-                    self._peers.setdefault(life, peer)
-        return next(filter(self._is_usable, lives), 0)
-
-    def _is_usable(self, life: int) -> bool:
-        peer, patience = self._peers.get(life), self._settings.lookup_timeout
-        return bool(peer and not peer.resting and peer.asks.longest < patience)
+                    self._peers[life] = Peer(address, self._handshake, self._settings)
+                if self._peers[life].is_usable:
+                    return life
+        return 0
 
     async def _has(self, peer: Peer, id: NamespaceId, keys: list[bytes]) -> Mask:
         with suppress(OSError), peer.asks.one():

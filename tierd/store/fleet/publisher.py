@@ -1,5 +1,6 @@
 """Writes this node's changes to the fleet index, and keeps its lease there."""
 
+import logging
 import math
 import secrets
 import time
@@ -10,6 +11,8 @@ from tierd.index.fleet.layout import PARTS, NodeRecord, by_part
 from tierd.index.fleet.server import Write, Written
 from tierd.store.fleet.changes import Changes
 from tierd.store.fleet.link import Link
+
+log = logging.getLogger(__name__)
 
 _BEATS_PER_LEASE = 5
 
@@ -28,7 +31,7 @@ class Publisher:
         self._unsure: list[Write] = []
         self._sweeping: set[int] = set()
         self._beat_at = -math.inf
-        self._said: object = None
+        self._said_pods: object = None
 
     @property
     def must_start_over(self) -> bool:
@@ -38,6 +41,8 @@ class Publisher:
         """Takes a new life, and says everything again under it. Raises OSError."""
         link, life = self._link, 1 + secrets.randbelow((1 << 32) - 1)
         if link.life:
+            cause = "has lost this node's entries" if self._lost else "has too much to catch up on"
+            log.info("the fleet index %s, so they are listed again", cause)
             await link.server.retire(link.life)
         await link.server.begin(life, identity)
         metrics.FLEET_REBUILDS.inc(bool(link.life))
@@ -45,7 +50,7 @@ class Publisher:
         self._reset()
         self._changes.restart()
 
-    async def publish(self) -> bool:
+    async def publish(self, heard: int) -> bool:
         """Sends a batch, and says whether that was all.
 
         After an OSError the same batch is sent again: it may or may not have been applied.
@@ -55,11 +60,12 @@ class Publisher:
         is_repeat = bool(self._unsure)
         self._unsure = self._unsure or self._next_writes(beat)
         was_all = not (is_repeat or self._changes.backlog or self._changes.overflowed)
-        is_news = beat or record[:-2] != self._said  # the speeds always differ
+        pods = record.attached, record.owners
+        is_news = beat or pods != self._said_pods
         results = await self._link.server.write(
-            self._link.life, self._unsure, record if is_news else None
+            self._link.life, self._unsure, record if is_news else None, heard
         )
-        writes, self._unsure, self._said = self._unsure, [], record[:-2]
+        writes, self._unsure, self._said_pods = self._unsure, [], pods
         if beat and not is_repeat:
             self._beat_at = now
         self._sweeping = {each.part for each, it in zip(writes, results) if it is Written.SWEEPING}

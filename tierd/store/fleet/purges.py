@@ -22,11 +22,10 @@ _POLL_SECONDS = 0.05
 class FleetPurges:
     def __init__(self, link: Link, generations: Generations, index: NodeIndex) -> None:
         self.caught_up = False
-        self.has_news = False  # for a node that waits for its purge to spread
         self._link, self._generations, self._index = link, generations, index
         self._pending: dict[str, int] = {}  # this node's own purges
         self._owed: set[str] = set()  # what it has heard elsewhere
-        self._read = self._acted_on = 0  # places in the index's log
+        self._read = self.acted_on = 0  # places in the index's log
         generations.on_risen.append(self._owed.add)
 
     @property
@@ -44,10 +43,10 @@ class FleetPurges:
         self._owed.update(self._generations.all())
         self._read, self.caught_up = 0, False
 
-    def acted(self) -> None:
-        """The index no longer lists anything here that this node has heard to be purged."""
-        self.has_news = self._acted_on != self._read
-        self._acted_on = self._read
+    def acted(self) -> bool:
+        """The index lists nothing here that is known to be purged. Says whether that is news."""
+        before, self.acted_on = self.acted_on, self._read
+        return before != self.acted_on
 
     async def exchange(self) -> None:
         """Raises OSError."""
@@ -56,9 +55,9 @@ class FleetPurges:
             for id in [id for id, each in self._index.namespaces.items() if not each.generation]:
                 generations.confirm(id)
         owed = {scope: generations.number(scope) for scope in islice(self._owed, PURGES_PAGE)}
-        pending, self.caught_up, self.has_news = dict(self._pending), False, False
+        pending, self.caught_up = dict(self._pending), False
         raises = {scope: (number, scope in pending) for scope, number in (owed | pending).items()}
-        news = await link.server.exchange_purges(link.life, self._acted_on, self._read, raises)
+        news = await link.server.exchange_purges(self._read, raises)
         generations.learn(each[:2] for each in news)
         for scope, number in [*(owed | pending).items(), *(each[:2] for each in news)]:
             if generations.number(scope) <= number:
@@ -69,10 +68,11 @@ class FleetPurges:
         self._read = news[-1].at if news else self._read
         self.caught_up = len(news) < PURGES_PAGE
 
-    async def until_all_have_acted(self, deadline: float) -> None:
-        """A node that is down or too slow acts when it next reaches the index, or a peer."""
-        read = self._read
+    async def until_all_have_acted(self, deadline: float) -> int:
+        """Returns how many have not. They will when they next reach the index, or a peer."""
+        read, behind = self._read, 1
         with suppress(OSError):
             async with asyncio.timeout(deadline - time.monotonic()):
-                while not await self._link.server.all_have_heard(read):
+                while behind := await self._link.server.nodes_behind(read):
                     await asyncio.sleep(_POLL_SECONDS)
+        return behind

@@ -32,7 +32,7 @@ class Channel:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
-        self._expired = False
+        self.aborted = False
 
     @classmethod
     async def dial(cls, address: Address, seconds: float) -> Self:
@@ -59,7 +59,7 @@ class Channel:
         try:
             yield
         except OSError:
-            if self._expired:
+            if self.aborted:
                 raise TimeoutError(f"no answer in {seconds:g}s") from None
             raise
         finally:
@@ -110,6 +110,6 @@ class Channel:
 
     def abort(self) -> None:
         """Ends whatever waits on the connection, with an error."""
-        self._expired = True
+        self.aborted = True
         with suppress(OSError):  # SSLSocket's own shutdown would carry on in plain text
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)

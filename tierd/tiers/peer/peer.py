@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from tierd import metrics
-from tierd.tasks import Waits
+from tierd.settings.cluster import ClusterSettings
+from tierd.tasks import Patience
 from tierd.tiers.peer.channel import Channel, ProtocolError
 from tierd.tiers.peer.handshake import Handshake, WrongSecret
 from tierd.units import Address
@@ -24,13 +25,13 @@ _ASKS_AT_ONCE = 4
 
 
 class Peer:
-    def __init__(self, address: Address, handshake: Handshake, timeout: float) -> None:
+    def __init__(self, address: Address, handshake: Handshake, settings: ClusterSettings) -> None:
         self.address = address
-        self.asks = Waits()
+        self.asks = Patience(settings.lookup_timeout)
         self.last_use = time.monotonic()
         self.suspect = False  # its last request failed
         self._handshake = handshake
-        self._timeout = timeout
+        self._timeout = settings.timeout
         self._turns = {
             False: asyncio.Semaphore(_ASKS_AT_ONCE),
             True: asyncio.Semaphore(_READS_AT_ONCE),
@@ -41,6 +42,10 @@ class Peer:
     @property
     def resting(self) -> bool:
         return time.monotonic() < self._failed_at + _REST_SECONDS
+
+    @property
+    def is_usable(self) -> bool:
+        return self.asks.lasts and not self.resting
 
     @asynccontextmanager
     async def connection(self, reading: bool, seconds: float) -> AsyncIterator[Channel]:
@@ -60,8 +65,9 @@ class Peer:
                 with channel.within(seconds):
                     yield channel
                 self.last_use, self.suspect = time.monotonic(), False
-                self._idle.append((self.last_use, channel))
-                channel = None
+                if not channel.aborted:
+                    self._idle.append((self.last_use, channel))
+                    channel = None
             except OSError as error:
                 self._fail(error)
                 raise
