@@ -77,7 +77,6 @@ def test_any_file_in_a_blocks_place_is_that_block_or_a_miss(volume):
     assert not daemon.metric("tier_failed")
 
 
-@pytest.mark.xfail(strict=True, reason="usage._parse believes counts that cannot be")
 @fuzz(40)
 @given(content=TEXT)
 @example(content=b"0 999999")

@@ -65,7 +65,12 @@ CAPACITY_BYTES = _metric(
 CORRUPT_BLOCKS = _metric(
     Counter, "corrupt_blocks_total", "Blocks found damaged or unreadable, and dropped.", tier=_TIERS
 )
-TIER_FAILED = _metric(Gauge, "tier_failed", "1 while the tier is marked failed.", tier=_TIERS)
+TIER_FAILED = _metric(
+    Gauge,
+    "tier_failed",
+    "1 while the tier is marked failed; for peer, the fleet index.",
+    tier=_TIERS,
+)
 CALL_SECONDS = _metric(Histogram, "call_seconds", "Time to answer a call.", _SECONDS, op=_RPCS)
 TRANSFER_SECONDS = _metric(
     Histogram,
@@ -123,7 +128,6 @@ SHARED_DEFERRED = _metric(
     "shared_deferred_blocks_total",
     "Blocks that the shared tier fell behind on. They are made up later from RAM or disk.",
 )
-FLEET_INDEX_FAILED = _metric(Gauge, "fleet_index_failed", "1 while the fleet index is unusable.")
 FLEET_BACKLOG = _metric(
     Gauge, "fleet_backlog_blocks", "Changes that the fleet index has yet to be sent."
 )

@@ -41,7 +41,8 @@ class Secret:
             ) from None
         if not (token.isascii() and token.isprintable() and 0 < len(token) <= _MAX_TOKEN_BYTES):
             raise StartError(
-                f"{self._setting}, {self._path}, must hold one line of printable ASCII"
+                f"{self._setting}, {self._path}, must hold one line of printable ASCII, "
+                f"of at most {_MAX_TOKEN_BYTES} characters"
             )
         return sha256(token.encode()).digest()
 

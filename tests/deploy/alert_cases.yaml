@@ -32,8 +32,8 @@ TierdCudaFallback:
   fires: {'tierd_cuda_fallback_windows{node="a", reason="daemon"}': 1x20}
   quiet: {'tierd_cuda_fallback_windows{node="a", reason="daemon"}': 0x20}
 TierdFleetIndexFailed:
-  fires: {'tierd_fleet_index_failed{node="a"}': 1x20}
-  quiet: {'tierd_fleet_index_failed{node="a"}': 0x19 1}
+  fires: {'tierd_tier_failed{node="a", tier="peer"}': 1x20}
+  quiet: {'tierd_tier_failed{node="a", tier="peer"}': 0x19 1}
 TierdFleetIndexRebuilding:
   fires: {'tierd_fleet_rebuilds_total{node="a"}': 0+1x20}
   quiet: {'tierd_fleet_rebuilds_total{node="a"}': 0x10 1x10}

@@ -100,7 +100,7 @@ def test_index_is_rebuilt_after_a_loss(fleet, loss):
         fleet.index.client.save()
     put(on_a, KEYS)
     on_a.report("holds", KEYS[:2])
-    wait_for_peer(on_b, KEYS)
+    eventually(lambda: len(holders(on_b, KEYS)) == 2)
     if loss == "flush":
         fleet.index.client.flushall()
     elif loss == "outage":

@@ -128,9 +128,7 @@ class Soak:
         )
 
     def _check_log(self):
-        log = self._node.daemon.log
-        replies_to_the_dead = log.count("ExecuteBatchError raised in core")  # gRPC logs these
-        assert log.count("Traceback") <= replies_to_the_dead, "the daemon logged an exception"
+        assert "Traceback" not in self._node.daemon.log, "the daemon logged an exception"
 
 
 def main():

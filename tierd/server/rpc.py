@@ -1,6 +1,7 @@
 """Serves the RPCs over gRPC, with health checking and reflection."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
@@ -28,6 +29,11 @@ MAX_CALLS = 4096
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
+)
+
+# gRPC logs a traceback when a caller dies just before its answer.
+logging.getLogger("grpc._cython.cygrpc").addFilter(
+    lambda record: "ExecuteBatchError" not in record.getMessage()
 )
 
 Context = Any  # grpc.aio.ServicerContext

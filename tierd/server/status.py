@@ -143,7 +143,6 @@ def bind_gauges(tiers: Tiers, clients: Clients) -> None:
     }
     if fleet := tiers.fleet:
         gauges[metrics.FLEET_BACKLOG] = lambda: fleet.changes.backlog
-        gauges[metrics.FLEET_INDEX_FAILED] = lambda: bool(fleet.link.health.error)
     for number, name in enumerate([metrics.UNLISTED, *tiers.index.tenants]):
         metrics.add_tenant(name)
         for level in (tiers.ram, tiers.disk.level):

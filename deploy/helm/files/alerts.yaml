@@ -15,7 +15,7 @@ groups:
           summary: tierd on {{ $labels.node }} keeps restarting.
           advice: If the pod was OOMKilled, raise resources.extraMemory. Otherwise read its last log.
       - alert: TierdTierFailed
-        expr: tierd_tier_failed == 1
+        expr: tierd_tier_failed{tier!="peer"} == 1
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -56,7 +56,7 @@ groups:
           summary: GPU clients on {{ $labels.node }} fell back to host mode ({{ $labels.reason }}).
           advice: Run `tierd doctor` in the engine's pod. Set gpu.enabled, and runAsUser to the engine's user.
       - alert: TierdFleetIndexFailed
-        expr: tierd_fleet_index_failed == 1
+        expr: tierd_tier_failed{tier="peer"} == 1
         for: 2m
         labels: {severity: warning}
         annotations:

@@ -45,6 +45,6 @@ def locked(path: Path) -> Iterator[Usage]:
 
 def _parse(content: bytes) -> Usage:
     match content[:64].split():
-        case [added, freed] if added.isdigit() and freed.isdigit():
+        case [added, freed] if (added + freed).isdigit() and int(freed) <= int(added) < 1 << 63:
             return Usage(int(added), int(freed), known=True)
     return Usage()
