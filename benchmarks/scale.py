@@ -13,7 +13,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -172,8 +171,9 @@ def stress(node: Node) -> None:
         large = node.client.namespace("large", 64 << 20)
         large.put(keys := chain(0)[:3], bytes(3 << 26))
         check(large.demote(keys) == 3, "large blocks reach the disk")
+    stored = node.client.status().tiers[2].blocks
     with node.lag("a purge of everything"):
-        check(node.client.purge_tenant() >= 0.9 * node.count, "the purge counts the blocks")
+        check(node.client.purge_tenant() >= stored, "the purge counts the blocks")
         check(not node.client.status().index_blocks, "the purge ends")
 
 
@@ -182,11 +182,12 @@ def arena(folder: Path) -> None:
         with Node(folder / "node", 10_000, 1, ram) as node:
             return timed(node.start)
 
-    sizes = (1, 4, 8, 16)
-    for size, seconds in zip(
-        sizes, interleaved(*(partial(start, n << 30) for n in sizes), rounds=3)
-    ):
-        report(f"start until ready, {size} GiB of RAM", seconds, "s")
+    seconds: dict[int, list[float]] = {size: [] for size in (1, 4, 8, 16)}
+    for _ in range(9):  # shuffled, so that no size always follows the same one
+        for size in random.sample(list(seconds), len(seconds)):
+            seconds[size].append(start(size << 30))
+    for size, each in seconds.items():
+        report(f"start until ready, {size} GiB of RAM", np.median(each), "s")
 
 
 def main() -> None:

@@ -34,8 +34,9 @@ class Arena:
 
     def fault(self, start: int, stop: int) -> None:
         """Backs a range with pages and leaves its bytes alone. A first touch is 10 times slower."""
-        for at in range(start, min(stop, self.size), 16 * _HUGE_PAGE):
-            length = ctypes.c_size_t(min(16 * _HUGE_PAGE, self.size - at))
+        # In small steps: each holds a lock that any thread needs to map or unmap memory.
+        for at in range(start, min(stop, self.size), _HUGE_PAGE):
+            length = ctypes.c_size_t(min(_HUGE_PAGE, self.size - at))
             failed = _libc.madvise(ctypes.c_void_p(self.address + at), length, _MADV_POPULATE_WRITE)
             # Before Linux 5.14 the advice is unknown, and pages arrive on first use instead.
             if failed and (code := ctypes.get_errno()) != errno.EINVAL:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 from pathlib import Path
 
 from tierd.columns import trim_heap
@@ -37,6 +38,7 @@ async def open_disk(disk: DiskTier, writer: DiskWriter, index: NodeIndex, arena:
         if error:
             bay.lose(error)
     disk.arena, opened = arena.view, [bay for bay in disk.bays if bay.opened]
+    gc.freeze()  # or a full collection would walk the index's growing list of keys
     await Recovery(disk, writer.ledger, index).run()
     await asyncio.to_thread(trim_heap)
     disk.opened = any(bay.opened for bay in opened)

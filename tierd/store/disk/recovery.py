@@ -92,7 +92,7 @@ class Recovery:
 
     async def _open_catalog(self, bay: Bay) -> list[NamespaceRow]:
         try:
-            # The checks of all the catalogs share one interpreter lock.
+            # The checks of all the catalogs may have to share one core.
             size = sum(each.drive.catalog_bytes for each in self._bays)
             return await bay.at_start(bay.drive.open_catalog, size=size)
         except DiskError as error:

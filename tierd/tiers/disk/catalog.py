@@ -5,13 +5,14 @@ which hash keys would scatter over the whole file.
 """
 
 import os
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
 import lmdb
-import lmdb.verify
 import numpy as np
 
 from tierd.tiers.disk import folder
@@ -28,7 +29,8 @@ Damaged = (
 )
 FILE_NAME = "catalog.mdb"
 _MAP_BYTES = 1 << 40  # the map cannot grow, and a huge one costs nothing
-_READ_ROWS = 32_768
+_READ_ROWS = 16_384
+_VERIFIER = Path(__file__).with_name("verify_catalog.py")
 
 
 class Catalog:
@@ -97,18 +99,13 @@ class Catalog:
             self._environment = None
 
     def _verify(self) -> None:
-        """LMDB trusts its file: a zeroed page aborts the process, and a lost one is a SIGBUS."""
-        with self.path.open("rb") as file:  # into the page cache: the check jumps about
-            while file.read(1 << 16):
-                pass
-        try:
-            problems = lmdb.verify.verify(str(self.path), subdir=False)  # type: ignore[no-untyped-call]
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
-            problems = [str(error)]
-        if problems:
-            raise lmdb.CorruptedError(problems[0])
+        command = [sys.executable, "-P", str(_VERIFIER), str(self.path)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            cause = result.stderr.strip().rpartition("\n")[2] or f"status {result.returncode}"
+            raise OSError(f"its catalog could not be checked: {cause}")
+        if problem := result.stdout.strip():
+            raise lmdb.CorruptedError(problem)
 
     def _map(self) -> None:
         # The folder's lock keeps other processes out, and one thread at a time comes here.
