@@ -67,7 +67,7 @@ def main() -> None:
     install(python, TORCH, *TEST_TOOLS)
     engines[arguments.engine](python)
     (arguments.folder / "before-tierd.txt").write_text(output(python, "-m", "pip", "freeze"))
-    install(python, "--editable", str(ROOT))
+    install(python, "--editable", f"{ROOT}[valkey]")
 
 
 if __name__ == "__main__":

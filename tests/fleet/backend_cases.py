@@ -1,7 +1,7 @@
 """What every backend with a server must do between real daemons.
 
 A subclass has the fixtures `url`, a new store, and `server`, which holds it, and the methods
-`stored` and `damage`.
+`stored`, `damage` and `load_sample`.
 """
 
 import asyncio
@@ -13,6 +13,8 @@ import pytest
 from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, get, put
 from tests.support.s3 import ENVIRONMENT
+from tierd.blocks import NamespaceId
+from tierd.tiers.scopes import scopes
 from tierd.tiers.shared.base import Object, load_backend
 
 KEYS = chain("a", 5)
@@ -70,6 +72,19 @@ class Cases:
     @pytest.fixture
     def node(self, start_daemon, url):
         return lambda **settings: start_node(start_daemon, url, **settings)
+
+    def test_sample_of_format_1_serves_its_blocks_and_keeps_its_count_and_purge(
+        self, node, server, url
+    ):
+        self.load_sample(server, url)
+
+        async def read(backend):
+            scope = scopes(NamespaceId("default", "purged", 100))[1]
+            return await backend.used_bytes(), *await backend.generations([scope])
+
+        used, generation = with_backend(url, read, 256 * MI)
+        assert used > 300 and generation > 1_700_000_000_000_000
+        assert get(blocks_of(node(), "m", 100), KEYS) == 3
 
     def test_blocks_cross_nodes_under_any_name_and_damage_is_a_miss(self, node, server, url):
         a, b = node(), node()

@@ -1,5 +1,6 @@
 """A purge reaches every node."""
 
+import shutil
 import time
 
 import pytest
@@ -8,6 +9,7 @@ from tests.support.daemon import eventually
 from tests.support.data import chain, get, put
 from tests.support.fleet import blocks_of, holders, listed_blocks, wait_for_peer
 from tests.support.raw import Raw
+from tests.support.tools import SAMPLES
 from tierd.blocks import NamespaceId
 from tierd.index.fleet.layout import name
 from tierd.tiers.scopes import scopes
@@ -137,6 +139,15 @@ def test_purge_crosses_between_the_fleet_and_the_shared_tier(fleet, volume):
         assert both.demote(KEYS) == 12
         purger.purge()
         eventually(lambda: not any(get(each, KEYS) for each in (both, in_fleet, on_volume)))
+
+
+def test_sample_file_of_generations_is_given_to_the_index(fleet):
+    a = fleet.node("a", started=False, disk_size="64Mi")
+    a.disk_path.mkdir()
+    shutil.copy(SAMPLES / "generations-1.json", a.disk_path / "generations")
+    a.start()
+    scope = scopes(NamespaceId("default", "purged", 100))[1]
+    assert int(fleet.index.client.hget(name("generations"), scope)) > 1_700_000_000_000_000
 
 
 def test_damaged_file_of_generations_is_ignored(fleet):

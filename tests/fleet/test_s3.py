@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -26,7 +27,7 @@ from tests.support.daemon import eventually, free_port
 from tests.support.data import MI, get, put
 from tests.support.s3 import ENVIRONMENT, KEY_ID, S3, SECRET
 from tests.support.s3_proxy import Proxy, Reply, error
-from tests.support.tools import run
+from tests.support.tools import SAMPLES, run
 from tests.support.valkey import make_certificate
 from tierd.errors import StartError
 from tierd.tiers.shared import remote
@@ -70,6 +71,12 @@ class TestConformance(Conformance):
 class TestDaemons(Cases):
     def stored(self, server, url):
         return server.objects(url, "blocks/")
+
+    def load_sample(self, server, url):
+        for line in (SAMPLES / "s3-1.jsonl").read_text().splitlines():
+            key, metadata, body = json.loads(line)
+            key, body = f"{urlsplit(url).path.strip('/')}/{key}", body.encode("latin-1")
+            server.client.put_object(Bucket=server.bucket, Key=key, Body=body, Metadata=metadata)
 
     def damage(self, server, name, change):
         server.write(name, change(server.read(name)))

@@ -1,6 +1,7 @@
 """valkey://, before real servers."""
 
 import asyncio
+import json
 from urllib.parse import quote
 
 import pytest
@@ -20,6 +21,7 @@ from tests.fleet.backend_cases import (
 )
 from tests.support.daemon import eventually, free_port
 from tests.support.data import MI, chain, get, put
+from tests.support.tools import SAMPLES
 from tests.support.valkey import Valkey, join_cluster
 from tierd.errors import StartError
 from tierd.tiers.shared.base import load_backend
@@ -79,6 +81,10 @@ class TestConformanceOnACluster(Conformance):
 class TestDaemons(Cases):
     def stored(self, server, url):
         return stored(server)
+
+    def load_sample(self, server, url):
+        for line in (SAMPLES / "valkey-1.jsonl").read_text().splitlines():
+            server.client.execute_command(*(part.encode("latin-1") for part in json.loads(line)))
 
     def damage(self, server, name, change):
         server.client.set(name, change(server.client.get(name)))

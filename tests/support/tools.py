@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm"
+SAMPLES = ROOT / "tests/samples"
 EXAMPLES = ROOT / "examples/kubernetes"
 
 
