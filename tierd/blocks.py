@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE = 4096
+_FEW = 128  # numbers, for which a set is quicker than NumPy
 
 # Blocks travel through the daemon in batches, as arrays of index handles. Handle 0 is no block.
 Handles = NDArray[np.int64]
@@ -69,12 +70,14 @@ def padded(size: int) -> int:
 
 def leading(mask: Mask) -> int:
     """The length of the leading run of True."""
-    return len(mask) if mask.all() else int(mask.argmin())
+    first = int(mask.argmin()) if len(mask) else 0
+    return len(mask) if len(mask) and mask[first] else first
 
 
 def distinct(handles: Handles) -> Mask:
     """Marks the first appearance of each handle."""
-    if len(unique(handles)) == len(handles):
+    different = set(handles.tolist()) if len(handles) <= _FEW else unique(handles)
+    if len(different) == len(handles):
         return np.ones(len(handles), bool)
     first = np.zeros(len(handles), bool)
     first[np.unique(handles, return_index=True)[1]] = True
@@ -89,7 +92,7 @@ def unique(numbers: NDArray[Any]) -> NDArray[Any]:
 
 def runs(joined: Mask) -> list[tuple[int, int]]:
     """Cuts len(joined) + 1 items into (start, stop) runs; joined[i] ties item i to the next."""
-    cuts = (np.flatnonzero(~joined) + 1).tolist()
+    cuts = [at + 1 for at in (~joined).nonzero()[0].tolist()]
     return list(zip([0, *cuts], [*cuts, len(joined) + 1]))
 
 

@@ -59,7 +59,8 @@ class Adaptive:
         if len(resident):
             self._spare[resident] = False
             body.blocks = np.concatenate((body.blocks, resident))
-        self._take(progress, handles, history.owners(numbers))
+        owners = history.owners(numbers) if len(resident) or not progress.new else []
+        self._take(progress, handles, owners)
         history.classify(progress)
         self._queues.update(body)
         self._forget_oldest()

@@ -4,6 +4,7 @@ This is a life table. A run that is forgotten, or still waiting, counts as havin
 age. A class with little evidence leans on the hazard of all the classes of its kind.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ def body_class(turn: int, new_blocks: int) -> int:
     return 1 + 8 * min(turn.bit_length(), 3) + min(new_blocks.bit_length(), 7)
 
 
+@lru_cache(1 << 16)
 def bucket(age: int) -> int:
     return min(_BUCKETS, ((1 + age) ** 2).bit_length()) - 1
 
