@@ -13,7 +13,7 @@ from tierd.errors import Invalid, NotAttached, OverLimit, Refusal
 from tierd.server import requests
 from tierd.server.auth import Auth
 from tierd.server.clients import Attached, Clients
-from tierd.tasks import spawn
+from tierd.tasks import spawn, until_ready
 from tierd.transfer.windows import Windows
 from tierd.v1 import attach_pb2 as pb
 from tierd.v1 import wire
@@ -49,7 +49,7 @@ class AttachServer:
 
     async def _accept(self) -> None:
         while True:
-            await _readable(self._listener)
+            await until_ready(self._listener)
             try:
                 connection, _ = self._listener.accept()
             except OSError as error:
@@ -63,7 +63,7 @@ class AttachServer:
         client = None
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
-                await _readable(connection)
+                await until_ready(connection)
             while True:
                 data, fds, flags, _ = socket.recv_fds(connection, wire.MAX_ATTACH_BYTES, 1)
                 try:
@@ -86,7 +86,7 @@ class AttachServer:
                 connection.send(response.SerializeToString())
                 if not client:
                     return
-                await _readable(connection)
+                await until_ready(connection)
         except OSError:
             pass  # the client died, never said hello, or does not read its responses
         finally:
@@ -128,12 +128,3 @@ def _parse(data: bytes, flags: int) -> pb.AttachRequest:
         return pb.AttachRequest.FromString(data)
     except DecodeError:
         raise Invalid("the message is not an AttachRequest") from None
-
-
-async def _readable(connection: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(connection.fileno(), ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(connection.fileno())
