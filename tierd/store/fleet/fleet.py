@@ -49,7 +49,9 @@ class Fleet:
         self.link = link = Link(settings, changed)
         self.changes = Changes(index, engines, settings.lease)
         self.purges = FleetPurges(link, generations, index)
-        self.peers = handshake and PeerTier(settings, handshake, link, generations, index, arena)
+        self.peers: PeerTier | None = None
+        if handshake:
+            self.peers = PeerTier(settings, handshake, link, generations, index, arena)
         self.work = Signal()  # that should not wait for the next tick
         self._generations, self._index, self._engines = generations, index, engines
         self._node, self._meters, self._changed = node, meters, changed
