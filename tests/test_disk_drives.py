@@ -165,6 +165,30 @@ def test_purge_holds_when_a_drive_that_missed_it_returns(start_daemon):
     assert drives.hits() == set(drives.keys[:12]) and get(spared, drives.keys) == 36
 
 
+@pytest.mark.parametrize("whole_tenant", [False, True])
+def test_purge_covers_a_namespace_that_is_only_on_a_missing_drive(start_daemon, whole_tenant):
+    drives = Drives(start_daemon, "a")
+    mount = drives.folder("a").parent
+    away = mount.rename(mount.with_name("away"))
+    drives.restart("ab")
+    drives.wait_until_failed("a")
+    drives.client.purge_tenant() if whole_tenant else drives.blocks.purge()
+    away.rename(mount)
+    drives.restart("ab")
+    assert not drives.hits() and not drives.error
+
+
+def test_purge_is_answered_while_a_drive_hangs_and_holds_after_a_crash(start_daemon):
+    drives = Drives(start_daemon, disk_timeout="500ms")
+    with drives.daemon.fault("hung b"):
+        drives.store(chain("more", 12))
+        drives.wait_until_failed("b")
+        assert drives.blocks.purge() == 36 + 12
+        drives.daemon.kill()
+    drives.restart("abc")
+    assert not drives.hits()
+
+
 def test_drive_that_missed_more_purges_than_are_kept_loses_everything():
     id, away, purges = NamespaceId("tenant", "m", 1), Purges(), Purges()
     for number in range(MAX_PURGES):

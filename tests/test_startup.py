@@ -52,6 +52,12 @@ def test_healthz_answers_while_the_disk_is_still_opening(start_faulty_daemon):
     eventually(lambda: daemon.http("/readyz")[0] == 200)
 
 
+def test_sigterm_does_not_wait_for_the_disk_to_open(start_faulty_daemon):
+    daemon = start_faulty_daemon(started=False, fault="hung", disk_size="16Mi", disk_timeout="1h")
+    daemon.start(wait=False).wait_until_hanging()
+    assert daemon.stop() == 0
+
+
 @pytest.mark.parametrize(
     ("membership", "limit"),
     [("0::/pod/tierd", "pod/memory.max"), ("4:memory:/pod", "memory/memory.limit_in_bytes")],

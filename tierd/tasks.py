@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _REST_SECONDS = 3.0
 _running: set[asyncio.Task[Any]] = set()
+_turn = asyncio.Lock()
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -24,6 +25,12 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _running.add(task)
     task.add_done_callback(_ended)
     return task
+
+
+async def pause() -> None:
+    """Between the steps of a long job. However many there are, the loop runs after each step."""
+    async with _turn:
+        await asyncio.sleep(0)
 
 
 def _ended(task: asyncio.Task[Any]) -> None:

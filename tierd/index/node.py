@@ -222,11 +222,6 @@ class NodeIndex:
         for number in unique(numbers).tolist():
             yield self._numbered[number], handles[numbers == number]
 
-    @property
-    def is_sweeping(self) -> bool:
-        """Whether a purged namespace still has entries."""
-        return len(self._numbered) > len(self.namespaces)
-
     def by_tenant(self, handles: Handles) -> Iterable[tuple[int, Handles]]:
         if not self.tenants:
             return ((0, handles),)

@@ -71,7 +71,13 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     auth = Auth(settings)
     spawn(auth.reload())
-    store = await _open_store(settings, max_blocks)
+    spawn(probes.watch_loop())
+    opening = asyncio.create_task(_open_store(settings, max_blocks))
+    await asyncio.wait([opening, spawn(stop.wait())], return_when=asyncio.FIRST_COMPLETED)
+    if not opening.done():  # recovery may end at any point, as in a crash
+        log.info("stopped")
+        return
+    store = opening.result()
     tiers = store.tiers
     clients = Clients(store)
     threads = settings.ram.copy_threads or min(4, len(os.sched_getaffinity(0)))
@@ -92,7 +98,6 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
     metrics.QUEUE_DEPTH.labels("copy").set_function(lambda: copier.workers.pending)
     gc.freeze()  # or every full collection would walk the index's list of keys
     await rpc.start()
-    spawn(probes.watch_loop())
     probes.ready = True
     log.info(
         "tierd %s is ready on %s: %s of RAM, %d blocks on disk",

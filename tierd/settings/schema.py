@@ -82,7 +82,10 @@ class DiskSettings:
 @dataclass(frozen=True)
 class SharedSettings:
     url: str | None = setting(
-        None, or_off(parse_url), "A store that all nodes see, such as file:///mnt/kv. Default: off."
+        None,
+        or_off(parse_url),
+        "A store that all nodes see: file:///mnt/kv, s3://bucket/prefix or valkey://host:6379. "
+        "Default: off.",
     )
     size: int = setting(
         0, size_from(4 << 20), "The most that all nodes together keep there. Needed with a URL."

@@ -13,7 +13,7 @@ from tierd.index.events import Change, Event
 from tierd.index.node import STORED, Namespace
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
-from tierd.tasks import spawn
+from tierd.tasks import pause, spawn
 from tierd.tiers.scopes import scopes, tenant_scope
 
 
@@ -39,7 +39,7 @@ async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -
             tiers.engines.clear(engine, id)
     namespaces = [each for id, each in tiers.index.namespaces.items() if doomed(id)]
     sweeps = [Sweep(tiers, namespace) for namespace in namespaces]
-    tiers.writer.ledger.purge_emptied(doomed)
+    tiers.writer.ledger.purge(call.tenant, ids)
     _tell_others(tiers, call.tenant, covered)
     await _until_durable(tiers, call)
     behind = 0
@@ -66,7 +66,7 @@ def _tell_others(tiers: Tiers, tenant: str, covered: Mapping[str, NamespaceId | 
 async def _until_durable(tiers: Tiers, call: Call) -> None:
     while True:
         if tiers.writer.ledger.has_purges or (tiers.disk.settings.path and not tiers.disk.opened):
-            tier, error = "disk", tiers.disk.health.error
+            tier, error = "disk", "" if tiers.disk.writable else tiers.disk.health.error
         elif tiers.shared.purges.is_pending(call.tenant):
             tier, error = "shared tier", tiers.shared.health.error
         elif tiers.fleet and not tiers.fleet.memo.settled:
@@ -111,11 +111,12 @@ class Sweep:
 async def _drop_all(tiers: Tiers, namespace: Namespace) -> int:
     """Drops the blocks that are not held. Returns how many it found, held or not."""
     count = 0
+    await pause()
     for keys in namespace.scan():
         handles = namespace.find(keys)
         count += int(np.sum(tiers.index.has(handles, STORED)))
         tiers.leases.end(handles)
         tiers.ram.drop(handles, "purged")
         tiers.disk.level.drop(handles, "purged")
-        await asyncio.sleep(0)
+        await pause()
     return count

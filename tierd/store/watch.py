@@ -1,11 +1,11 @@
 """A snapshot of the index, then its changes."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Collection, Iterator
 
 from tierd.blocks import NamespaceId, Tier
 from tierd.index.events import Change, Event, Watcher
 from tierd.store.tiers import Tiers
+from tierd.tasks import pause
 
 
 async def watch(
@@ -16,7 +16,7 @@ async def watch(
         for event in _snapshot(tiers, tenant, watcher):
             if event.keys:
                 yield event
-            await asyncio.sleep(0)
+            await pause()
         yield Event(Change.SYNCED)
         while True:
             yield await watcher.next()

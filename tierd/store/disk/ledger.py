@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,11 +72,6 @@ class Ledger:
             if namespace.salt in account.namespaces:
                 account.dead.add(namespace.salt)
         self._disk.work.fire()
-
-    def purge_emptied(self, doomed: Callable[[NamespaceId], bool]) -> None:
-        """A namespace that eviction took out of the index may still have rows in a catalog."""
-        known = {id for account in self.accounts.values() for id in account.namespaces.values()}
-        self.purge("", set(filter(doomed, known)))
 
     def removed(self, namespace: Namespace, places: Places) -> None:
         for bay, mine in self._disk.by_bay(places):
