@@ -28,9 +28,13 @@ class Segments:
     ) -> None:
         self._seed, self._count = namespace_seed(id, sum(generation)), len(keys)
         step = max(1, _SEGMENT_BYTES // id.block_bytes)
+        if step == 1:
+            extents = places.each_payload(id.block_bytes)
+        else:
+            extents = [places[at : at + step].payload(id.block_bytes) for at in range(0, len(keys), step)]
         self._segments = [
-            (part, b"".join((*keys[part], *parents[part])), places[part].payload(id.block_bytes))
-            for part in (slice(at, at + step) for at in range(0, len(keys), step))
+            (part := slice(at, at + step), b"".join((*keys[part], *parents[part])), its)
+            for at, its in zip(range(0, len(keys), step), extents)
         ]
 
     def send(self, connection: socket.socket, arena: memoryview) -> None:
