@@ -14,6 +14,7 @@ from tierd.settings.schema import SETTINGS
 from tierd.store import call, locate, pins
 from tierd.store.fleet import purges as fleet_purges
 from tierd.store.shared import purges
+from tierd.tiers.disk import purges as disk_purges
 from tierd.units import format_size
 from tierd.v1 import wire
 from tierd_client import pipeline
@@ -114,6 +115,7 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Blocks before it evicts, unless `index.max_blocks` is set": memory.MAX_BLOCKS,
             "A call's wait before it answers with what it has": f"{call.MAX_WAIT:g} s",
             "Holders that `Locate` lists, best first": locate.MAX_HOLDERS,
+            "Purges that a drive remembers": disk_purges.MAX_PURGES,
             "Pods remembered as owners": owners.MAX_PODS,
             "Models with their own label in the metrics": metrics.MAX_MODELS,
             "HTTP requests at once; more wait": http._MAX_CONNECTIONS,

@@ -208,3 +208,12 @@ def test_one_folder_under_two_names_is_refused(start_daemon):
     flags = [f"--disk-path={folder / name}" for name in ("a,b", "link")]
     result = tierd("serve", f"--socket={folder}/s", "--http=off", "--disk-size=8Mi", *flags)
     assert result.returncode == 1 and "one folder twice" in result.stderr
+
+
+def test_blocks_still_in_ram_are_written_again_when_their_drive_is_lost(start_daemon):
+    drives = Drives(start_daemon, "ab")
+    put(drives.blocks, chain("hot", 24))
+    drives.daemon.wait_until_written()
+    shutil.rmtree(drives.folder("a").parent)
+    drives.wait_until_failed("a")
+    eventually(lambda: drives.client.status().tiers[2].blocks == len(drives.on["b"]) + 24)

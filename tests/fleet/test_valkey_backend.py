@@ -161,6 +161,17 @@ def test_full_or_read_only_server_still_serves_and_recovers(start_daemon, server
         eventually(lambda new=new: any(new[-1].hex() in key for key in stored(server)))
 
 
+def test_address_that_moves_to_a_new_primary_is_followed(start_daemon, start_valkey, start_relay):
+    old, new = start_valkey(), start_valkey()
+    relay = start_relay(old.port)
+    blocks = blocks_of(start_node(start_daemon, f"valkey://{relay.address}"))
+    share(blocks)
+    relay.target = ("127.0.0.1", new.port)
+    old.client.execute_command("REPLICAOF", "127.0.0.1", free_port())  # and keeps its connections
+    put(blocks, chain("b", 5))
+    eventually(lambda: len(stored(new)) == 5)
+
+
 def test_full_server_can_be_purged_and_counts_no_refused_write(server):
     async def work(backend):
         await fill(backend, "a", 3)

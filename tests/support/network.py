@@ -9,7 +9,7 @@ class Relay:
     def __init__(self, port):
         self.downstream = lambda data, offset: data  # sees what the server sends, and may change it
         self.seen = bytearray()
-        self._target = ("127.0.0.1", int(port))
+        self.target = ("127.0.0.1", int(port))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -25,7 +25,7 @@ class Relay:
         with suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                self._sockets += [near, far := socket.create_connection(self._target)]
+                self._sockets += [near, far := socket.create_connection(self.target)]
                 for ends in (near, far, False), (far, near, True):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()

@@ -140,6 +140,9 @@ class Announcer:
         request, chain, chunks, local_tokens = use
         with self._edit() as ledger:
             noted = {at: ledger.used(chain[at]) for at in chunks}
+            unplaced = ledger.unplaced(chain[at] for at in chunks)
+        if unplaced and (mirror := self._mirror):
+            mirror.look_up(unplaced)
         held = local_tokens // self._notary.shape.tokens
         new = [at for at in chunks if at >= held or not noted[at]]
         made = {at: self._notary.note(request, chain, at) for at in new}

@@ -42,6 +42,7 @@ class Ledger:
 
     def __init__(self, limit: int) -> None:
         self.limit, self._in_ram, self._reachable = limit, 0, True
+        self.is_partial = False  # tierd may have chunks that this has forgotten
         self._chunks: OrderedDict[bytes, _Chunk] = OrderedDict()
         self._children: dict[bytes, set[bytes]] = {}
         self._changed: OrderedDict[bytes, None] = OrderedDict()
@@ -55,6 +56,7 @@ class Ledger:
     def replace(self, places: dict[bytes, int], shards: int) -> None:
         """With a snapshot. What has not changed causes no event."""
         self._in_ram = sum(place(shard + 1, False) for shard in range(shards))
+        self.is_partial = len(places) >= self.limit
         self.update(list(self._chunks.keys() - places.keys()), clear=-1)
         for key, bits in places.items():
             self.update([key], add=bits, clear=-1)
@@ -81,6 +83,11 @@ class Ledger:
         """Says whether its note is known and stored."""
         chunk = self._touch(key)
         return bool(chunk.note and chunk.places & _NOTED)
+
+    def unplaced(self, keys: Iterable[bytes]) -> list[bytes]:
+        """Those of which no event will tell, if tierd has had them all along."""
+        known = self._chunks if self.is_partial else {}
+        return [key for key in keys if key in known and not self._medium(known[key])]
 
     def describe(self, key: bytes, note: Note, repeat: bool) -> None:
         """`repeat` it while the engine holds it: a router may have dropped the first telling."""
@@ -142,6 +149,7 @@ class Ledger:
             return chunk
         if len(self._chunks) >= self.limit:
             self._forget(next(iter(self._chunks)))
+            self.is_partial = True
         return self._chunks.setdefault(key, _Chunk())
 
     def _forget(self, key: bytes) -> None:

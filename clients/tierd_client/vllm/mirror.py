@@ -34,6 +34,15 @@ class Mirror:
         if self._stream:
             self._stream.cancel()
 
+    def look_up(self, keys: Sequence[bytes]) -> None:
+        """For chunks that the ledger had forgotten. Raises TierdError."""
+        for number, blocks in enumerate(self._namespaces):
+            tiers = blocks.lookup(keys).tiers
+            with self._edit() as ledger:
+                for key, tier in zip(keys, tiers):
+                    if tier in ("ram", "disk") and not self._closed.is_set():
+                        ledger.update([key], add=place(number, tier == "disk"))
+
     def _run(self) -> None:
         request = pb.WatchRequest(namespaces=[blocks.namespace for blocks in self._namespaces])
         while not self._closed.is_set():

@@ -210,6 +210,8 @@ def test_past_its_limit_the_connector_withdraws_the_oldest_chunks(pod):
     assert [engine.score(prompt) for prompt in prompts] == pytest.approx([0, 0, 6 * RAM, 6 * RAM])
     ledger = engine.engine.connector._manager.announcer._ledger
     assert len(ledger._chunks) == 6 and sum(map(len, ledger._children.values())) == 6
+    engine.store(prompts[0])  # which tierd still has, so that Watch says nothing
+    assert [engine.score(prompt) for prompt in prompts] == pytest.approx([6 * RAM, 0, 0, 6 * RAM])
 
 
 def test_a_paused_engine_takes_no_steps_for_its_news(pod, daemon):

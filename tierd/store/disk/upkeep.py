@@ -30,6 +30,7 @@ class Upkeep:
                     bay.write_failed(error)
                 bay.busy = False
         await self._disk.drop_all_on(bay)
+        self._writer.catch_up()
         while bay.busy or bay.readers.pending or bay.writers.pending:
             await asyncio.sleep(_CHECK_SECONDS)
         await bay.writers.run(self._drive.close)

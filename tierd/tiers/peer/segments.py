@@ -31,7 +31,9 @@ class Segments:
         if step == 1:
             extents = places.each_payload(id.block_bytes)
         else:
-            extents = [places[at : at + step].payload(id.block_bytes) for at in range(0, len(keys), step)]
+            extents = [
+                places[at : at + step].payload(id.block_bytes) for at in range(0, len(keys), step)
+            ]
         self._segments = [
             (part := slice(at, at + step), b"".join((*keys[part], *parents[part])), its)
             for at, its in zip(range(0, len(keys), step), extents)

@@ -30,7 +30,7 @@ class S3Backend(Backend):
         self._ledgers = Ledgers(self._bucket, size)
         self._stamps = OrderedDict[str, int]()  # those that this node last stored
         self._surplus: list[int] | None = None
-        self._checked = False
+        self._checked, self._check_key = False, f"check-{secrets.token_hex(8)}"
 
     async def open(self) -> None:
         self._bucket.store = await self._bucket.threads.run(self._location.connect)
@@ -116,7 +116,7 @@ class S3Backend(Backend):
         return await self._ledgers.used_bytes()
 
     async def _check_conditional_writes(self) -> None:
-        await self._bucket.swap(key := f"check-{secrets.token_hex(8)}", None, b"1")
+        await self._bucket.swap(key := self._check_key, None, b"1")
         ignored = [await self._bucket.swap(key, tag, b"2") for tag in (None, f'"{0:032}"')]
         await self._bucket.delete([key])
         if any(ignored):

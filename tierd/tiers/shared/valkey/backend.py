@@ -4,12 +4,14 @@ Blocks move in pieces, so that a large one stalls neither the event loop nor the
 blocks have an expiry time, so a volatile-* eviction policy on the server takes nothing else.
 """
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from tierd.tasks import spawn
 from tierd.tiers.shared import remote
 from tierd.tiers.shared.base import Backend, Object
 from tierd.tiers.shared.remote import Slots
@@ -43,10 +45,11 @@ class ValkeyBackend(Backend):
     async def open(self) -> None:
         if self._client is not None:
             with suppress(OSError):  # it may still be serving reads
-                await self.used_bytes()
+                await self._room.restamp([("0", 0)])  # a full server takes it; a replica does not
                 return
         old, self._client = self._client, await connect(self.url, remote.REQUEST_SECONDS)
-        await _close(old)
+        if old:
+            spawn(_close(old, after=remote.REQUEST_SECONDS))  # once its reads have ended
         with suppress(OSError):  # the server may keep this from its users
             if not self._warned and "allkeys" in str(await self._command("INFO", "memory")):
                 self._warned = True
@@ -154,7 +157,8 @@ class ValkeyBackend(Backend):
                 return list(await pipeline.execute())
 
 
-async def _close(client: Any) -> None:
+async def _close(client: Any, after: float = 0) -> None:
+    await asyncio.sleep(after)
     if client is not None:
         with suppress(OSError), as_os_error():
             await client.aclose()
