@@ -82,3 +82,10 @@ def test_ipv6_addresses_work(start_daemon):
     put(blocks := daemon.client(address=address).namespace("m", KI), keys := chain("a", 2))
     assert get(blocks, keys) == daemon.metric("served_blocks_total") == 2
     assert blocks.locate(keys)[0].address == address
+
+
+def test_daemon_runs_with_its_own_glibc_setting_and_then_the_users(start_daemon):
+    daemon = start_daemon(env={"GLIBC_TUNABLES": "glibc.malloc.arena_max=4"})
+    variables = daemon.proc("environ").read_text().replace("\0glibc", ":glibc").split("\0")
+    expected = "glibc.cpu.x86_non_temporal_threshold=0x80000:glibc.malloc.arena_max=4"
+    assert f"GLIBC_TUNABLES={expected}" in variables

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 
+from tierd.cli.relaunch import relaunch
 from tierd.errors import StartError
 from tierd.v1 import wire
 
@@ -29,6 +30,8 @@ COMMANDS = {
 def main() -> int:
     if sys.platform != "linux":
         sys.exit(f"tierd needs Linux, for memfd and O_DIRECT, and this is {sys.platform}")
+    if sys.argv[1:2] == ["serve"]:
+        relaunch()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     from tierd_client import TierdError
