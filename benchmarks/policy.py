@@ -8,7 +8,9 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from tierd.blocks import Handles
@@ -16,7 +18,7 @@ from tierd.cli.child import ChildDaemon
 from tierd.cli.measure.rows import HEADER, Row, check
 from tierd.replay.simulate import simulate
 from tierd.replay.trace import Trace, read
-from tierd_client import Client
+from tierd_client import Blocks, Client
 
 PERCENTS = (1, 2, 5, 10, 20)
 LRU_HITS = {  # from an independent simulation
@@ -45,27 +47,36 @@ def replayed(name: str, trace: Trace) -> Iterator[Row]:
     yield Row(what, slowest, "the budget", MOST_MS, "ms", slowest / MOST_MS, at_most=1)
 
 
-def play(chains: list[Handles], policy: str, with_ids: bool) -> tuple[int, float]:
-    """Each request is a lookup, a get of what it found, and puts of the rest.
+def play(chains: list[Handles], policies: Sequence[str], with_ids: bool) -> list[tuple[int, float]]:
+    """Gives each request to a daemon for each policy in turn, so that noise hits all alike.
 
-    Returns the hits, and the processor seconds of the daemon's event loop.
+    Returns each one's hits, and the processor seconds of its event loop.
     """
-    with (
-        ChildDaemon(LIVE_BLOCKS * BLOCK, 0, None, "--ram-policy", policy) as daemon,
-        Client(daemon.address, timeout=60) as client,
-    ):
-        blocks, hits = client.namespace("trace", BLOCK), 0
-        buffer = client.window(max(map(len, chains)) * BLOCK).buffer
-        start = main_thread_seconds(daemon.process.pid)
+    with ExitStack() as stack:
+        daemons, callers, hits = [], [], [0] * len(policies)
+        for policy in policies:
+            daemon = ChildDaemon(LIVE_BLOCKS * BLOCK, 0, None, "--ram-policy", policy)
+            daemons.append(stack.enter_context(daemon))
+            client = stack.enter_context(Client(daemon.address, timeout=60))
+            buffer = client.window(max(map(len, chains)) * BLOCK).buffer
+            callers.append(partial(request, client.namespace("trace", BLOCK), buffer))
+        starts = [main_thread_seconds(each.process.pid) for each in daemons]
         for number, chain in enumerate(chains):
             keys = [block.to_bytes(16) for block in chain.tolist()]
-            id = str(number) if with_ids else None
-            if found := blocks.lookup(keys, request_id=id).prefix:
-                hits += blocks.get(keys[:found], buffer[: found * BLOCK], request_id=id)
-            for at in range(found, len(keys), PUT_BLOCKS):
-                piece, parent = keys[at : at + PUT_BLOCKS], keys[at - 1] if at else None
-                blocks.put(piece, buffer[: len(piece) * BLOCK], parent, request_id=id)
-        return hits, main_thread_seconds(daemon.process.pid) - start
+            for at, call in enumerate(callers):
+                hits[at] += call(keys, str(number) if with_ids else None)
+        ends = [main_thread_seconds(each.process.pid) for each in daemons]
+        return [(count, end - start) for count, start, end in zip(hits, starts, ends)]
+
+
+def request(blocks: Blocks, buffer: memoryview, keys: list[bytes], id: str | None) -> int:
+    """A lookup, a get of what it found, and puts of the rest. Returns the hits."""
+    if found := blocks.lookup(keys, request_id=id).prefix:
+        found = blocks.get(keys[:found], buffer[: found * BLOCK], request_id=id)
+    for at in range(found, len(keys), PUT_BLOCKS):
+        piece, parent = keys[at : at + PUT_BLOCKS], keys[at - 1] if at else None
+        blocks.put(piece, buffer[: len(piece) * BLOCK], parent, request_id=id)
+    return found
 
 
 def main_thread_seconds(pid: int) -> float:
@@ -75,16 +86,15 @@ def main_thread_seconds(pid: int) -> float:
 
 def live(trace: Trace, with_ids: bool) -> Iterator[Row]:
     lru = int(simulate(trace, "lru", LIVE_BLOCKS).sum())
-    hits, _ = play(trace.chains, "adaptive", with_ids)
+    ((hits, _),) = play(trace.chains, ["adaptive"], with_ids)
     what = f"live daemon, {'request ids' if with_ids else 'parent links'}"
     yield Row(what, hits, "lru, replayed", lru, "hits", hits / lru, LIVE_GAIN)
 
 
 def live_cost(trace: Trace) -> Iterator[Row]:
     chains = trace.chains[:COST_REQUESTS]
-    lru, adaptive = (
-        play(chains, name, True)[1] * 1e3 / len(chains) for name in ("lru", "adaptive")
-    )
+    results = play(chains, ["lru", "adaptive"], True)
+    lru, adaptive = (seconds * 1e3 / len(chains) for _, seconds in results)
     yield Row("live daemon: a request", adaptive, "with lru", lru, "ms", adaptive / lru)
     extra = max(0.0, adaptive - lru)
     yield Row(
