@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KILLS ?= 1000
 SEED ?= 1
 
-.PHONY: soak fuzz docs test-deploy demo bench bench-engines test test-install test-engines test-fleet test-gpu lint stubs
+.PHONY: test-abuse soak fuzz docs test-deploy demo bench bench-engines test test-install test-engines test-fleet test-gpu lint stubs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -25,9 +25,13 @@ test: $(VENV)/.installed
 soak: $(VENV)/.installed
 	$(BIN)/python -m tests.soak --kills $(KILLS) --seed $(SEED)
 
-# The fuzz tests of `make test`, with a hundred times the examples.
+# Fuzzing, power loss, and every limit.
+test-abuse: $(VENV)/.installed
+	$(BIN)/pytest --quiet --numprocesses 2 tests/abuse/test_*.py
+
+# Those fuzz tests, with a hundred times the examples.
 fuzz: $(VENV)/.installed
-	FUZZ_SCALE=100 $(BIN)/pytest --quiet --numprocesses 2 --timeout 0 tests/test_fuzz*.py
+	FUZZ_SCALE=100 $(BIN)/pytest --quiet --numprocesses 2 --timeout 0 tests/abuse/test_fuzz*.py
 
 # Several daemons, on real Valkey and S3 servers. Needs the programs of scripts/install_tools.sh.
 test-fleet: $(VENV)/.installed
@@ -70,6 +74,7 @@ lint: $(VENV)/.installed
 
 docs: $(VENV)/.installed
 	$(BIN)/python scripts/write_references.py
+	$(BIN)/python scripts/draw_chart.py > docs/images/performance.svg
 
 stubs: $(VENV)/.installed
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/tierd/v1/*.proto

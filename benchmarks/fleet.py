@@ -10,7 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -153,16 +153,30 @@ def size(bench: Bench) -> Iterator[str]:
         time.sleep(2)
         memory, seconds = (cost() - before) / count
         yield f"{what}: {memory:.0f} bytes, {seconds * 1e6:.1f} us of the server's processor"
-    before = cost()
-    time.sleep(10)
-    yield f"an idle node: {(cost() - before)[1] / 10 / len(nodes):.2%} of a server's core"
+    for node in nodes:
+        node.kill()
+    client.flushall()
 
-    node = fleet.node("c", ram_size="4Mi", disk_size="16Mi")
-    blocks = node.client().namespace("slow", SMALL)
-    for _ in range(120):  # slowly, so that no two steps of a block's life share a write
-        blocks.put(new_keys(16), bytes(16 * SMALL))
-        time.sleep(0.25)
-    writes = node.metric("fleet_writes_total") / (120 * 16)
+    def load(work: Callable[[], object]) -> float:
+        """The share of a server's core, while `work` is done four times a second."""
+        before, start = cost(), time.monotonic()
+        for _ in range(60):
+            work()
+            time.sleep(0.25)
+        return float((cost() - before)[1] / (time.monotonic() - start))
+
+    alone, node = load(lambda: None), fleet.node("c", ram_size="8Mi", disk_size="32Mi")
+    yield f"an idle node: {load(lambda: None) - alone:.2%} of a server's core"
+    blocks = node.client().namespace("bench", SMALL)
+
+    def request() -> None:
+        blocks.lookup(keys := new_keys(25))
+        blocks.put(keys, bytes(25 * SMALL))
+
+    load(request)  # until the disk is full
+    writes = node.metric("fleet_writes_total")
+    yield f"a node that misses and stores 100 blocks a second: {load(request) - alone:.2%}"
+    writes = (node.metric("fleet_writes_total") - writes) / (60 * 25)
     yield f"writes for each block that passes through RAM and disk: {writes:.1f}"
 
 

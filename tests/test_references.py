@@ -18,3 +18,8 @@ def test_reference_lists_the_metrics_that_a_daemon_serves(roomy_daemon):
     served = re.findall(r"^# TYPE (tierd_\w+) (\w+)", roomy_daemon.http("/metrics")[1], re.M)
     listed = re.findall(r"^\| `(\w+)` \| (\w+)", (ROOT / "docs/metrics.md").read_text(), re.M)
     assert served and sorted(served) == sorted(listed)
+
+
+def test_chart_shows_the_figures_in_the_docs():
+    drawn = subprocess.check_output([sys.executable, ROOT / "scripts/draw_chart.py"], text=True)
+    assert drawn == (ROOT / "docs/images/performance.svg").read_text(), "run make docs"

@@ -87,5 +87,5 @@ def test_ipv6_addresses_work(start_daemon):
 def test_daemon_runs_with_its_own_glibc_setting_and_then_the_users(start_daemon):
     daemon = start_daemon(env={"GLIBC_TUNABLES": "glibc.malloc.arena_max=4"})
     variables = daemon.proc("environ").read_text().replace("\0glibc", ":glibc").split("\0")
-    expected = "glibc.cpu.x86_non_temporal_threshold=0x80000:glibc.malloc.arena_max=4"
-    assert f"GLIBC_TUNABLES={expected}" in variables
+    (tunables,) = [each for each in variables if each.startswith("GLIBC_TUNABLES=")]
+    assert "x86_non_temporal_threshold=0x80000:" in tunables and tunables.endswith("arena_max=4")

@@ -34,7 +34,7 @@ from tierd.v1 import wire
 from tierd_client import Refused, Window
 from tierd_client.pipeline import MAX_QUEUED_PARTS, Pipeline
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "scripts/write_references.py"
 KEYS = chain("a", 1)
 
