@@ -20,12 +20,13 @@ from tierd.store.fleet.publisher import Publisher
 from tierd.store.fleet.purges import FleetPurges
 from tierd.store.generations import Generations
 from tierd.store.meter import Meter
-from tierd.tasks import Signal, spawn
+from tierd.tasks import Signal, spawn, wait_until
 from tierd.tiers.peer.handshake import Handshake
 
 _TICK_SECONDS = 0.2
 _RETRY_SECONDS = 0.5
 _START_SECONDS = 2.0
+_LEAVE_SECONDS = 2.0
 _OWNERS = 256
 
 
@@ -53,6 +54,7 @@ class Fleet:
         if handshake:
             self.peers = PeerTier(settings, handshake, link, generations, index, arena)
         self.work = Signal()  # that should not wait for the next tick
+        self._leaving = False
         self._generations, self._index, self._engines = generations, index, engines
         self._node, self._meters, self._changed = node, meters, changed
         self._publisher = Publisher(link, self.changes, self._describe, settings.lease)
@@ -70,18 +72,20 @@ class Fleet:
 
     async def leave(self) -> None:
         """So that nobody is sent here, without waiting for the lease to end."""
-        self._running.cancel()
-        if self.link.life and self.link.health.readable:
+        self._leaving = True  # not by cancelling, which the Valkey client can swallow
+        self.work.fire()
+        await wait_until(self._running, time.monotonic() + _LEAVE_SECONDS)
+        if self._running.done() and self.link.life and self.link.health.readable:
             with suppress(OSError):
                 await self.link.server.retire(self.link.life)
 
     async def _run(self) -> None:
         link = self.link
-        while True:
+        while not self._leaving:
             try:
                 await link.server.open()
                 self.purges.start_over()  # a replica that took over may lack the latest
-                while True:
+                while not self._leaving:
                     has_more = await self._tick()
                     if link.health.error:
                         link.health.recover()

@@ -14,6 +14,7 @@ from tierd.index.fleet.server import PURGES_PAGE
 from tierd.index.node import NodeIndex
 from tierd.store.fleet.link import Link
 from tierd.store.generations import Generations
+from tierd.tasks import spawn, wait_until
 
 _MAX_PENDING = 4096
 _POLL_SECONDS = 0.05
@@ -71,8 +72,14 @@ class FleetPurges:
     async def until_all_have_acted(self, deadline: float) -> int:
         """Returns how many have not. They will when they next reach the index, or a peer."""
         read, behind = self._read, 1
-        with suppress(OSError):
-            async with asyncio.timeout(deadline - time.monotonic()):
-                while behind := await self._link.server.nodes_behind(read):
+
+        async def poll() -> None:
+            nonlocal behind
+            with suppress(OSError):
+                while (
+                    behind := await self._link.server.nodes_behind(read)
+                ) and time.monotonic() < deadline:
                     await asyncio.sleep(_POLL_SECONDS)
+
+        await wait_until(spawn(poll()), deadline)  # the Valkey client can swallow a cancellation
         return behind
