@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/performance.md"
-LEFT, UNIT, ROW, WIDTH = 330, 280, 20, 780
+LEFT, UNIT, ROW, WIDTH = 290, 230, 20, 780
 
 
 def rows() -> Iterator[tuple[str, str, float, float]]:
@@ -34,7 +34,7 @@ def chart() -> Iterator[str]:
         yield f'<text x="20" y="{y}">{escape(path)}</text>'
         yield f'<rect x="{LEFT}" y="{y - 11}" width="{end}" height="13" fill="{colour}"/>'
         yield f'<rect x="{mark - 1}" y="{y - 14}" width="2" height="19"/>'
-        yield f'<text x="{WIDTH - 55}" y="{y}">{ratio:g}</text>'
+        yield f'<text x="{WIDTH - 55}" y="{y}">{ratio:.2f}</text>'
 
 
 if __name__ == "__main__":
