@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from tierd.blocks import MAX_GENERATION
 from tierd.store.generations import Generations
 from tierd.tasks import Signal, spawn
+from tierd.tiers.disk.folder import replacing
 from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -64,13 +64,5 @@ def _load(path: Path) -> dict[str, int]:
 
 
 def _save(path: Path, numbers: dict[str, int]) -> None:
-    with (new := path.with_suffix(".new")).open("w") as file:
-        json.dump(numbers, file)
-        file.flush()
-        os.fsync(file.fileno())
-    new.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    with replacing(path) as file:
+        file.write(json.dumps(numbers).encode())
