@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KILLS ?= 1000
 SEED ?= 1
 
-.PHONY: test-abuse soak fuzz docs test-deploy demo bench bench-engines test test-install test-engines test-fleet test-gpu lint stubs
+.PHONY: test-abuse soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-gpu lint stubs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -60,6 +60,15 @@ test-engines: .venv-vllm/.installed .venv-sglang/.installed
 bench-engines: .venv-vllm/.installed
 	.venv-vllm/bin/python -m benchmarks.engines.on_cpu conversations
 	.venv-vllm/bin/python -m benchmarks.engines.on_cpu first_token
+
+.venv-mooncake/.installed .venv-lmcache/.installed: .venv-%/.installed: scripts/build_peer_env.py
+	$(PYTHON) scripts/build_peer_env.py $* .venv-$*
+	touch $@
+
+# Runs tierd, Mooncake Store and LMCache in turns. Needs micromamba, ip, and unshare with user
+# namespaces.
+bench-peers: $(VENV)/.installed .venv-mooncake/.installed .venv-lmcache/.installed
+	$(BIN)/python -m benchmarks.peers
 
 # Installs nothing, so that it runs with no network. PYTHON needs a CUDA build of torch,
 # transformers, cuda-bindings, pytest, pytest-timeout and tierd's dependencies.

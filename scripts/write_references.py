@@ -8,7 +8,7 @@ from prometheus_client.metrics_core import Metric
 
 from tierd import metrics, secret
 from tierd.index import events, node, owners
-from tierd.server import attach, clients, http, peers, rpc, service, sockets
+from tierd.server import attach, call_socket, calls, clients, http, inline, peers, service, sockets
 from tierd.settings import fields, load, memory, tenants
 from tierd.settings.schema import SETTINGS
 from tierd.store import call, locate, pins
@@ -83,9 +83,9 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
         {
             "Attached clients": attach.MAX_CONNECTIONS,
             "Windows of one client": clients.MAX_WINDOWS,
-            "Calls at once": rpc.MAX_CALLS,
+            "Calls at once": calls.MAX_CALLS,
             "Calls running with `no_wait`": service.MAX_BACKGROUND_CALLS,
-            "Inline bytes in running calls †": format_size(service.MAX_RUNNING_INLINE_BYTES),
+            "Inline bytes in running calls †": format_size(inline.MAX_RUNNING_BYTES),
             "Namespaces that hold blocks †": node.MAX_NAMESPACES,
             "Pinned bytes": "`ram.pin_percent` of the tenant's share of RAM",
             "Pins †": pins.MAX_PINS,

@@ -68,10 +68,10 @@ def padded(size: int) -> int:
     return -(-size // PAGE) * PAGE
 
 
-def leading(mask: Mask) -> int:
-    """The length of the leading run of True."""
-    first = int(mask.argmin()) if len(mask) else 0
-    return len(mask) if len(mask) and mask[first] else first
+def leading(mask: Mask | NDArray[np.uint8]) -> int:
+    """The length of the leading run that is not False or 0."""
+    first = mask.tobytes().find(0)
+    return len(mask) if first < 0 else first
 
 
 def distinct(handles: Handles) -> Mask:

@@ -205,8 +205,3 @@ def model_label(model: str) -> str:
     if model and len(_models) < MAX_MODELS:
         _models.add(model)
     return model if model in _models else "other"
-
-
-def observe_transfer(op: str, tier: str, size: int, seconds: float) -> None:
-    TRANSFER_BYTES.labels(op, tier).observe(size)
-    TRANSFER_SECONDS.labels(op, tier).observe(seconds)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -16,12 +17,15 @@ from tierd.turns import TENANT, Turns
 
 T = TypeVar("T")
 
+# Gets a job's result or its error, on the thread that ran it.
+Then = Callable[[Any, Exception | None], None]
+
 
 class Workers:
     def __init__(self, name: str, threads: int) -> None:
         self.threads = threads
         self.pending = 0
-        self.jobs = Turns[tuple[asyncio.Future[Any], Callable[..., Any], Any]]()
+        self.jobs = Turns[tuple[Callable[[], Any], Then]]()
         self._lock = threading.Lock()
         self._tickets: SimpleQueue[None] = SimpleQueue()  # one for each job
         self._busy_since: list[float | None] = [None] * threads
@@ -31,11 +35,15 @@ class Workers:
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Cancelling the future does not stop the job: whoever owns its memory must await it."""
         future = asyncio.get_running_loop().create_future()
-        self.pending += 1
-        with self._lock:
-            self.jobs.put(TENANT.get(), (future, function, args))
-        self._tickets.put(None)
+        self.submit(TENANT.get(), partial(function, *args), partial(settle, future))
         return future
+
+    def submit(self, tenant: str, job: Callable[[], Any], then: Then) -> None:
+        """Like `run`, from any thread and without the event loop."""
+        with self._lock:
+            self.pending += 1
+            self.jobs.put(tenant, (job, then))
+        self._tickets.put(None)
 
     def longest_job(self) -> float:
         """For how many seconds the oldest running job has run."""
@@ -44,31 +52,34 @@ class Workers:
 
     def _work(self, slot: int) -> None:
         while True:
-            self._do(slot, *self._next())
+            self._tickets.get()
+            self._do_next(slot)
 
-    def _next(self) -> tuple[asyncio.Future[Any], Callable[..., Any], Any]:
-        self._tickets.get()
+    def _do_next(self, slot: int) -> None:
         with self._lock:
-            return self.jobs.take()
-
-    def _do(
-        self, slot: int, future: asyncio.Future[Any], function: Callable[..., Any], args: Any
-    ) -> None:
+            job, then = self.jobs.take()
         self._busy_since[slot] = time.monotonic()
         result = error = None
         try:
-            result = function(*args)
+            result = job()
         except Exception as raised:
             error = raised
         self._busy_since[slot] = None
-        with suppress(RuntimeError):  # the loop has closed
-            future.get_loop().call_soon_threadsafe(self._finish, future, result, error)
+        with self._lock:
+            self.pending -= 1
+        then(result, error)
 
-    def _finish(self, future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
-        self.pending -= 1
-        if future.cancelled():
-            return
-        if error is None:
-            future.set_result(result)
-        else:
-            future.set_exception(error)
+
+def settle(future: asyncio.Future[T], result: T, error: Exception | None = None) -> None:
+    """Ends a future of the event loop's, from any thread."""
+    with suppress(RuntimeError):  # the loop has closed
+        future.get_loop().call_soon_threadsafe(_settle, future, result, error)
+
+
+def _settle(future: asyncio.Future[T], result: T, error: Exception | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)

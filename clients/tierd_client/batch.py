@@ -1,7 +1,7 @@
-"""One put or one get: one RPC, through a window if there is a lifeline and inline if not."""
+"""One put or one get: one call, through a window if there is a lifeline and inline if not."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,50 +20,42 @@ class Batch(NamedTuple):
     request_id: str | None = None
 
     def part(self, start: int, stop: int) -> "Batch":
+        if not start and stop >= len(self.keys):
+            return self
         parent = self.keys[start - 1] if start else self.parent
-        return self._replace(keys=self.keys[start:stop], parent=parent)
+        return Batch(self.namespace, self.keys[start:stop], parent, self.request_id)
+
+    def request(self, session: Session, storing: bool, **fields: Any) -> tuple[str, Any]:
+        """The method's name, and its request."""
+        fields.update(
+            namespace=self.namespace, keys=self.keys, caller=session.caller(self.request_id)
+        )
+        if storing:
+            return "Put", pb.PutRequest(parent=self.parent, **fields)
+        return "Get", pb.GetRequest(**fields)
 
     def put(self, session: Session, window: Window, offset: int = 0) -> int:
         if not session.lifeline:
             return self.put_inline(session, self._bytes(window, offset))
-        request = pb.PutRequest(
-            namespace=self.namespace,
-            keys=self.keys,
-            parent=self.parent,
-            caller=session.caller(self.request_id),
-            span=pb.Span(window_id=window.attach(session), offset=offset),
-        )
-        return int(session.call("Put", request, window.revoke).count)
+        return self._through(session, window, offset, storing=True)
 
     def get(self, session: Session, window: Window, offset: int = 0) -> int:
         if not session.lifeline:
             return self.get_inline(session, self._bytes(window, offset))
-        request = pb.GetRequest(
-            namespace=self.namespace,
-            keys=self.keys,
-            caller=session.caller(self.request_id),
-            span=pb.Span(window_id=window.attach(session), offset=offset),
-        )
-        return int(session.call("Get", request, window.revoke).count)
+        return self._through(session, window, offset, storing=False)
 
     def put_inline(self, session: Session, data: Bytes) -> int:
-        request = pb.PutRequest(
-            namespace=self.namespace,
-            keys=self.keys,
-            parent=self.parent,
-            caller=session.caller(self.request_id),
-            data=data.tobytes(),
-        )
-        return int(session.call("Put", request).count)
+        return int(session.call(*self.request(session, True, data=data.tobytes())).count)
 
     def get_inline(self, session: Session, out: Bytes) -> int:
-        caller = session.caller(self.request_id)
-        response = session.call(
-            "Get", pb.GetRequest(namespace=self.namespace, keys=self.keys, caller=caller)
-        )
+        response = session.call(*self.request(session, False))
         data = np.frombuffer(response.data, np.uint8)
         out[: len(data)] = data
         return int(response.count)
+
+    def _through(self, session: Session, window: Window, offset: int, storing: bool) -> int:
+        span = pb.Span(window_id=window.attach(session), offset=offset)
+        return int(session.call(*self.request(session, storing, span=span), window.revoke).count)
 
     def _bytes(self, window: Window, offset: int) -> Bytes:
         return np.frombuffer(

@@ -10,10 +10,10 @@ from tierd.v1 import wire
 from tierd_client.batch import Batch, Bytes
 from tierd_client.connection import Connection
 from tierd_client.errors import InvalidArgument, TierdError
+from tierd_client.session import Session
 from tierd_client.staging import Staging
 from tierd_client.window import Window
 
-_WINDOW_BATCH_BYTES = 256 << 20
 _INLINE_BATCH_BYTES = 4 << 20
 
 Buffer = Any  # whatever offers the buffer protocol
@@ -61,22 +61,7 @@ class Blocks:
         batch, source = self.batch(keys, parent, request_id), _bytes(data, "data")
         if len(source) != len(batch.keys) * self.block_bytes:
             raise self._wrong_length("data", source, batch)
-        session = self.connection.session()
-        if not session.lifeline:
-            return self._in_turn(
-                batch, _INLINE_BATCH_BYTES, lambda part, a, b: part.put_inline(session, source[a:b])
-            )
-        if lent := self._staging.find(source):
-            window, offset = lent
-            return self._in_turn(
-                batch, _WINDOW_BATCH_BYTES, lambda part, a, _: part.put(session, window, offset + a)
-            )
-
-        def gather(slot: Window, start: int, stop: int) -> None:
-            part = source[start * self.block_bytes : stop * self.block_bytes]
-            np.frombuffer(slot.buffer, np.uint8, len(part))[:] = part
-
-        return self._staging.pipeline(self.block_bytes).store(batch, gather, here=True).result()
+        return self._move(batch, source, storing=True)
 
     def get(self, keys: Iterable[bytes], out: Buffer, *, request_id: str | None = None) -> int:
         """Writes the leading run of hits to `out`, and returns its length."""
@@ -85,22 +70,7 @@ class Blocks:
             raise InvalidArgument("out is read-only")
         if len(target) < len(batch.keys) * self.block_bytes:
             raise self._wrong_length("out", target, batch)
-        session = self.connection.session()
-        if not session.lifeline:
-            return self._in_turn(
-                batch, _INLINE_BATCH_BYTES, lambda part, a, b: part.get_inline(session, target[a:b])
-            )
-        if lent := self._staging.find(target):
-            window, offset = lent
-            return self._in_turn(
-                batch, _WINDOW_BATCH_BYTES, lambda part, a, _: part.get(session, window, offset + a)
-            )
-
-        def scatter(slot: Window, start: int, stop: int) -> None:
-            part = target[start * self.block_bytes : stop * self.block_bytes]
-            part[:] = np.frombuffer(slot.buffer, np.uint8, len(part))
-
-        return self._staging.pipeline(self.block_bytes).load(batch, scatter, here=True).result()
+        return self._move(batch, target, storing=False)
 
     def lookup(
         self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), request_id: str | None = None
@@ -182,6 +152,43 @@ class Blocks:
         if parent:
             _checked([parent])
         return Batch(self.namespace, _checked(keys), parent, request_id)
+
+    def _move(self, batch: Batch, memory: Bytes, storing: bool) -> int:
+        """Only this thread touches `memory`, unless it lies in a window that the caller lent."""
+        session, size = self.connection.session(), self.block_bytes
+        if not session.lifeline:
+            inline = Batch.put_inline if storing else Batch.get_inline
+            return self._in_turn(
+                batch, _INLINE_BATCH_BYTES, lambda part, a, b: inline(part, session, memory[a:b])
+            )
+        if lent := self._staging.find(memory):
+            return self._through_window(session, batch, *lent, storing)
+
+        def stage(slot: Window, start: int, stop: int) -> None:
+            part = memory[start * size : stop * size]
+            staged = np.frombuffer(slot.buffer, np.uint8, len(part))
+            np.copyto(*((staged, part) if storing else (part, staged)))
+
+        return self._staging.pipeline(size).run(batch, stage, storing)
+
+    def _through_window(
+        self, session: Session, batch: Batch, window: Window, offset: int, storing: bool
+    ) -> int:
+        # On the call socket the daemon reports progress, so the timeout need not cover a call.
+        batch_bytes = wire.MAX_WINDOW_BYTES if session.has_call_socket else wire.SPAN_BYTES
+        move = Batch.put if storing else Batch.get
+        try:
+            return self._in_turn(
+                batch, batch_bytes, lambda part, a, _: move(part, session, window, offset + a)
+            )
+        except TierdError:  # The session has revoked the window, unless the call is surely over.
+            raise
+        except BaseException:
+            # This is `revoke` without a call, in which a second interrupt could land.
+            window.revoked = True
+            if not window.control.closed:
+                window.control[0] = 1
+            raise
 
     def _in_turn(
         self, batch: Batch, batch_bytes: int, move: Callable[[Batch, int, int], int]

@@ -26,7 +26,8 @@ class Client:
 
     `address` is `unix:///path`, a plain path, or `host:port`. Over TCP, bytes travel inside the
     messages, which is slow. `timeout` is in seconds, for each batch of a call. After one timeout,
-    calls fail at once until the daemon answers again.
+    calls fail at once until the daemon answers again. With `transport="grpc"`, every call takes
+    gRPC, and each slot of a transfer is a call of its own.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Client:
         tenant: str | None = None,
         token: str | None = None,
         timeout: float = 5.0,
+        transport: str | None = None,
     ) -> None:
         options = Options(
             address=os.fspath(address or _variable("ADDRESS") or wire.default_socket()),
@@ -43,6 +45,7 @@ class Client:
             tenant=tenant or _variable("TENANT") or wire.DEFAULT_TENANT,
             token=partial(_token, token, _variable("TOKEN_FILE")),
             timeout=timeout,
+            grpc_only=_is_grpc(transport or _variable("TRANSPORT") or "auto"),
         )
         _check(options)
         self.address, self.pod, self.tenant = options.address, options.pod, options.tenant
@@ -120,6 +123,12 @@ class Client:
 
 def _variable(name: str) -> str:
     return os.environ.get(f"TIERD_{name}", "").strip()
+
+
+def _is_grpc(transport: str) -> bool:
+    if transport.lower() not in ("auto", "grpc"):
+        raise InvalidArgument(f"transport (TIERD_TRANSPORT) is {transport!r}, not auto or grpc")
+    return transport.lower() == "grpc"
 
 
 def _token(token: str | None, path: str) -> str:

@@ -4,7 +4,9 @@ import os
 import threading
 import weakref
 from contextlib import suppress
+from functools import partial
 
+from tierd_client.errand import shielded
 from tierd_client.errors import TierdError, Unavailable
 from tierd_client.session import Options, Session
 
@@ -26,16 +28,22 @@ class Connection:
 
     def session(self, grace: bool = True) -> Session:
         """Raises at once if the daemon is absent, or has been silent since a timeout."""
-        session = self._connect()
-        if not session.responsive.wait(_GRACE_SECONDS if grace else 0):
-            raise Unavailable(f"tierd at {self.options.address} has not answered since a timeout")
-        return self._connect() if session.closing else session
+        session = self.current
+        if session and session.responsive.is_set() and not session.closing:
+            return session
+        return shielded(partial(self._wait_for_session, _GRACE_SECONDS if grace else 0))
 
     def close(self) -> None:
         with self._lock:
             self._closed.set()
             if self.current:
                 self.current.close()
+
+    def _wait_for_session(self, seconds: float) -> Session:
+        session = self._connect()
+        if not session.responsive.wait(seconds):
+            raise Unavailable(f"tierd at {self.options.address} has not answered since a timeout")
+        return self._connect() if session.closing else session
 
     def _connect(self) -> Session:
         with self._lock:

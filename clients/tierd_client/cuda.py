@@ -158,7 +158,7 @@ class GpuWindows:
 
     def _check_memory(self, session: Session) -> None:
         needed, free = CONTEXT_BYTES + self._size * self._count, self._gpu.free_bytes()
-        if free < needed and self._gpu.uuid not in session.wait(session.hello).open_gpus:
+        if free < needed and self._gpu.uuid not in session.greeting().open_gpus:
             raise CudaUnavailable(
                 f"the GPU has {free >> 20} MiB free, but the daemon's context and the window "
                 f"need {needed >> 20} MiB",

@@ -43,7 +43,7 @@ class CudaUnavailable(TierdError):
 
 
 class WindowRevoked(TierdError):
-    """A call through this window timed out, so the daemon may still touch it. Open a new one."""
+    """A call through this window timed out or was interrupted, so the daemon may still touch it."""
 
     reason = "revoked"
 

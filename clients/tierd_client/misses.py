@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from tierd_client.errors import TierdError
+from tierd_client.transfer import Transfer
 
 log = logging.getLogger("tierd_client")
 
@@ -22,10 +23,9 @@ def log_miss(error: BaseException) -> None:
         log.warning("tierd: %s; carrying on without the cache", error)
 
 
-def count_or_miss(start: Callable[[], Future[int]]) -> Future[int]:
+def count_or_miss(start: Callable[[], Future[int]], count: Transfer | None = None) -> Transfer:
     """A future of how many leading blocks a transfer did, however it ended."""
-    count: Future[int] = Future()
-    count.set_running_or_notify_cancel()
+    count = count or Transfer()
 
     def failed(error: BaseException) -> None:
         log_miss(error)

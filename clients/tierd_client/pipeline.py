@@ -1,16 +1,20 @@
-"""Moves a call of any length through a few slots at once, so that staging and RPCs overlap."""
+"""Moves a transfer of any length through a few slots, so that staging and the daemon overlap."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Generic
+from contextlib import suppress
+from typing import Generic, cast
 
 from tierd.v1 import wire
 from tierd_client.batch import Batch
 from tierd_client.connection import Connection
+from tierd_client.errand import shielded
 from tierd_client.errors import Refused, TierdError, Unavailable
-from tierd_client.slots import Slots, W
+from tierd_client.session import Session
+from tierd_client.slots import Owner, Slots, W
+from tierd_client.ways import CallForEachSlot, Ring, Slot, Way
 
 MAX_QUEUED_PARTS = 16_384
 
@@ -18,62 +22,9 @@ MAX_QUEUED_PARTS = 16_384
 Stage = Callable[[W, int, int], None]
 
 
-class _Transfer:
-    """The parts of one call. They run at once, and are counted in order."""
-
-    def __init__(self, batch: Batch, step: int) -> None:
-        self.batch = batch
-        self.parts = [
-            (at, min(at + step, len(batch.keys))) for at in range(0, len(batch.keys), step)
-        ]
-        self.future: Future[int] = Future()
-        self.future.set_running_or_notify_cancel()  # so that it cannot be cancelled
-        self.end = len(batch.keys)  # no block from here on will be done
-        self._error: BaseException | None = None
-        self._has_slot = [threading.Event() for _ in self.parts]  # or needs none
-        self._answered = [threading.Event() for _ in self.parts]
-        self._left = len(self.parts)
-        self._lock = threading.Lock()
-        if not self.parts:
-            self.future.set_result(0)
-
-    @contextmanager
-    def slot(self, part: int, slots: Slots[W]) -> Iterator[W]:
-        """In order: a part keeps its slot while it waits for earlier ones, which need theirs."""
-        if part:
-            self._has_slot[part - 1].wait()
-        with slots.borrow() as window:
-            self._has_slot[part].set()
-            yield window
-
-    def wait_for_turn(self, part: int) -> bool:
-        """Waits until the daemon has answered every earlier part. False if one fell short."""
-        for answered in self._answered[max(0, part - 8) : part]:  # more than ever run at once
-            answered.wait()
-        return self.end > self.parts[part][0]
-
-    def answered(self, part: int, count: int, error: BaseException | None = None) -> None:
-        start, stop = self.parts[part]
-        with self._lock:
-            if start + count < min(stop, self.end):
-                self.end, self._error = start + count, error
-        self._has_slot[part].set()
-        self._answered[part].set()
-
-    def part_ended(self) -> None:
-        with self._lock:
-            self._left -= 1
-            if self._left:
-                return
-        if isinstance(self._error, TierdError):
-            self._error.count = self.end
-        if self._error:
-            self.future.set_exception(self._error)
-        else:
-            self.future.set_result(self.end)
-
-
 class Pipeline(Generic[W]):
+    """A pool of slots, and the transfers that share it. One thread runs each transfer."""
+
     def __init__(
         self,
         connection: Connection,
@@ -81,9 +32,14 @@ class Pipeline(Generic[W]):
         slot_bytes: int,
         slots: int,
         overlap_puts: bool = False,
+        depth: int | None = None,
     ) -> None:
-        """Without `overlap_puts` one put runs at a time, so a chain arrives strictly head first."""
-        self.slots = Slots(open_window, slots, connection.options.timeout)
+        """A transfer uses at most `depth` of the slots at once, or all of them.
+
+        `overlap_puts` lets a chain's calls arrive in any order, where each slot needs its own.
+        """
+        self._depth = depth or slots
+        self.slots = Slots(open_window, slots, self._depth, connection.options.timeout)
         self._connection = connection
         self._pid = connection.pid
         self._slot_bytes = slot_bytes
@@ -99,13 +55,31 @@ class Pipeline(Generic[W]):
         """Whether this is a forked child's copy, whose threads are gone and windows shared."""
         return self._pid != self._connection.pid
 
-    def store(self, batch: Batch, gather: Stage[W], here: bool = False) -> Future[int]:
-        """With `here`, a call that fits one slot runs on the caller's thread."""
-        return self._start(self._storers, self._store_part, batch, gather, here)
+    def store(self, batch: Batch, gather: Stage[W]) -> Future[int]:
+        return self._start(self._storers, batch, gather, storing=True)
 
-    def load(self, batch: Batch, scatter: Stage[W], here: bool = False) -> Future[int]:
+    def load(self, batch: Batch, scatter: Stage[W]) -> Future[int]:
         """Only the leading run is scattered. The future ends when nothing more will be."""
-        return self._start(self._loaders, self._load_part, batch, scatter, here)
+        return self._start(self._loaders, batch, scatter, storing=False)
+
+    def run(self, batch: Batch, stage: Stage[W], storing: bool) -> int:
+        """Runs a transfer on this thread. No other calls `stage`, so an exception ends its use."""
+        if not batch.keys:
+            return 0
+        try:
+            with (owner := threading.Lock()):
+                session, step = self._connection.session(grace=False), self._step(batch)
+                transfer = _Transfer(self, session, owner, batch, stage, storing)
+                return transfer.run(step, self._depth)
+        except BaseException:
+            shielded(self.slots.reclaim)
+            raise
+
+    def open_way(self, session: Session, batch: Batch, storing: bool) -> Way:
+        step = self._step(batch)
+        if len(batch.keys) > step and (connection := session.take_connection()):
+            return Ring(session, connection, batch, storing, step)
+        return CallForEachSlot(session, batch, storing, self._overlap_puts or not storing)
 
     def close(self) -> None:
         if not self.inherited:
@@ -113,67 +87,143 @@ class Pipeline(Generic[W]):
             self._loaders.shutdown(wait=False)
             self._storers.shutdown(wait=False)
 
+    def _step(self, batch: Batch) -> int:
+        return min(wire.MAX_KEYS, self._slot_bytes // batch.namespace.block_bytes)
+
     def _start(
-        self,
-        threads: ThreadPoolExecutor,
-        work: Callable[[_Transfer, int, Stage[W]], None],
-        batch: Batch,
-        stage: Stage[W],
-        here: bool,
+        self, threads: ThreadPoolExecutor, batch: Batch, stage: Stage[W], storing: bool
     ) -> Future[int]:
         if self.inherited:
             raise Unavailable("this cache was made before a fork: make another in the child")
-        transfer = _Transfer(
-            batch, min(wire.MAX_KEYS, self._slot_bytes // batch.namespace.block_bytes)
-        )
-        here = here and len(transfer.parts) == 1
+        parts = -(-len(batch.keys) // self._step(batch))
         with self._lock:
             if self._queued > MAX_QUEUED_PARTS:
                 raise Refused("too many transfers are queued in the client", reason="over_limit")
-            self._queued += len(transfer.parts)
-        for part in range(len(transfer.parts)):
+            self._queued += parts
+        future: Future[int] = Future()
+        future.set_running_or_notify_cancel()  # so that it cannot be cancelled
+        unclaimed = threading.Lock()
+
+        def work() -> None:
+            if not unclaimed.acquire(blocking=False):  # A failed `submit` may have queued it.
+                return
             try:
-                if not here:
-                    threads.submit(self._run, work, transfer, part, stage)
-                    continue
-            except RuntimeError:  # closed, or the interpreter is exiting
-                pass
-            self._run(work, transfer, part, stage)
-        return transfer.future
-
-    def _run(
-        self,
-        work: Callable[[_Transfer, int, Stage[W]], None],
-        transfer: _Transfer,
-        part: int,
-        stage: Stage[W],
-    ) -> None:
-        try:
-            if transfer.end > transfer.parts[part][0]:
-                work(transfer, part, stage)
+                try:
+                    count = self.run(batch, stage, storing)
+                finally:
+                    with self._lock:
+                        self._queued -= parts
+            except BaseException as error:
+                future.set_exception(error)
             else:
-                transfer.answered(part, 0)
-        except BaseException as error:
-            transfer.answered(part, error.count if isinstance(error, TierdError) else 0, error)
-        finally:
-            with self._lock:
-                self._queued -= 1
-            transfer.part_ended()
+                future.set_result(count)
 
-    def _store_part(self, transfer: _Transfer, part: int, gather: Stage[W]) -> None:
-        session, count = self._connection.session(grace=False), 0
-        with transfer.slot(part, self.slots) as window:
-            if session.lifeline:
-                window.attach(session)  # first, since attaching a GPU window writes to it
-            gather(window, *transfer.parts[part])
-            if self._overlap_puts or transfer.wait_for_turn(part):
-                count = transfer.batch.part(*transfer.parts[part]).put(session, window)
-        transfer.answered(part, count)
+        try:
+            threads.submit(work) if parts else work()
+        except RuntimeError:  # closed, or the interpreter is exiting
+            shielded(work)
+        return future
 
-    def _load_part(self, transfer: _Transfer, part: int, scatter: Stage[W]) -> None:
-        session, (start, stop) = self._connection.session(grace=False), transfer.parts[part]
-        with transfer.slot(part, self.slots) as window:
-            count = transfer.batch.part(start, stop).get(session, window)
-            transfer.answered(part, count)
-            if count and transfer.wait_for_turn(part):
-                scatter(window, start, start + count)
+
+class _Transfer(Generic[W]):
+    """One put or get. It keeps the daemon supplied with slots, and stages each in order."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline[W],
+        session: Session,
+        owner: Owner,
+        batch: Batch,
+        stage: Stage[W],
+        storing: bool,
+    ) -> None:
+        self._pipeline, self._slots = pipeline, pipeline.slots
+        self._session, self._owner = session, owner
+        self._batch, self._stage, self._storing = batch, stage, storing
+        self._way: Way | None = None  # opened late: a store is gathered even if the daemon hangs
+        self._taken: deque[Slot] = deque()
+        self._failure: TierdError | None = None  # of a slot that never reached the daemon
+        self._done = 0
+
+    def run(self, step: int, depth: int) -> int:
+        try:
+            try:
+                self._move(step, depth)
+            except TierdError:
+                with suppress(TierdError):
+                    self._finish()
+                raise
+            self._finish()
+        except TierdError as error:
+            if not self._storing:
+                error.count = self._done
+            raise
+        except BaseException:
+            if self._way:
+                self._way.abandon()
+            raise
+        if self._failure:
+            self._failure.count = self._done
+            raise self._failure
+        return self._done
+
+    def _move(self, step: int, depth: int) -> None:
+        total, offered = len(self._batch.keys), 0
+        while True:
+            while offered < total and len(self._taken) < depth and not self._failure:
+                if not self._offer(offered, stop := min(offered + step, total)):
+                    break
+                offered = stop
+            if not self._taken:
+                return
+            assert self._way
+            window, start, stop = self._taken[0]
+            reached = self._way.answer()
+            if reached > start and not self._storing:
+                self._scatter(cast(W, window), start, reached)
+            self._done = reached
+            if reached < stop:
+                self._failure = None  # The run ends at a miss before that slot.
+                return
+            self._slots.give_back(cast(W, self._taken.popleft().window))
+
+    def _offer(self, start: int, stop: int) -> bool:
+        """It waits for a slot only while it has none, so that transfers cannot deadlock."""
+        window = None
+        try:
+            if not (window := self._slots.take(self._owner, wait=not self._taken)):
+                return False
+            if self._session.lifeline:
+                window.attach(self._session)  # first, since attaching a GPU window writes to it
+            if self._storing:
+                self._stage(window, start, stop)
+            if not self._way:
+                self._way = self._pipeline.open_way(self._session, self._batch, self._storing)
+        except TierdError as error:  # The slots that the daemon has already still count.
+            self._failure = error
+            if window:
+                self._slots.give_back(window)
+            return False
+        self._taken.append(slot := Slot(window, start, stop))
+        self._way.offer(slot)
+        return True
+
+    def _scatter(self, window: W, start: int, stop: int) -> None:
+        try:
+            self._stage(window, start, stop)
+        except TierdError as error:
+            self._done = start + error.count
+            raise
+
+    def _finish(self) -> None:
+        try:
+            if self._way:
+                self._way.finish()
+        except TierdError:
+            self._give_all_back()
+            raise
+        self._give_all_back()
+
+    def _give_all_back(self) -> None:
+        while self._taken:
+            self._slots.give_back(cast(W, self._taken.popleft().window))

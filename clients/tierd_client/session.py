@@ -1,6 +1,11 @@
-"""One connection to one life of the daemon: a gRPC channel and, on a Unix socket, a lifeline."""
+"""One connection to one life of the daemon.
+
+It has a gRPC channel. On a Unix socket it also has a lifeline, and its calls take the call socket
+if the daemon has one.
+"""
 
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -10,8 +15,11 @@ from urllib.parse import quote
 
 import grpc
 
-from tierd.v1 import attach_pb2, wire
+from tierd.v1 import attach_pb2, calls_pb2, wire
 from tierd.v1 import block_store_pb2 as pb
+from tierd.v1.frames import frame
+from tierd_client.call_socket import CallConnection, HungUp, Lost, Silent
+from tierd_client.errand import shielded
 from tierd_client.errors import TierdError, Timeout, Unavailable, from_daemon
 from tierd_client.lifeline import Lifeline
 
@@ -25,6 +33,10 @@ _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
 )
 _LAST_WORDS_SECONDS = 0.5  # between a stopping daemon's last answer and its hanging up
+_RESPONSES = {
+    method.name: getattr(pb, method.output_type.name)
+    for method in pb.DESCRIPTOR.services_by_name["BlockStore"].methods
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,7 @@ class Options:
     tenant: str
     timeout: float
     token: Callable[[], str] = field(repr=False)  # from a file, it may change
+    grpc_only: bool = False
 
     @property
     def socket_path(self) -> str | None:
@@ -56,6 +69,9 @@ class Session:
             f"unix:{quote(path)}" if path else options.address, _OPTIONS
         )
         self._methods: dict[str, Any] = {}
+        self._greeting: attach_pb2.AttachResponse | None = None
+        self._idle: list[CallConnection] = []
+        self._connections: set[weakref.ref[CallConnection]] = set()  # the busy ones too
         self.lifeline = Lifeline(path, self._end) if path else None
         self.hello: Future[attach_pb2.AttachResponse] = Future()
         if self.lifeline:
@@ -64,9 +80,18 @@ class Session:
         else:
             self.hello.set_result(attach_pb2.AttachResponse())
 
+    def greeting(self) -> attach_pb2.AttachResponse:
+        """The daemon's answer to Hello. If that is a refusal, it is the cause to report."""
+        if self._greeting is None:
+            self._greeting = shielded(lambda: self.wait(self.hello))
+        return self._greeting
+
+    @property
+    def has_call_socket(self) -> bool:
+        return self.greeting().has_call_socket and not self.options.grpc_only
+
     def caller(self, request_id: str | None = None) -> pb.Caller:
-        client_id = self.wait(self.hello).id
-        return pb.Caller(client_id=client_id, pod=self.options.pod, request_id=request_id)
+        return pb.Caller(client_id=self.greeting().id, pod=self.options.pod, request_id=request_id)
 
     def wait(self, answer: Future[T], extra_seconds: float = 0) -> T:
         """Waits for an answer on the lifeline."""
@@ -77,24 +102,78 @@ class Session:
 
     def call(self, name: str, request: Any, revoke: Callable[[], None] | None = None) -> Any:
         """Calls `revoke` before it raises, unless the daemon has surely finished with the call."""
-        self.wait(self.hello)  # if it is refused, that is the cause to report
-        finished = False
+        data = self.request_frame(name, request) if self.has_call_socket else b""
+        connection, finished = None, False
         try:
-            response = self.method(name)(request, self.options.timeout, self._metadata)
+            if 0 < len(data) <= wire.MAX_FRAME_BYTES:
+                connection = self.take_connection()
+            if not connection:
+                response = self.method(name)(request, self.options.timeout, self._metadata)
+                finished = True
+                return response
+            answer = self._exchange(connection, data)
             finished = True
-            return response
+            self.keep_connection(connection)
+            if answer.HasField("refusal"):
+                raise self.refused(answer.refusal)
+            return _RESPONSES[name].FromString(answer.response)
+        except Lost as failure:
+            assert connection
+            error, finished = self.lost(connection, failure)
+            raise error from None
         except grpc.RpcError as failure:
             error, finished = self.explain(failure)
             raise error from None
-        except ValueError:  # another thread has closed the channel, so nothing was sent
-            finished = True
-            raise Unavailable("the daemon has gone") from None
+        except ValueError:
+            if finished or connection or not self.closing:
+                raise
+            error, finished = self._gone("the daemon has gone")  # and so the channel is closed
+            raise error from None
         finally:
             if revoke and not finished:
                 revoke()
 
+    def request_frame(self, name: str, request: Any, ring: bool = False) -> bytes:
+        envelope = calls_pb2.Request(
+            method=name,
+            message=request.SerializeToString(),
+            token=self._token,
+            timeout_seconds=self.options.timeout,
+            ring=ring,
+        )
+        return frame(calls_pb2.ClientFrame(request=envelope))
+
+    def take_connection(self) -> CallConnection | None:
+        """A connection to the call socket, for one thread. With None, the call takes gRPC."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return shielded(self._connect) if self.has_call_socket else None
+
+    def keep_connection(self, connection: CallConnection) -> None:
+        """Takes back a connection whose call has ended."""
+        if not self.closing:
+            self._idle.append(connection)
+
+    def refused(self, refusal: calls_pb2.Refusal) -> TierdError:
+        if refusal.reason == "unauthenticated":
+            with suppress(TierdError):
+                self._read_token()
+        return from_daemon(refusal.reason, refusal.message, refusal.count)
+
+    def lost(self, connection: CallConnection, failure: Lost) -> tuple[TierdError, bool]:
+        """Like `explain`, for a call on the call socket."""
+        connection.hang_up()
+        error: TierdError
+        if isinstance(failure, Silent):
+            error, finished = self._timed_out(), False
+        else:
+            error, finished = self._gone(f"tierd at {self.options.address} has hung up")
+        error.count = failure.count
+        return error, finished
+
     def stream(self, name: str, request: Any) -> Any:
-        self.wait(self.hello)
+        self.greeting()
         try:
             return self.method(name)(request, None, self._metadata)
         except ValueError:  # another thread has closed the channel
@@ -117,46 +196,85 @@ class Session:
         """The error to raise, and whether the daemon has finished with the call."""
         trailers = dict(failure.trailing_metadata() or ())
         if reason := trailers.get(wire.REASON_METADATA):
-            if reason == "unauthenticated":
-                with suppress(TierdError):
-                    self._read_token()
-            return from_daemon(reason, failure.details(), int(trailers[wire.COUNT_METADATA])), True
+            count = int(trailers[wire.COUNT_METADATA])
+            refusal = calls_pb2.Refusal(message=failure.details(), reason=reason, count=count)
+            return self.refused(refusal), True
         if failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             return self._timed_out(), False
         message = f"tierd at {self.options.address}: {failure.details()}"
         if failure.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return TierdError(message), False
-        self.close()
-        return Unavailable(message), self.ended.wait(min(_LAST_WORDS_SECONDS, self.options.timeout))
+        return self._gone(message)
 
     def close(self) -> None:
         self.closing = True
         if self.lifeline:
             self.lifeline.hang_up()
-            self._channel.close()
+            self._disconnect()
         else:
             self._end()
 
+    def _connect(self) -> CallConnection | None:
+        path = f"{self.options.socket_path}{wire.CALLS_SUFFIX}"
+        try:
+            connection = CallConnection(path, self.options.timeout)
+            self._connections.add(weakref.ref(connection, self._connections.discard))
+            return connection if not self.closing and connection.open(self.greeting().id) else None
+        except Silent:
+            raise self._timed_out() from None
+        except (OSError, HungUp):
+            return None
+
+    def _exchange(self, connection: CallConnection, request: bytes) -> calls_pb2.DaemonFrame:
+        moved = 0
+        try:
+            connection.send(request)
+            while (answer := connection.receive()).HasField("moved"):
+                moved = answer.moved
+        except BaseException as failure:
+            connection.hang_up()
+            if isinstance(failure, Lost):
+                failure.count = moved
+            raise
+        return answer
+
     def _read_token(self) -> str:
-        token = self.options.token()
+        token = self._token = self.options.token()
         bearer = [("authorization", f"Bearer {token}")] if token else []
         self._metadata = [(wire.TENANT_METADATA, self.options.tenant), *bearer]
         return token
+
+    def _gone(self, message: str) -> tuple[Unavailable, bool]:
+        def close_and_wait() -> bool:
+            self.close()
+            return self.ended.wait(min(_LAST_WORDS_SECONDS, self.options.timeout))
+
+        return Unavailable(message), shielded(close_and_wait)
 
     def _end(self) -> None:
         self.closing = True
         self.ended.set()
         self.responsive.set()
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         self._channel.close()
+        for reference in list(self._connections):
+            if connection := reference():
+                connection.hang_up()
+        self._idle.clear()
 
     def _timed_out(self) -> Timeout:
         """From here on calls fail at once, until the daemon answers a probe."""
-        if self._probing.acquire(blocking=False):
-            self.responsive.clear()
-            threading.Thread(target=self._probe, name="tierd-probe", daemon=True).start()
+        shielded(self._start_probe)
         return Timeout(
             f"tierd at {self.options.address} did not answer in {self.options.timeout:g}s"
         )
+
+    def _start_probe(self) -> None:
+        if self._probing.acquire(blocking=False):
+            self.responsive.clear()
+            threading.Thread(target=self._probe, name="tierd-probe", daemon=True).start()
 
     def _probe(self) -> None:
         request = pb.LookupRequest(namespace=pb.Namespace(name="probe", block_bytes=1))

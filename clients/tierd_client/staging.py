@@ -8,7 +8,8 @@ from tierd_client.connection import Connection
 from tierd_client.pipeline import Pipeline
 from tierd_client.window import Window
 
-_SLOT_BYTES = 8 << 20
+_SLOT_BYTES = 4 << 20  # A call's slots then stay in the processor's cache between the two copies.
+_POOL_BYTES = 128 << 20  # Slots open on demand, so only many threads at once use all of this.
 
 
 class Staging:
@@ -36,9 +37,10 @@ class Staging:
         if pipeline is None or pipeline.inherited:
             with self._lock:
                 if self._pipelines.get(size) is pipeline:
-                    slots = 4 if size == _SLOT_BYTES else 2
+                    depth = 4 if size == _SLOT_BYTES else 2
+                    slots, open_window = max(depth, _POOL_BYTES // size), partial(Window, size)
                     self._pipelines[size] = Pipeline(
-                        self._connection, partial(Window, size), size, slots
+                        self._connection, open_window, size, slots, depth=depth
                     )
         return self._pipelines[size]
 

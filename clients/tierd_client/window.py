@@ -6,12 +6,14 @@ import os
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from tierd.v1 import attach_pb2 as pb
 from tierd.v1 import wire
+from tierd_client.errand import shielded
 from tierd_client.errors import InvalidArgument, TierdError, Unavailable, WindowRevoked
 from tierd_client.session import Session
 
@@ -31,9 +33,11 @@ class Window:
         self._closed = False
         self._lock = threading.Lock()
         self._attachment: tuple[Session, Future[pb.AttachResponse]] | None = None
-        self._fd, self._mapping = _shared_memory(wire.CONTROL_BYTES + self._host_bytes())
-        self.buffer = memoryview(self._mapping)[wire.CONTROL_BYTES :]
-        self.address: int = np.frombuffer(self._mapping, np.uint8).ctypes.data + wire.CONTROL_BYTES
+        self._id: tuple[Session | None, str] = None, ""
+        # The whole mapping. Its first byte says whether the window is revoked.
+        self._fd, self.control = _shared_memory(wire.CONTROL_BYTES + self._host_bytes())
+        self.buffer = memoryview(self.control)[wire.CONTROL_BYTES :]
+        self.address: int = np.frombuffer(self.control, np.uint8).ctypes.data + wire.CONTROL_BYTES
 
     def __enter__(self) -> Self:
         return self
@@ -48,11 +52,41 @@ class Window:
 
     def attach(self, session: Session) -> str:
         """The window's id in this session."""
+        known_to, id = self._id
+        if known_to is session and not (self.revoked or session.closing):
+            return id
+        self._id = session, (id := shielded(partial(self._attach, session)))
+        return id
+
+    def revoke(self) -> None:
+        """Tells the daemon, wherever it is in a call, to leave this window alone."""
+        self.revoked = True
+        with suppress(ValueError):  # unmapped already
+            self.control[0] = 1
+
+    def close(self) -> None:
+        if self.usable:
+            shielded(self._close)
+
+    def _close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self.revoke()
+            os.close(self._fd)
+        if self._attachment:
+            session, answer = self._attachment
+            answer.add_done_callback(lambda _: self._release(session, answer))
+        else:
+            self._free()
+
+    def _attach(self, session: Session) -> str:
         assert session.lifeline
-        session.wait(session.hello)
+        session.greeting()
         with self._lock:
             if self.revoked or self._closed:
-                raise WindowRevoked("the window is closed, or a call through it timed out")
+                raise WindowRevoked("the window is closed, or a call through it was given up")
             if session.closing:  # another thread may have attached the window to its successor
                 raise Unavailable("the daemon has gone")
             if not self._attachment or self._attachment[0] is not session:
@@ -68,27 +102,6 @@ class Window:
             if not isinstance(error, Unavailable):
                 self._attachment = None  # refused, so the next call may ask again
             raise
-
-    def revoke(self) -> None:
-        """Tells the daemon, wherever it is in a call, to leave this window alone."""
-        self.revoked = True
-        with suppress(ValueError):  # unmapped already
-            self._mapping[0] = 1
-
-    def close(self) -> None:
-        if not self.usable:
-            return
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            self.revoke()
-            os.close(self._fd)
-        if self._attachment:
-            session, answer = self._attachment
-            answer.add_done_callback(lambda _: self._release(session, answer))
-        else:
-            self._free()
 
     def _host_bytes(self) -> int:
         return self.size
@@ -109,7 +122,7 @@ class Window:
     def _free(self) -> None:
         with suppress(BufferError):  # the caller still has a view, and the mapping goes with it
             self.buffer.release()
-            self._mapping.close()
+            self.control.close()
         self.freed.set_result(None)
 
 

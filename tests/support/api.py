@@ -8,13 +8,13 @@ from pathlib import Path
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
-from tierd.v1 import attach_pb2, block_store_pb2, peer_pb2
+from tierd.v1 import attach_pb2, block_store_pb2, calls_pb2, peer_pb2
 
 BASELINE = Path(__file__).parents[1] / "samples/api-v1.txt"
 
 
 def files():
-    modules = (block_store_pb2, attach_pb2, peer_pb2)
+    modules = (block_store_pb2, attach_pb2, peer_pb2, calls_pb2)
     return [FileDescriptorProto.FromString(each.DESCRIPTOR.serialized_pb) for each in modules]
 
 

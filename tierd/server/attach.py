@@ -1,7 +1,6 @@
 """The attach socket: takes windows, and is each client's lifeline. See attach.proto."""
 
 import asyncio
-import logging
 import os
 import socket
 from contextlib import suppress
@@ -13,12 +12,11 @@ from tierd.errors import Invalid, NotAttached, OverLimit, Refusal
 from tierd.server import requests
 from tierd.server.auth import Auth
 from tierd.server.clients import Attached, Clients
+from tierd.server.sockets import Listener
 from tierd.tasks import spawn, until_ready
 from tierd.transfer.windows import Windows
 from tierd.v1 import attach_pb2 as pb
 from tierd.v1 import wire
-
-log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 1024
 _HELLO_SECONDS = 30
@@ -30,34 +28,19 @@ class AttachServer:
         self._clients = clients
         self._windows = windows
         self._connections: dict[socket.socket, asyncio.Task[None]] = {}
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.setblocking(False)
-        self._listener.bind(path)
-        self._listener.listen(256)
-        self._accepting = spawn(self._accept())
+        self._listener = Listener(path, socket.SOCK_SEQPACKET, self._accept)
 
     async def stop(self) -> None:
         """Each lifeline closes once its copies have drained."""
-        self._accepting.cancel()
-        await asyncio.wait([self._accepting])
-        self._listener.close()
+        await self._listener.close()
         for connection in self._connections:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)
         if self._connections:
             await asyncio.wait(self._connections.values(), timeout=5)
 
-    async def _accept(self) -> None:
-        while True:
-            await until_ready(self._listener)
-            try:
-                connection, _ = self._listener.accept()
-            except OSError as error:
-                log.warning("cannot accept a client: %s", error)
-                await asyncio.sleep(1)
-            else:
-                connection.setblocking(False)
-                self._connections[connection] = spawn(self._serve(connection))
+    def _accept(self, connection: socket.socket) -> None:
+        self._connections[connection] = spawn(self._serve(connection))
 
     async def _serve(self, connection: socket.socket) -> None:
         client = None
@@ -75,7 +58,7 @@ class AttachServer:
                     else:
                         client = self._hello(request)
                         response = pb.AttachResponse(
-                            id=client.id, open_gpus=self._windows.open_gpus
+                            id=client.id, open_gpus=self._windows.open_gpus, has_call_socket=True
                         )
                 except Refusal as refusal:
                     metrics.REFUSALS.labels(refusal.reason).inc()

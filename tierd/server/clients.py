@@ -2,12 +2,13 @@
 
 import asyncio
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tierd.errors import Invalid, NotAttached, OverLimit
 from tierd.index.engines import Engine
 from tierd.store.store import Store
-from tierd.transfer.base import Span, Window
+from tierd.transfer.base import Window
 
 MAX_WINDOWS = 256  # per client
 
@@ -17,8 +18,11 @@ class Attached:
     engine: Engine
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     windows: dict[str, Window] = field(default_factory=dict)
+    # For each of its connections to the call socket, the function that closes it.
+    connections: set[Callable[[], None]] = field(default_factory=set)
 
-    def span(self, window_id: str, offset: int, size: int) -> Span:
+    def window(self, window_id: str, offset: int, size: int) -> Window:
+        """The window that has these bytes. Any thread may call this."""
         if (window := self.windows.get(window_id)) is None:
             raise NotAttached("unknown window: it was released, or belongs to another client")
         if offset + size > window.size:
@@ -26,7 +30,7 @@ class Attached:
                 f"{size} bytes at offset {offset} lie outside the window of {window.size} bytes"
             )
         window.check()
-        return Span(window, offset)
+        return window
 
     def check_room(self) -> None:
         if len(self.windows) >= MAX_WINDOWS:
@@ -60,6 +64,8 @@ class Clients:
 
     async def detach(self, client: Attached) -> None:
         del self.attached[client.id]
+        for close in list(client.connections):
+            close()
         await asyncio.gather(*(window.close() for window in client.windows.values()))
         self._store.detach(client.engine)
 

@@ -15,8 +15,11 @@ from tierd.errors import StartError
 from tierd.server import sockets
 from tierd.server.attach import AttachServer
 from tierd.server.auth import Auth
+from tierd.server.call_socket import CallServer
+from tierd.server.calls import Calls
 from tierd.server.clients import Clients
 from tierd.server.http import HttpServer, Probes
+from tierd.server.inline import Budget
 from tierd.server.peers import PeerServer
 from tierd.server.rpc import RpcServer
 from tierd.server.service import Service
@@ -83,7 +86,8 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
     threads = settings.ram.copy_threads or min(4, len(os.sched_getaffinity(0)))
     copier = Copier(tiers.arena.address, threads, bool(settings.tenants))
     windows = Windows(copier, tiers.arena.size)
-    rpc = RpcServer(Service(store, clients, windows), clients, auth, tiers.changed)
+    calls = Calls(Service(store, clients, windows), clients, auth, tiers.changed)
+    rpc = RpcServer(calls, Budget(tiers.index))
     peers = PeerServer(settings.cluster, tiers) if settings.cluster.listen else None
     if settings.grpc:
         address = settings.grpc._replace(port=rpc.listen("grpc", str(settings.grpc)))
@@ -91,10 +95,11 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
         tiers.node.address = str(address._replace(host=host) if address.is_wildcard else address)
     await _join_fleet(tiers, peers)
     attach = AttachServer(f"{settings.socket}{wire.ATTACH_SUFFIX}", clients, windows, auth)
+    call_socket = CallServer(f"{settings.socket}{wire.CALLS_SUFFIX}", calls, clients)
     rpc.listen("socket", f"unix://{quote(str(settings.socket))}")
     sockets.open_to_all(settings.socket)
     bind_gauges(tiers, clients)
-    metrics.QUEUE_DEPTH.labels("calls").set_function(rpc.calls.__len__)
+    metrics.QUEUE_DEPTH.labels("calls").set_function(calls.running.__len__)
     metrics.QUEUE_DEPTH.labels("copy").set_function(lambda: copier.workers.pending)
     gc.freeze()  # or every full collection would walk the index's list of keys
     await rpc.start()
@@ -106,7 +111,8 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
 
     await stop.wait()
     probes.ready = False
-    await asyncio.gather(rpc.stop(), *([tiers.fleet.leave()] if tiers.fleet else []))
+    leaving = [tiers.fleet.leave()] if tiers.fleet else []
+    await asyncio.gather(rpc.stop(), call_socket.stop(), *leaving)
     await attach.stop()
     await tiers.flush(settings.flush_timeout)
     log.info("stopped")

@@ -21,11 +21,12 @@ def tenant(name: str) -> str:
     return label("the tenant", name) or wire.DEFAULT_TENANT
 
 
-def deadline(seconds_left: float | None) -> float:
+def deadline(seconds_left: float | None, since: float | None = None) -> float:
     """When to stop waiting, so that the answer still arrives in time."""
+    since = since or time.monotonic()
     if seconds_left is None or seconds_left > MAX_WAIT:
-        return time.monotonic() + MAX_WAIT
-    return time.monotonic() + seconds_left - min(seconds_left / 4, 0.5)
+        return since + MAX_WAIT
+    return since + seconds_left - min(seconds_left / 4, 0.5)
 
 
 def namespace(tenant: str, given: pb.Namespace) -> NamespaceId:

@@ -3,32 +3,26 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
-from functools import partial
 from typing import Any, NoReturn
 
 import grpc
-from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tierd import metrics
 from tierd.errors import Invalid, Refusal, StartError
-from tierd.server import requests
-from tierd.server.auth import Auth, Identity
-from tierd.server.clients import Clients
-from tierd.server.service import Service
-from tierd.store.call import Call
-from tierd.tasks import Signal, spawn
-from tierd.turns import TENANT
+from tierd.server.auth import Identity
+from tierd.server.calls import MAX_CALLS, Calls, Method, count_refusal
+from tierd.server.inline import Budget, Uploads
+from tierd.tasks import spawn
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
-MAX_CALLS = 4096
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
+    # Probing would widen every stream's flow control window, and let waiting uploads in early.
+    ("grpc.http2.bdp_probe", 0),
 )
 
 # gRPC logs a traceback when a caller dies just before its answer.
@@ -40,24 +34,10 @@ Context = Any  # grpc.aio.ServicerContext
 
 
 class RpcServer:
-    def __init__(self, service: Service, clients: Clients, auth: Auth, changed: Signal) -> None:
-        self.calls: dict[asyncio.Task[Any], Call] = {}
-        self._clients = clients
-        self._auth = auth
-        self._changed = changed
+    def __init__(self, calls: Calls, budget: Budget) -> None:
+        self._calls, self._budget, self._uploads = calls, budget, Uploads()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
-        handlers = {}
-        for method in pb.DESCRIPTOR.services_by_name["BlockStore"].methods:
-            work = getattr(service, method.name.lower())
-            codecs = (
-                partial(_decode, getattr(pb, method.input_type.name)),
-                getattr(pb, method.output_type.name).SerializeToString,
-            )
-            if method.server_streaming:
-                handler = grpc.unary_stream_rpc_method_handler(self._stream(work), *codecs)
-            else:
-                handler = grpc.unary_unary_rpc_method_handler(self._unary(work), *codecs)
-            handlers[method.name] = handler
+        handlers = {name: self._handler(method) for name, method in calls.methods.items()}
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(wire.SERVICE, handlers)]
         )
@@ -79,92 +59,86 @@ class RpcServer:
     async def stop(self) -> None:
         """Lets running calls answer with what they have."""
         await self._health.enter_graceful_shutdown()
-        for call in self.calls.values():
-            self._hurry(call)
+        for call in self._calls.running.values():
+            self._calls.hurry(call)
         await self._server.stop(grace=0.5)
 
-    def _unary(self, work: Callable[[Call, Any], Coroutine[Any, Any, Any]]) -> Any:
-        timer = metrics.CALL_SECONDS.labels(work.__name__)
+    def _handler(self, method: Method) -> Any:
+        async def unary(data: bytes, context: Context) -> bytes:
+            return await self._answer(method, data, context)
 
-        async def handle(request: Any, context: Context) -> Any:
-            start = time.monotonic()
+        async def upload(_: object, context: Context) -> bytes:
+            return await self._answer(method, None, context)
+
+        async def stream(data: bytes, context: Context) -> None:
+            await self._stream(method, data, context)
+
+        if not method.timer:
+            return grpc.unary_stream_rpc_method_handler(stream)
+        if method.request is pb.PutRequest:
+            # On the wire it is a unary call still. This way gRPC reads the message when asked to.
+            return grpc.stream_unary_rpc_method_handler(upload)
+        return grpc.unary_unary_rpc_method_handler(unary)
+
+    async def _answer(self, method: Method, data: bytes | None, context: Context) -> bytes:
+        assert method.timer
+        start = time.monotonic()
+        try:
+            identity = self._identify(context)
+            if data is None:
+                data = await self._uploads.receive((identity.tenant, context.peer()), context.read)
+                if data is grpc.aio.EOF:
+                    raise Invalid("the call has no message")
+            call, request = self._calls.open(method, data, identity, context.time_remaining())
+            give_back = self._budget.take(call.tenant, _inline_bytes(request))
+            del data
+            # gRPC cancels this handler at the deadline. The work ends in its own time.
+            task = spawn(method.work(call, request))
+            del request
+            self._calls.running[task] = call
+            task.add_done_callback(self._calls.running.pop)
+            # This handler's task ends when the answer has been sent, or the caller has gone.
+            handler = asyncio.current_task()
+            assert handler
+            handler.add_done_callback(lambda _: task.add_done_callback(lambda _: give_back()))
             try:
-                call = self._call(request, context, self._identify(context))
-                # gRPC cancels this handler at the deadline. The work ends in its own time.
-                task = spawn(work(call, request))
-                self.calls[task] = call
-                task.add_done_callback(self.calls.pop)
-                try:
-                    return await asyncio.shield(task)
-                except asyncio.CancelledError:
-                    self._hurry(call)
-                    raise
-            except Refusal as refusal:
-                await _abort(context, refusal)
-            finally:
-                timer.observe(time.monotonic() - start)
+                return bytes((await asyncio.shield(task)).SerializeToString())
+            except asyncio.CancelledError:
+                self._calls.hurry(call)
+                raise
+        except Refusal as refusal:
+            await _abort(context, refusal)
+        finally:
+            method.timer.observe(time.monotonic() - start)
 
-        return handle
-
-    def _stream(self, work: Callable[[Call, Any], AsyncGenerator[Any, None]]) -> Any:
-        async def handle(request: Any, context: Context) -> None:
-            try:
-                call = self._call(request, context, identity := self._identify(context))
-                async with aclosing(work(call, request)) as responses:
-                    async for response in responses:
-                        self._auth.check_again(identity)
-                        await context.write(response)
-            except Refusal as refusal:
-                await _abort(context, refusal)
-
-        return handle
+    async def _stream(self, method: Method, data: bytes, context: Context) -> None:
+        try:
+            identity = self._identify(context)
+            call, request = self._calls.open(method, data, identity, context.time_remaining())
+            async with aclosing(method.work(call, request)) as responses:
+                async for response in responses:
+                    self._calls.auth.check_again(identity)
+                    await context.write(response.SerializeToString())
+        except Refusal as refusal:
+            await _abort(context, refusal)
 
     def _identify(self, context: Context) -> Identity:
         metadata = dict(context.invocation_metadata() or ())
         scheme, _, token = metadata.get("authorization", "").partition(" ")
         token = token if scheme.lower() == "bearer" else ""
-        identity = self._auth.identify(metadata.get(wire.TENANT_METADATA, ""), token)
-        TENANT.set(identity.tenant)
-        return identity
-
-    def _call(self, request: Any, context: Context, identity: Identity) -> Call:
-        if isinstance(request, Invalid):
-            raise request
-        tenant = identity.tenant
-        if (
-            identity.admin
-            and request.DESCRIPTOR.fields_by_name.get("namespace")
-            and not self._auth.is_listed(tenant)
-        ):
-            raise Invalid(f"there is no tenant {tenant!r}: name the one that this call is for")
-        call = Call(tenant, requests.deadline(context.time_remaining()), admin=identity.admin)
-        if namespace := getattr(request, "namespace", None):
-            call.model = requests.label("namespace.model", namespace.model)
-            call.key_scheme = requests.label("namespace.key_scheme", namespace.key_scheme)
-        if caller := getattr(request, "caller", None):
-            call.pod = requests.label("caller.pod", caller.pod)
-            call.request_id = requests.label("caller.request_id", caller.request_id)
-            client = self._clients.attached.get(caller.client_id)
-            if client and client.engine.tenant == tenant:
-                call.engine, call.pod = client.engine, call.pod or client.engine.pod
-        return call
-
-    def _hurry(self, call: Call) -> None:
-        call.deadline = 0
-        self._changed.fire()
+        return self._calls.identify(metadata.get(wire.TENANT_METADATA, ""), token)
 
 
-def _decode(kind: type[Message], data: bytes) -> Message | Invalid:
-    """Returns its error: if raised here, gRPC would log a traceback and answer UNKNOWN."""
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        return Invalid(f"the message is not a {kind.__name__}")
+def _inline_bytes(request: Any) -> int:
+    """0 for a request that is too large as well: its handler refuses it at once, and says why."""
+    if not isinstance(request, pb.PutRequest | pb.GetRequest) or request.HasField("span"):
+        return 0
+    size = len(request.keys) * request.namespace.block_bytes
+    return size if size <= wire.MAX_INLINE_BYTES else 0
 
 
 async def _abort(context: Context, refusal: Refusal) -> NoReturn:
-    metrics.REFUSALS.labels(refusal.reason).inc()
-    metrics.TENANT_REFUSALS.labels(metrics.tenant_label(TENANT.get())).inc()
+    count_refusal(refusal)
     trailers = ((wire.REASON_METADATA, refusal.reason), (wire.COUNT_METADATA, str(refusal.count)))
     await context.abort(grpc.StatusCode[refusal.code], str(refusal), trailers)
     raise AssertionError("abort always raises")

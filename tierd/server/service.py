@@ -1,9 +1,8 @@
 """The RPCs: messages in, one call to the store, messages out."""
 
 import math
-from collections import Counter
-from collections.abc import AsyncGenerator, Coroutine, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing
 from typing import Any
 
 import numpy as np
@@ -18,14 +17,13 @@ from tierd.store.purge import purge
 from tierd.store.store import Store
 from tierd.store.watch import watch
 from tierd.tasks import spawn
-from tierd.transfer.base import Span
+from tierd.transfer.base import Endpoint, Span
 from tierd.transfer.host import InlineWindow
 from tierd.transfer.windows import Windows
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
 MAX_BACKGROUND_CALLS = 1024
-MAX_RUNNING_INLINE_BYTES = 2 * wire.MAX_INLINE_BYTES
 
 
 class Service:
@@ -35,40 +33,39 @@ class Service:
         self._windows = windows
         self._node = store.tiers.node
         self._background: set[object] = set()
-        self._inline_bytes = Counter[int]()  # by tenant
 
-    async def put(self, call: Call, request: pb.PutRequest) -> pb.PutResponse:
+    async def put(
+        self, call: Call, request: pb.PutRequest, ring: Endpoint | None = None
+    ) -> pb.PutResponse:
         id, keys = requests.namespace(call.tenant, request.namespace), requests.keys(request.keys)
-        parent, size, data = (
-            requests.parent(request.parent),
-            len(keys) * id.block_bytes,
-            request.data,
-        )
-        if request.HasField("span"):
+        parent, data = requests.parent(request.parent), request.data
+        size = len(keys) * id.block_bytes
+        if ring or request.HasField("span"):
             if data:
                 raise Invalid("set data or span, not both")
-            source = self._span(call, request, size)
+            source = ring or self._span(call, request, size)
         elif len(data) != size:
             raise Invalid(
                 f"data has the wrong length: {len(data)} bytes, "
                 f"but {len(keys)} blocks of {id.block_bytes} need {size}"
             )
         else:
+            _check_inline(size)
             source = Span(InlineWindow(self._windows.copier, np.frombuffer(data, np.uint8)), 0)
-        with self._inline(call, len(data)):
-            await self._store.put(call, id, keys, parent, source)
-        return pb.PutResponse(count=len(keys))
+        return pb.PutResponse(count=await self._store.put(call, id, keys, parent, source))
 
-    async def get(self, call: Call, request: pb.GetRequest) -> pb.GetResponse:
+    async def get(
+        self, call: Call, request: pb.GetRequest, ring: Endpoint | None = None
+    ) -> pb.GetResponse:
         id, keys = requests.namespace(call.tenant, request.namespace), requests.keys(request.keys)
         size = len(keys) * id.block_bytes
-        if request.HasField("span"):
-            tiers = await self._store.get(call, id, keys, self._span(call, request, size))
+        if ring or request.HasField("span"):
+            tiers = await self._store.get(call, id, keys, ring or self._span(call, request, size))
             return pb.GetResponse(count=len(tiers), tiers=tiers)
-        with self._inline(call, size):
-            window = InlineWindow(self._windows.copier, np.empty(size, np.uint8))
-            tiers = await self._store.get(call, id, keys, Span(window, 0))
-            data = window.memory[: len(tiers) * id.block_bytes].tobytes()
+        _check_inline(size)
+        window = InlineWindow(self._windows.copier, np.empty(size, np.uint8))
+        tiers = await self._store.get(call, id, keys, Span(window, 0))
+        data = window.memory[: len(tiers) * id.block_bytes].tobytes()
         return pb.GetResponse(count=len(tiers), tiers=tiers, data=data)
 
     async def lookup(self, call: Call, request: pb.LookupRequest) -> pb.LookupResponse:
@@ -159,21 +156,8 @@ class Service:
 
     def _span(self, call: Call, request: pb.PutRequest | pb.GetRequest, size: int) -> Span:
         client = self._clients.find(call.tenant, request.caller.client_id)
-        return client.span(request.span.window_id, request.span.offset, size)
-
-    @contextmanager
-    def _inline(self, call: Call, size: int) -> Iterator[None]:
-        if size > wire.MAX_INLINE_BYTES:
-            raise Invalid(f"the batch has {size} bytes, over the inline limit of 256Mi: split it")
-        index = self._store.tiers.index
-        running = self._inline_bytes[tenant := index.tenant_number(call.tenant)]
-        if running and running + size > index.per_tenant(MAX_RUNNING_INLINE_BYTES):
-            raise OverLimit("too many inline calls are running: retry, or use a window")
-        self._inline_bytes[tenant] += size
-        try:
-            yield
-        finally:
-            self._inline_bytes[tenant] -= size
+        span = request.span
+        return Span(client.window(span.window_id, span.offset, size), span.offset)
 
     async def _count(self, call: Call, work: Coroutine[Any, Any, int], no_wait: bool) -> int:
         if not no_wait:
@@ -186,3 +170,8 @@ class Service:
         self._background.add(task)
         task.add_done_callback(self._background.discard)
         return 0
+
+
+def _check_inline(size: int) -> None:
+    if size > wire.MAX_INLINE_BYTES:
+        raise Invalid(f"the batch has {size} bytes, over the inline limit of 256Mi: split it")

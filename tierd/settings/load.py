@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 256 << 10
 _SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
-_CLIENT_VARIABLES = {"TIERD_ADDRESS", "TIERD_POD", "TIERD_TENANT", "TIERD_TOKEN_FILE"}
+_CLIENT_VARIABLES = {
+    f"TIERD_{name}" for name in ("ADDRESS", "POD", "TENANT", "TOKEN_FILE", "TRANSPORT")
+}
 
 
 class _Given(NamedTuple):

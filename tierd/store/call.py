@@ -1,5 +1,6 @@
 """Who is asking, and for how long the store may make them wait."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tierd.index.engines import Engine
@@ -17,3 +18,5 @@ class Call:
     key_scheme: str = ""
     admin: bool = False
     engine: Engine | None = None  # if the caller is attached
+    # Hears how many leading blocks a put or a get has done, and may then move the deadline.
+    on_progress: Callable[[int], None] | None = None

@@ -180,6 +180,9 @@ class Level:
                     asyncio.get_running_loop().call_soon(self._changed.fire)
                 return not needed
             donors = [tenant] if over else self.shares.donors(tenant, size)
+            if not needed:  # Merging holes is no reason to take what another tenant is assured of.
+                used, assured = self.shares.used, self.shares.assured
+                donors = [each for each in donors if each == tenant or used[each] > assured[each]]
             if not any(
                 self.evict(wanted, sys.maxsize, "quota" if over else "full", donor) is not None
                 or (needed and self.on_all_held(donor))

@@ -7,9 +7,7 @@ longer than RAM works.
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from itertools import takewhile
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -41,51 +39,96 @@ _READING = {Tier.DISK: READING_DISK, Tier.PEER: READING_PEER, Tier.SHARED: READI
 _SEEN_ON = {Tier.DISK: 0, Tier.PEER: ON_PEER, Tier.SHARED: ON_SHARED}
 
 
+class Run:
+    """The blocks of one call up to its first miss, as they become ready in RAM."""
+
+    def __init__(
+        self, promoter: "Promoter", tiers: Tiers, call: Call, namespace: Namespace, handles: Handles
+    ) -> None:
+        self.namespace = namespace
+        self._promoter, self._tiers, self._call = promoter, tiers, call
+        self._index, self._ram = tiers.index, tiers.ram
+        self._handles = handles  # retained
+        self._ahead: deque[Handles] = deque()  # held, and perhaps still being read
+        self._rest = handles
+
+    @property
+    def goes_on(self) -> bool:
+        return bool(self._ahead or len(self._rest))
+
+    async def next(self, most_bytes: int) -> Handles:
+        """The next blocks, in RAM and held for the caller to release. Empty at the run's end."""
+        namespace, ahead = self.namespace, self._ahead
+        most = max(1, most_bytes // namespace.stride)
+        while self.goes_on and not namespace.purged:
+            if not ahead and self._index.has(piece := self._rest[:most], IN_RAM).all():
+                self._rest = self._rest[most:]
+                self._ram.hold(piece)
+                return piece
+            self._rest = await self._promoter.start_pieces(namespace, self._rest, ahead, most)
+            if ahead:
+                await self._wait_for(ahead[0])
+                return self._take_arrived()
+            if not (len(self._rest) and await self._tiers.changed.wait(self._call.deadline)):
+                break
+        return self._rest[:0]
+
+    def close(self) -> None:
+        self._end()
+        self._index.release(self._handles)
+
+    def _end(self) -> None:
+        self._rest = self._rest[:0]
+        while self._ahead:
+            self._ram.release(self._ahead.popleft())
+
+    async def _wait_for(self, piece: Handles) -> None:
+        """Until the piece is in RAM, as far as it is going to be."""
+        disk, shared = self._tiers.disk.health, self._tiers.shared.health
+        while (arrived := leading(self._index.has(piece, IN_RAM))) < len(piece):
+            alive = READING_DISK * disk.readable | READING_SHARED * shared.readable | READING_PEER
+            coming = self._index.flags[piece[arrived]] & alive
+            if not coming or not await self._tiers.changed.wait(self._call.deadline):
+                return
+
+    def _take_arrived(self) -> Handles:
+        """Reads tend to finish in bunches, and one large copy beats several small ones."""
+        ahead, index = self._ahead, self._index
+        pieces = []
+        while ahead and index.has(ahead[0], IN_RAM).all():
+            pieces.append(ahead.popleft())
+        if pieces:
+            return np.concatenate(pieces)
+        arrived = leading(index.has(piece := ahead.popleft(), IN_RAM))
+        ahead.appendleft(piece[arrived:])
+        self._end()
+        return piece[:arrived]
+
+
 class Promoter:
+    """Starts the reads that fill RAM from the lower tiers, and bounds the RAM that they take."""
+
     def __init__(self, tiers: Tiers) -> None:
         self._tiers, self._index, self._ram = tiers, tiers.index, tiers.ram
         self._reading = Counter[tuple[Tier, int]]()  # bytes of the arena, by source and tenant
 
-    async def read_ahead(
+    async def open(
         self, call: Call, step: Step, id: NamespaceId, keys: Sequence[bytes]
-    ) -> AsyncGenerator[tuple[Namespace, Handles], None]:
-        """Yields the run up to the first miss. A piece is held until the next is asked for."""
-        async with loadable_run(self._tiers, call, id, keys) as (namespace, run):
-            if namespace and len(run):
-                namespace.last_use = time.time()
-                self._tiers.learn(call, namespace, step, run)
-                self._tiers.use(run)
-                self._tiers.uploader.used(
-                    namespace, run, force=not self._index.flags[run[-1]] & STORED
-                )
-                async with aclosing(self._pieces(call, namespace, run)) as pieces:
-                    async for piece in pieces:
-                        yield namespace, piece
+    ) -> Run | None:
+        """Counts as a use of the run, which the caller must close. None if the first key misses."""
+        tiers = self._tiers
+        namespace, run = await loadable_run(tiers, call, id, keys)
+        if not (namespace and len(run)):
+            return None
+        namespace.last_use = time.time()
+        tiers.learn(call, namespace, step, run)
+        tiers.use(run)
+        if tiers.shared.settings.url:
+            tiers.uploader.used(namespace, run, force=not self._index.flags[run[-1]] & STORED)
+        return Run(self, tiers, call, namespace, run)
 
-    async def _pieces(
-        self, call: Call, namespace: Namespace, rest: Handles
-    ) -> AsyncGenerator[Handles, None]:
-        ahead: deque[Handles] = deque()
-        try:
-            while ahead or len(rest):
-                rest = await self._start_pieces(namespace, rest, ahead)
-                if not ahead:
-                    if len(rest) and await self._tiers.changed.wait(call.deadline):
-                        continue
-                    return
-                await self._wait_for(call, ahead[0])
-                piece = self._merge_arrived(ahead)
-                if arrived := leading(self._index.has(piece, IN_RAM)):
-                    yield piece[:arrived]
-                if arrived < len(piece) or namespace.purged:
-                    return
-                self._ram.release(ahead.popleft())
-        finally:
-            for piece in ahead:
-                self._ram.release(piece)
-
-    async def _start_pieces(
-        self, namespace: Namespace, rest: Handles, ahead: deque[Handles]
+    async def start_pieces(
+        self, namespace: Namespace, rest: Handles, ahead: deque[Handles], most: int
     ) -> Handles:
         """Holds as many more pieces as can be had without waiting, and returns what is left."""
         limit = min(
@@ -95,7 +138,7 @@ class Promoter:
         size = MAX_READ_BYTES if from_peer else _READ_BYTES  # a request costs both nodes
         step = max(1, min(size // namespace.stride, limit // 4))
         while len(rest) and (not ahead or sum(map(len, ahead)) + step <= limit):
-            count, source = leading(self._index.has(rest, IN_RAM)), Tier.RAM
+            count, source = leading(self._index.has(rest[: max(most, step)], IN_RAM)), Tier.RAM
             if count < min(step, len(rest)):
                 sources = self._tiers.source(rest[:step])
                 source = Tier(sources[count])  # a piece reads from one tier
@@ -151,19 +194,3 @@ class Promoter:
         self._tiers.origin[new] = source
         self._index.release(cold)
         metrics.PROMOTIONS.labels(source.label).inc(len(new))
-
-    async def _wait_for(self, call: Call, piece: Handles) -> None:
-        """Until the piece is in RAM, as far as it is going to be."""
-        disk, shared = self._tiers.disk.health, self._tiers.shared.health
-        while (arrived := leading(self._index.has(piece, IN_RAM))) < len(piece):
-            alive = READING_DISK * disk.readable | READING_SHARED * shared.readable | READING_PEER
-            coming = self._index.flags[piece[arrived]] & alive
-            if not coming or not await self._tiers.changed.wait(call.deadline):
-                return
-
-    def _merge_arrived(self, ahead: deque[Handles]) -> Handles:
-        """Reads tend to finish in bunches, and one large copy beats several small ones."""
-        pieces = list(takewhile(lambda piece: self._index.has(piece, IN_RAM).all(), ahead))
-        if len(pieces) > 1:
-            ahead.appendleft(np.concatenate([ahead.popleft() for _ in pieces]))
-        return ahead[0]

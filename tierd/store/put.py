@@ -1,20 +1,24 @@
 """Stores blocks, piece by piece: make room, copy, and only then make them visible."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Sequence
+
+import numpy as np
 
 from tierd.blocks import Extent, Handles, Mask, Tier, distinct, pair, runs
 from tierd.errors import DiskBehind, NoRoom, Purged, Refusal
 from tierd.index.node import Namespace
 from tierd.store.call import Call
+from tierd.store.copies import PIECES_IN_RAM, Copies
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Request, Step
 from tierd.tiers.places import Places
-from tierd.transfer.base import Span
+from tierd.transfer.base import Copy, Endpoint
 from tierd.units import format_size
+from tierd.v1 import wire
 
-_PIECE_BYTES = 128 << 20
 _PIECE_BLOCKS = 2048
 
 
@@ -24,20 +28,36 @@ class Putter:
         self._copying = Counter[int]()  # bytes that will soon be unwritten, by tenant
 
     async def put(
-        self, call: Call, namespace: Namespace, keys: Sequence[bytes], parent: bytes, source: Span
-    ) -> None:
+        self,
+        call: Call,
+        namespace: Namespace,
+        keys: Sequence[bytes],
+        parent: bytes,
+        source: Endpoint,
+    ) -> int:
+        """Returns how many leading blocks are stored: all, unless the source paused."""
         namespace.last_use = time.time()
-        step = self._piece_blocks(namespace)
-        for start in range(0, len(keys), step):
-            before = keys[start - 1] if start else parent
-            span = source.after(start * namespace.block_bytes)
+        (step, overlap), copies = self._piece_blocks(namespace), Copies(call, source)
+        try:
             try:
-                await self._put_piece(call, namespace, keys[start : start + step], before, span)
-            except Refusal as refusal:
-                refusal.count = 0 if namespace.purged else start
-                raise
+                for start in range(0, len(keys), step):
+                    if start:
+                        await asyncio.sleep(0)
+                        if not await copies.wait(overlap) or namespace.purged:
+                            break
+                    before, piece = keys[start - 1] if start else parent, keys[start : start + step]
+                    await self._start_piece(call, namespace, piece, before, start, copies)
+            finally:
+                await copies.end()
+            if namespace.purged:
+                raise Purged("the namespace was purged during this put")
+        except Refusal as refusal:
+            refusal.count = 0 if namespace.purged else copies.count
+            raise
+        return copies.count
 
-    def _piece_blocks(self, namespace: Namespace) -> int:
+    def _piece_blocks(self, namespace: Namespace) -> tuple[int, bool]:
+        """The blocks in a piece, and whether RAM is large enough for two pieces at once."""
         limit, room = (
             self._ram.limit(namespace.id.tenant),
             self._tiers.pins.unpinned(namespace.id.tenant),
@@ -49,13 +69,21 @@ class Putter:
                 f"{format_size(limit)}, of which {format_size(limit - room)} is pinned"
             )
         room = min(room, self._ram.shares.assured[namespace.tenant])
-        blocks = min(_PIECE_BYTES, room // 8) // namespace.stride
-        return max(1, min(blocks, _PIECE_BLOCKS, self._index.max_blocks // 8))
+        blocks = min(wire.SPAN_BYTES, room // PIECES_IN_RAM) // namespace.stride
+        blocks = min(blocks, _PIECE_BLOCKS, self._index.max_blocks // PIECES_IN_RAM)
+        return max(1, blocks), blocks > 0
 
-    async def _put_piece(
-        self, call: Call, namespace: Namespace, keys: Sequence[bytes], parent: bytes, source: Span
+    async def _start_piece(
+        self,
+        call: Call,
+        namespace: Namespace,
+        keys: Sequence[bytes],
+        parent: bytes,
+        start: int,
+        copies: Copies,
     ) -> None:
-        tiers, index = self._tiers, self._index
+        """Makes room for the blocks that no tier has, and starts to copy those."""
+        tiers, index, size = self._tiers, self._index, namespace.block_bytes
         chain = [parent, *keys] if parent else keys
         if index.count + tiers.engines.count + len(chain) > index.max_blocks:
             await self._make_index_room(call, namespace, chain)
@@ -68,14 +96,30 @@ class Putter:
             request = tiers.learn(call, namespace, Step.PUT, handles, best != Tier.DISK)
             if not (missing := best == Tier.NONE).all():
                 tiers.use(handles)
-            if (missing := missing & distinct(handles)).any():
-                places = await self._reserve(call, request, namespace, int(missing.sum()))
-                await self._copy_in(namespace, handles[missing], places, source, missing)
-            tiers.save(namespace, handles)
-        finally:
+            missing &= distinct(handles)
+            places = await self._reserve(call, request, namespace, int(np.count_nonzero(missing)))
+        except BaseException:
             index.release(entered)
-        if namespace.purged:
-            raise Purged("the namespace was purged during this put")
+            raise
+
+        def finish(count: int) -> None:
+            self._copying[namespace.tenant] -= places.size
+            self._commit(namespace, handles[:count], missing[:count], places)
+            index.release(entered)
+
+        self._copying[namespace.tenant] += places.size
+        moves = list(pair(_extents(start * size, size, missing), places.payload(size)))
+        copies.start(len(keys), Copy(moves, True, call.tenant, tiers.ram_writes), finish)
+
+    def _commit(self, namespace: Namespace, chain: Handles, copied: Mask, places: Places) -> None:
+        """Makes the copied blocks visible, and gives back the places of those that never came."""
+        new = chain[copied]
+        if len(new) < len(places):
+            self._ram.cancel(namespace, places[len(new) :])
+            places = places[: len(new)]
+        self._tiers.origin[self._ram.admit(namespace, new, places)] = Tier.RAM
+        if len(chain):
+            self._tiers.save(namespace, chain)
 
     async def _make_index_room(
         self, call: Call, namespace: Namespace, chain: Sequence[bytes]
@@ -90,26 +134,11 @@ class Putter:
         finally:
             self._index.release(known)
 
-    async def _copy_in(
-        self, namespace: Namespace, handles: Handles, places: Places, source: Span, chosen: Mask
-    ) -> None:
-        size = namespace.block_bytes
-        self._copying[namespace.tenant] += places.size
-        try:
-            with self._tiers.ram_writes.moving(len(handles) * size):
-                moves = pair(_extents(source.offset, size, chosen), places.payload(size))
-                await source.window.copy(moves, to_arena=True)
-        except BaseException:
-            self._ram.cancel(namespace, places)
-            raise
-        finally:
-            self._copying[namespace.tenant] -= places.size
-        new = self._ram.admit(namespace, handles, places)
-        self._tiers.origin[new] = Tier.RAM
-
     async def _reserve(
         self, call: Call, request: Request, namespace: Namespace, count: int
     ) -> Places:
+        if not count:
+            return Places.over([], namespace.stride)
         while True:
             behind = self._is_behind(namespace.tenant, count * namespace.stride)
             request.storing = True

@@ -1,7 +1,7 @@
 """Finds the leading run of a call's keys that some tier can load."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from itertools import compress
 
 import numpy as np
@@ -13,25 +13,22 @@ from tierd.store.call import Call
 from tierd.store.tiers import Tiers
 
 
-@asynccontextmanager
 async def loadable_run(
     tiers: Tiers, call: Call, id: NamespaceId, keys: Sequence[bytes]
-) -> AsyncIterator[tuple[Namespace | None, Handles]]:
-    """The run's handles stay valid meanwhile. Blocks that are only elsewhere get some too."""
+) -> tuple[Namespace | None, Handles]:
+    """The run's handles, retained for the caller. Blocks that are only elsewhere get some too."""
     index = tiers.index
-    with ExitStack() as stack:
-        namespace, run = index.namespaces.get(id), index.find(id, keys)
-        count = leading(tiers.best(run) != Tier.NONE)
-        if count < len(keys) and tiers.can_ask_elsewhere:
-            with suppress(OverLimit):
-                # Opened before asking, so that a purge during the question is seen.
-                namespace = stack.enter_context(index.open(id))
-                count = await _adopt(tiers, call, namespace, keys, stack)
-                run = namespace.find(keys[:count])
-                count = leading(tiers.source(run) != Tier.NONE)
-        index.retain(run := run[:count])
-        stack.callback(index.release, run)
-        yield namespace, run
+    namespace, run = index.namespaces.get(id), index.find(id, keys)
+    count = leading(tiers.best(run))
+    if count < len(keys) and tiers.can_ask_elsewhere:
+        with ExitStack() as stack, suppress(OverLimit):
+            # Opened before asking, so that a purge during the question is seen.
+            namespace = stack.enter_context(index.open(id))
+            run = namespace.find(keys[: await _adopt(tiers, call, namespace, keys, stack)])
+            index.retain(run := run[: leading(tiers.source(run))])
+            return namespace, run
+    index.retain(run := run[:count])
+    return namespace, run
 
 
 async def _adopt(

@@ -6,7 +6,7 @@ must stay held until it ends. To end one early, move its call's deadline.
 
 import math
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from tierd.errors import OverLimit
 from tierd.index.engines import Engine
 from tierd.index.node import IN_RAM, Namespace
 from tierd.store.call import Call
+from tierd.store.copies import PIECES_IN_RAM, Copies
 from tierd.store.demote import Demoter
 from tierd.store.lookups import Lookups
 from tierd.store.promoter import Promoter
@@ -25,10 +26,13 @@ from tierd.store.purge import Sweep
 from tierd.store.put import Putter
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
-from tierd.transfer.base import Span
+from tierd.transfer.base import Copy, Endpoint
+from tierd.v1 import wire
 
 Keys = Sequence[bytes]
 Ids = Sequence[NamespaceId]
+
+_SERVED = {int(tier): metrics.SERVED_BLOCKS.labels(tier.label) for tier in Tier if tier >= Tier.RAM}
 
 
 class Store:
@@ -42,20 +46,40 @@ class Store:
         tiers.generations.on_outdated = partial(Sweep, tiers)
 
     async def put(
-        self, call: Call, id: NamespaceId, keys: Keys, parent: bytes, source: Span
-    ) -> None:
+        self, call: Call, id: NamespaceId, keys: Keys, parent: bytes, source: Endpoint
+    ) -> int:
         with self._index.open(id) as namespace:
             namespace.model = call.model or namespace.model
             namespace.key_scheme = call.key_scheme or namespace.key_scheme
-            await self._putter.put(call, namespace, keys, parent, source)
+            return await self._putter.put(call, namespace, keys, parent, source)
 
-    async def get(self, call: Call, id: NamespaceId, keys: Keys, target: Span) -> list[Any]:
+    async def get(self, call: Call, id: NamespaceId, keys: Keys, target: Endpoint) -> list[Any]:
         """Copies the leading run into `target`, promoting as needed. Returns their sources."""
-        sources: list[int] = []
-        async with aclosing(self._promoter.read_ahead(call, Step.GET, id, keys)) as pieces:
-            async for namespace, piece in pieces:
-                await self._copy_out(namespace, piece, target.after(len(sources) * id.block_bytes))
-                sources += self._served(call, namespace, piece)
+        run = await self._promoter.open(call, Step.GET, id, keys)
+        if not run:
+            return []
+        namespace, size, copies = run.namespace, id.block_bytes, Copies(call, target)
+        piece_bytes, offset, sources = wire.SPAN_BYTES, 0, list[int]()
+        if target.waits_for_caller:
+            assured = self._ram.shares.assured[namespace.tenant]
+            piece_bytes = min(piece_bytes, assured // PIECES_IN_RAM)
+
+        def finish(piece: Handles, count: int) -> None:
+            sources.extend(self._served(call, namespace, piece[:count]))
+            self._ram.release(piece)
+
+        try:
+            while (
+                run.goes_on and await copies.wait(1) and len(piece := await run.next(piece_bytes))
+            ):
+                extents = self._ram.places(namespace, piece).payload(size)
+                moves = list(pair([(offset, len(piece) * size)], extents))
+                copy = Copy(moves, False, call.tenant, self.tiers.ram_reads)
+                copies.start(len(piece), copy, partial(finish, piece))
+                offset += len(piece) * size
+        finally:
+            run.close()
+            await copies.end()
         return sources
 
     async def promote(self, call: Call, ids: Ids, keys: Keys) -> int:
@@ -66,9 +90,11 @@ class Store:
         if len(ids) > 1:  # or the promoter stops at the first miss by itself
             keys = keys[: (await self.lookups.find(call, ids, keys)).prefix]
         for id in ids:
-            async with aclosing(self._promoter.read_ahead(call, Step.PREPARE, id, keys)) as pieces:
-                async for namespace, piece in pieces:
-                    self.tiers.leases.add(namespace, piece, call.engine)
+            if run := await self._promoter.open(call, Step.PREPARE, id, keys):
+                with closing(run):
+                    while len(piece := await run.next(room)):
+                        self.tiers.leases.add(run.namespace, piece, call.engine)
+                        self._ram.release(piece)
         return self._in_ram(ids, keys)
 
     async def pin(self, call: Call, ids: Ids, keys: Keys, label: str, ttl: float) -> int:
@@ -113,22 +139,17 @@ class Store:
         self.tiers.leases.end_all_of(engine)
         self.tiers.engines.leave(engine)
 
-    async def _copy_out(self, namespace: Namespace, piece: Handles, target: Span) -> None:
-        size = len(piece) * namespace.block_bytes
-        source = self._ram.places(namespace, piece).payload(namespace.block_bytes)
-        with self.tiers.ram_reads.moving(size):
-            await target.window.copy(pair([(target.offset, size)], source), to_arena=False)
-
-    def _served(self, call: Call, namespace: Namespace, piece: Handles) -> list[Any]:
-        sources = self.tiers.origin[piece]
-        self.tiers.origin[piece] = Tier.RAM
+    def _served(self, call: Call, namespace: Namespace, piece: Handles) -> bytes:
+        """Notes that these blocks were loaded, and returns the tier that each came from."""
+        sources = self.tiers.origin[piece].tobytes()
         self.tiers.leases.end(piece)
-        if call.pod:
+        if call.pod and sources:
             self.tiers.own(namespace, piece, call.pod)
-        for tier, count in enumerate(np.bincount(sources).tolist()):
-            if count:
-                metrics.SERVED_BLOCKS.labels(Tier(tier).label).inc(count)
-        return list(sources.tolist())
+        if sources.count(Tier.RAM) < len(sources):
+            self.tiers.origin[piece] = Tier.RAM
+        for tier in set(sources):
+            _SERVED[tier].inc(sources.count(tier))
+        return sources
 
     def _batches(self, ids: Ids, keys: Keys) -> list[tuple[Namespace, Handles]]:
         namespaces = filter(None, map(self._index.namespaces.get, ids))

@@ -15,6 +15,7 @@ from tierd.index.engines import Engines
 from tierd.index.events import Events
 from tierd.index.identity import Node
 from tierd.index.node import IN_RAM, ON_PEER, ON_SHARED, Namespace, NodeIndex
+from tierd.meter import Meter
 from tierd.policy.choices import POLICIES
 from tierd.secret import keep_fresh
 from tierd.settings.schema import Settings
@@ -26,7 +27,6 @@ from tierd.store.fleet.fleet import Fleet
 from tierd.store.generations import Generations
 from tierd.store.leases import Leases
 from tierd.store.level import Level
-from tierd.store.meter import Meter
 from tierd.store.pins import Pins
 from tierd.store.recorder import Recorder
 from tierd.store.shared.tier import SharedTier

@@ -1,19 +1,51 @@
-"""A window is memory that a caller lends the daemon for transfers."""
+"""Windows, which are memory that a caller lends the daemon, and the store's view of them."""
 
+import asyncio
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from tierd.errors import Revoked
-from tierd.tasks import Signal
+from tierd.meter import Meter
+from tierd.workers import settle
+
+# One contiguous copy: its offset on the caller's side, its offset in the arena, and its length.
+Move = tuple[int, int, int]
+
+# Hears how a copy ended, on any thread, once no thread touches either side any more.
+Done = Callable[[Exception | None], None]
 
 
-class Move(NamedTuple):
-    """One contiguous copy."""
+class Copy(NamedTuple):
+    """Bytes to move between a caller and the arena."""
 
-    window: int  # offset
-    arena: int  # offset
-    length: int
+    moves: list[Move]
+    to_arena: bool
+    tenant: str
+    meter: Meter
+    in_ring: bool = False
+
+
+class Copied(NamedTuple):
+    """How far a call's copies have come. If it is short with no error, the call was paused."""
+
+    blocks: int  # the leading ones of the whole call
+    error: Exception | None = None
+
+
+class Endpoint(Protocol):
+    """The caller's side of one put or get. Its blocks count as lying back to back from offset 0."""
+
+    # Whether a copy waits for the caller. The store then holds only a little RAM at a time.
+    waits_for_caller: bool
+
+    def copy(self, start: int, stop: int, copy: Copy) -> asyncio.Future[Copied]:
+        """Starts on blocks [start, stop), which follow those of the last copy.
+
+        The moves are in order, and leave out the blocks that a put does not need. The future ends
+        only when no thread touches their place in the arena any more.
+        """
 
 
 class Window(ABC):
@@ -21,46 +53,83 @@ class Window(ABC):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._closed = False
+        self._lock = threading.Lock()
         self._copies = 0
-        self._copy_ended = Signal()
+        self._drained: asyncio.Future[None] | None = None  # set by `close`
 
     def check(self) -> None:
         """Raises if the caller has given up on this window, and may be reusing it."""
-        if self._closed or self._revoked():
-            raise Revoked("the window was revoked or released: attach a new one")
+        with self._lock:
+            if error := self._refusal():
+                raise error
 
-    async def copy(self, moves: Iterable[tuple[int, int, int]], to_arena: bool) -> None:
-        """Returns, or raises, only when no thread touches either side any more."""
-        self.check()
-        self._copies += 1
-        try:
-            await self._copy([Move(*move) for move in moves], to_arena)
-        finally:
-            self._copies -= 1
-            self._copy_ended.fire()
-        self.check()
+    def start(self, copy: Copy, done: Done) -> None:
+        """Starts a copy whose offsets are this window's, or raises. Any thread may call this."""
+        with self._lock:
+            if error := self._refusal():
+                raise error
+            self._copies += 1
+        size = sum([length for _, _, length in copy.moves])
+        began = copy.meter.begin(size)
+
+        def ended(error: Exception | None) -> None:
+            copy.meter.end(size, began)
+            with self._lock:
+                error = error or self._refusal()  # the bytes count only if it is still lent
+                self._copies -= 1
+                if self._drained and not self._copies:
+                    settle(self._drained, None)
+            done(error)
+
+        self._start(copy, size, ended)
 
     async def close(self) -> None:
-        self._closed = True
-        while self._copies:
-            await self._copy_ended.wait()
+        with self._lock:
+            self._drained = asyncio.get_running_loop().create_future()
+            if not self._copies:
+                self._drained.set_result(None)
+        await self._drained
         await self._unmap()
+
+    def _refusal(self) -> Revoked | None:
+        if self._drained or self._revoked():
+            return Revoked("the window was revoked or released: attach a new one")
+        return None
 
     @abstractmethod
     def _revoked(self) -> bool:
         """Called from copy threads too."""
 
     @abstractmethod
-    async def _copy(self, moves: list[Move], to_arena: bool) -> None: ...
+    def _start(self, copy: Copy, size: int, done: Done) -> None: ...
 
     @abstractmethod
     async def _unmap(self) -> None: ...
 
 
-class Span(NamedTuple):
-    window: Window
-    offset: int
+class Span:
+    """An endpoint whose blocks all lie in one window."""
 
-    def after(self, size: int) -> "Span":
-        return Span(self.window, self.offset + size)
+    waits_for_caller = False
+
+    def __init__(self, window: Window, offset: int) -> None:
+        self._window, self._offset = window, offset
+
+    def copy(self, start: int, stop: int, copy: Copy) -> asyncio.Future[Copied]:
+        copied: asyncio.Future[Copied] = asyncio.get_running_loop().create_future()
+        loop_thread = threading.get_ident()
+
+        def done(error: Exception | None) -> None:
+            result = Copied(start if error else stop, error)
+            if threading.get_ident() == loop_thread:
+                copied.set_result(result)
+            else:
+                settle(copied, result)
+
+        if offset := self._offset:
+            copy = copy._replace(moves=[(offset + at, to, size) for at, to, size in copy.moves])
+        try:
+            self._window.start(copy, done) if copy.moves else done(None)
+        except Revoked as error:
+            done(error)
+        return copied

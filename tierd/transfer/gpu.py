@@ -2,11 +2,12 @@
 
 import logging
 import mmap
+from functools import partial
 from itertools import takewhile
 
 from tierd.cuda import CudaError, Gpu, Stream
 from tierd.errors import CudaFailed, Invalid
-from tierd.transfer.base import Move, Window
+from tierd.transfer.base import Copy, Done, Move, Window
 from tierd.transfer.page_lock import within_pieces
 from tierd.v1 import attach_pb2 as pb
 from tierd.workers import Workers
@@ -55,11 +56,9 @@ class GpuWindow(Window):
     def _revoked(self) -> bool:
         return self._control[0] != 0
 
-    async def _copy(self, moves: list[Move], to_arena: bool) -> None:
-        try:
-            await self._copier.workers.run(self._move, moves, to_arena)
-        except CudaError as error:
-            raise CudaFailed(f"a GPU copy failed: {error}") from None
+    def _start(self, copy: Copy, size: int, done: Done) -> None:
+        job = partial(self._move, copy.moves, copy.to_arena)
+        self._copier.workers.submit(copy.tenant, job, lambda _, error: done(error))
 
     def _move(self, moves: list[Move], to_arena: bool) -> None:
         base = self._copier.arena_address
@@ -68,7 +67,10 @@ class GpuWindow(Window):
             (self._pointer + window, base + arena, length) for window, arena, length in wanted
         )
         stream = self._copier.from_gpu if to_arena else self._copier.to_gpu
-        stream.copy(copies, to_gpu=not to_arena)
+        try:
+            stream.copy(copies, to_gpu=not to_arena)
+        except CudaError as error:
+            raise CudaFailed(f"a GPU copy failed: {error}") from None
 
     async def _unmap(self) -> None:
         self._control.close()

@@ -4,19 +4,22 @@ import asyncio
 import ctypes
 import mmap
 import os
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierd import metrics
-from tierd.transfer.base import Move, Window
-from tierd.turns import TENANT
+from tierd.transfer.base import Copy, Done, Move, Window
 from tierd.v1 import wire
 from tierd.workers import Workers
 
 _INLINE_BYTES = 256 << 10  # copied on the loop: handing it to a thread would take longer
 _SHARE_BYTES = 1 << 20  # the least that is worth another thread
+_RING_SHARE_BYTES = 8 << 20  # A ring's slots are copied side by side already.
 # Between two looks at the revoked word and at the queue. Each look needs the interpreter.
 _STEP_BYTES, _SHORT_STEP_BYTES = 32 << 20, 4 << 20
 
@@ -45,50 +48,64 @@ class _MemoryWindow(Window):
         self._copier = copier
         self._address = memory.ctypes.data
 
-    async def _copy(self, moves: list[Move], to_arena: bool) -> None:
-        size, workers = sum(move.length for move in moves), self._copier.workers
-        if size <= _INLINE_BYTES:
-            self._move(moves, to_arena)
+    def _start(self, copy: Copy, size: int, done: Done) -> None:
+        if size <= _INLINE_BYTES and not copy.in_ring:
+            self._move(copy.moves, copy.to_arena)
+            done(None)
             return
-        threads = max(1, min(workers.threads, size // _SHARE_BYTES))
-        shares, tenant = (
-            list(_share_out(moves, -(-size // threads), self._copier.step_bytes)),
-            TENANT.get(),
-        )
-        while shares:
-            jobs = (workers.run(self._move_for, tenant, share, to_arena) for share in shares)
-            shares = list(filter(None, await asyncio.gather(*jobs)))
+        workers = self._copier.workers
+        share_bytes = _RING_SHARE_BYTES if copy.in_ring else _SHARE_BYTES
+        threads = max(1, min(workers.threads, size // share_bytes))
+        steps = deque(_steps(copy.moves, min(self._copier.step_bytes, -(-size // threads))))
+        job, ended, errors = partial(self._take_steps, copy, steps), count(1), list[Exception]()
 
-    def _move_for(self, tenant: str, moves: list[Move], to_arena: bool) -> list[Move]:
-        """Gives up its turn as soon as another tenant waits, and returns what is left."""
-        for done, move in enumerate(moves, start=1):
-            self._move([move], to_arena)
-            if self._copier.workers.jobs.others_wait(tenant):
-                return moves[done:]
+        def then(_: None, error: Exception | None) -> None:
+            if error:
+                errors.append(error)
+            if steps and not errors:
+                workers.submit(copy.tenant, job, then)
+            elif next(ended) == threads:
+                done(errors[0] if errors else None)
+
+        for _ in range(threads):
+            workers.submit(copy.tenant, job, then)
+
+    def _take_steps(self, copy: Copy, steps: deque[list[Move]]) -> None:
+        """Several threads may share the steps. Each gives up its turn when another tenant waits."""
+        while True:
+            try:
+                moves = steps.popleft()
+            except IndexError:
+                return
+            self._move(moves, copy.to_arena)
+            if self._copier.workers.jobs.others_wait(copy.tenant):
+                return
             self._copier.give_way()
-        return []
 
     def _move(self, moves: list[Move], to_arena: bool) -> None:
+        arena_address, address = self._copier.arena_address, self._address
         for window, arena, length in moves:
             if self._revoked():
                 return
-            here, there = self._copier.arena_address + arena, self._address + window
-            ctypes.memmove(*((here, there) if to_arena else (there, here)), length)
+            if to_arena:
+                ctypes.memmove(arena_address + arena, address + window, length)
+            else:
+                ctypes.memmove(address + window, arena_address + arena, length)
 
 
-def _share_out(moves: list[Move], share_bytes: int, step_bytes: int) -> Iterator[list[Move]]:
-    share: list[Move] = []
-    room = share_bytes
+def _steps(moves: list[Move], step_bytes: int) -> Iterator[list[Move]]:
+    step: list[Move] = []
+    room = step_bytes
     for window, arena, length in moves:
         while length:
-            step = min(length, room, step_bytes)
-            share.append(Move(window, arena, step))
-            window, arena, length, room = window + step, arena + step, length - step, room - step
+            part = min(length, room)
+            step.append((window, arena, part))
+            window, arena, length, room = window + part, arena + part, length - part, room - part
             if not room:
-                yield share
-                share, room = [], share_bytes
-    if share:
-        yield share
+                yield step
+                step, room = [], step_bytes
+    if step:
+        yield step
 
 
 class HostWindow(_MemoryWindow):

@@ -55,5 +55,5 @@ def within_pieces(moves: Iterable[Move]) -> Iterator[Move]:
     for window, arena, length in moves:
         while length:
             step = min(length, PIECE_BYTES - arena % PIECE_BYTES)
-            yield Move(window, arena, step)
+            yield window, arena, step
             window, arena, length = window + step, arena + step, length - step

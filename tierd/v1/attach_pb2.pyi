@@ -53,13 +53,15 @@ class ReleaseWindow(_message.Message):
     def __init__(self, window_id: _Optional[str] = ...) -> None: ...
 
 class AttachResponse(_message.Message):
-    __slots__ = ("error", "reason", "id", "open_gpus")
+    __slots__ = ("error", "reason", "id", "open_gpus", "has_call_socket")
     ERROR_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     OPEN_GPUS_FIELD_NUMBER: _ClassVar[int]
+    HAS_CALL_SOCKET_FIELD_NUMBER: _ClassVar[int]
     error: str
     reason: str
     id: str
     open_gpus: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, error: _Optional[str] = ..., reason: _Optional[str] = ..., id: _Optional[str] = ..., open_gpus: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    has_call_socket: bool
+    def __init__(self, error: _Optional[str] = ..., reason: _Optional[str] = ..., id: _Optional[str] = ..., open_gpus: _Optional[_Iterable[bytes]] = ..., has_call_socket: _Optional[bool] = ...) -> None: ...

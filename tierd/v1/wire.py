@@ -25,6 +25,11 @@ ATTACH_SUFFIX = ".attach"
 MAX_ATTACH_BYTES = 4096
 CONTROL_BYTES = 4096
 
+CALLS_SUFFIX = ".calls"
+MAX_FRAME_BYTES = 2 << 20
+MAX_WAITING_SLOTS = 64
+SPAN_BYTES = 256 << 20  # A timeout bounds the copying of this much of a caller's own window.
+
 # Indexed by the Tier enum.
 TIER_NAMES = (None, "gpu", "ram", "disk", "peer", "shared")
 

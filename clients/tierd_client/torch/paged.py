@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -17,6 +18,7 @@ from tierd_client.misses import count_or_miss
 from tierd_client.pipeline import Stage
 from tierd_client.torch.host import HostPath
 from tierd_client.torch.layout import Layout
+from tierd_client.transfer import Transfer
 
 BlockIds = Sequence[int] | torch.Tensor
 
@@ -25,7 +27,8 @@ class PagedCache:
     """Per-layer tensors with blocks on axis 0, of any dtype and strides, on the CPU or one GPU.
 
     `store` and `load` return at once. Leave their blocks alone until the future ends: after that,
-    nothing touches them. A failure of the daemon only makes the count smaller.
+    nothing touches them. Nor does anything once the call or its future's `result` has been
+    interrupted. A failure of the daemon only makes the count smaller.
 
     With `blocks_per_key`, a stored block is that many of the tensors' blocks, back to back.
     """
@@ -67,7 +70,7 @@ class PagedCache:
         *,
         request_id: str | None = None,
         fence: Fence | None = None,
-    ) -> Future[int]:
+    ) -> Transfer:
         """A future of how many leading blocks the daemon kept."""
         batch = self.blocks.batch(keys, parent, request_id)
         ids = self._layout.checked(block_ids, len(batch.keys) * self._per_key, False)
@@ -80,7 +83,7 @@ class PagedCache:
         *,
         request_id: str | None = None,
         fence: Fence | None = None,
-    ) -> Future[int]:
+    ) -> Transfer:
         """A future of how many leading blocks were loaded. No other block is written."""
         batch = self.blocks.batch(keys, None, request_id)
         ids = self._layout.checked(block_ids, len(batch.keys) * self._per_key, True)
@@ -124,19 +127,22 @@ class PagedCache:
         batch: Batch,
         copy_blocks: Stage[Any],
         fence: Fence | None,
-    ) -> Future[int]:
-        def stage(window: Any, start: int, stop: int) -> None:
-            copy_blocks(window, start * self._per_key, stop * self._per_key)
-
-        return self._keep_open(
-            count_or_miss(lambda: fence.start(move, batch, stage) if fence else move(batch, stage))
-        )
-
-    def _keep_open(self, transfer: Future[int]) -> Future[int]:
-        """The windows close with the last reference to the path, so a transfer must hold one."""
+    ) -> Transfer:
+        transfer, per_key = Transfer(), self._per_key
+        # The windows close with the last reference to the path, so a transfer must hold one.
         held = [self._path]
         transfer.add_done_callback(lambda _: held.clear())
-        return transfer
+
+        @transfer.guard
+        def stage(window: Any, start: int, stop: int) -> None:
+            copy_blocks(window, start * per_key, stop * per_key)
+
+        start = partial(fence.start, move, batch, stage) if fence else partial(move, batch, stage)
+        try:
+            return count_or_miss(start, transfer)
+        except BaseException:
+            transfer.stop()
+            raise
 
 
 def _open_path(blocks: Blocks, layout: Layout, mode: Mode, window_bytes: int | None) -> Any:

@@ -76,10 +76,10 @@ class BlockPool:
         here = len(allocation.block_ids)
         try:
             self.extend(allocation, len(token_ids))
-        except PoolFull:
+            loaded = self._load(keys[here:], allocation.block_ids[here:])
+        except BaseException:
             self.release(allocation)
             raise
-        loaded = self._load(keys[here:], allocation.block_ids[here:])
         self._remember(keys[: here + loaded], allocation.block_ids)
         if here:
             self._reporter.uses(keys[:here])
@@ -147,7 +147,12 @@ class BlockPool:
         except TierdError as error:
             log_miss(error)
             return 0
-        return self.cache.load(keys[:hits], blocks[:hits]).result()
+        load = self.cache.load(keys[:hits], blocks[:hits])
+        try:
+            return load.result()
+        except BaseException:  # It may have come just before `result` began.
+            load.stop()
+            raise
 
     def _remember(self, keys: Sequence[bytes], blocks: Sequence[int]) -> None:
         new = []

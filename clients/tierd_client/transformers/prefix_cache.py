@@ -87,8 +87,12 @@ class PrefixCache:
                 Unsupported("a sliding window has dropped tokens: pass restore's cache to generate")
             )
             return 0
-        stored = self._paged(tensors, len(keys)).store(keys, range(len(keys))).result()
-        return stored * self.block_tokens
+        store = self._paged(tensors, len(keys)).store(keys, range(len(keys)))
+        try:
+            return store.result() * self.block_tokens
+        except BaseException:  # It may have come just before `result` began.
+            store.stop()
+            raise
 
     def close(self) -> None:
         self._windows.close()

@@ -13,12 +13,12 @@ from tierd.blocks import Handles, Mask, Tier, unique
 from tierd.columns import column
 from tierd.index.events import Events
 from tierd.index.node import ON_DISK, Namespace, NodeIndex
+from tierd.meter import Meter
 from tierd.policy.lru import Lru
 from tierd.settings.schema import DiskSettings
 from tierd.store.disk.bay import Bay
 from tierd.store.health import Health
 from tierd.store.level import Level
-from tierd.store.meter import Meter
 from tierd.tasks import Signal
 from tierd.tiers.checksum import checksum, namespace_seed
 from tierd.tiers.disk.files import PLACE_BITS

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from tierd.blocks import Handles, Tier, distinct
 from tierd.index.node import IN_RAM, ON_DISK, SKIPPED, UNWRITTEN, Namespace, NodeIndex
+from tierd.meter import Meter
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.ledger import Ledger
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.wear import Wear
 from tierd.store.level import Level
-from tierd.store.meter import Meter
 from tierd.tasks import Signal, spawn
 from tierd.tiers.disk.drive import DiskError
 from tierd.tiers.places import Places

@@ -11,6 +11,7 @@ from tierd.index.engines import Engines
 from tierd.index.fleet.layout import NodeRecord
 from tierd.index.identity import Node
 from tierd.index.node import NodeIndex
+from tierd.meter import Meter
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.fleet.changes import Changes
 from tierd.store.fleet.link import Link
@@ -19,7 +20,6 @@ from tierd.store.fleet.peers import PeerTier
 from tierd.store.fleet.publisher import Publisher
 from tierd.store.fleet.purges import FleetPurges
 from tierd.store.generations import Generations
-from tierd.store.meter import Meter
 from tierd.tasks import Signal, spawn, wait_until
 from tierd.tiers.peer.handshake import Handshake
 

@@ -18,10 +18,10 @@ from tierd.blocks import MAX_GENERATION, Generation, Handles, Mask, NamespaceId,
 from tierd.columns import column
 from tierd.index.fleet.layout import fields
 from tierd.index.node import ON_PEER, Namespace, NodeIndex
+from tierd.meter import Meter
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.fleet.link import Link
 from tierd.store.generations import Generations
-from tierd.store.meter import Meter
 from tierd.tasks import spawn, wait_until
 from tierd.tiers.peer.channel import Channel, ProtocolError
 from tierd.tiers.peer.handshake import Handshake

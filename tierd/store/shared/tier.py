@@ -15,9 +15,9 @@ from tierd import metrics
 from tierd.blocks import Extent, Handles, Mask, NamespaceId, Tier
 from tierd.errors import StartError
 from tierd.index.node import Namespace, NodeIndex
+from tierd.meter import Meter
 from tierd.settings.schema import SharedSettings
 from tierd.store.generations import Generations
-from tierd.store.meter import Meter
 from tierd.store.shared.link import Link
 from tierd.store.shared.purges import SharedPurges
 from tierd.tasks import Signal, spawn

@@ -23,10 +23,10 @@ from tierd.index.node import (
     Namespace,
     NodeIndex,
 )
+from tierd.meter import Meter
 from tierd.store.borrow import borrow
 from tierd.store.disk.tier import DiskTier
 from tierd.store.level import Level
-from tierd.store.meter import Meter
 from tierd.store.shared.stamps import Stamps
 from tierd.store.shared.tier import SharedTier
 from tierd.tasks import Signal

@@ -1,0 +1,176 @@
+"""The two ways in which a transfer's slots reach the daemon: one ring call, or a call for each."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from tierd.v1 import block_store_pb2 as pb
+from tierd.v1 import calls_pb2, wire
+from tierd.v1.frames import frame
+from tierd_client.batch import Batch
+from tierd_client.call_socket import CallConnection, Lost
+from tierd_client.errand import Errand
+from tierd_client.errors import TierdError
+from tierd_client.session import Session
+from tierd_client.window import Window
+
+_END = frame(calls_pb2.ClientFrame(end=True))
+
+
+class Slot(NamedTuple):
+    """A window, and the blocks [start, stop) of a transfer that pass through it."""
+
+    window: Window
+    start: int
+    stop: int
+
+
+class Way(Protocol):
+    """Carries one transfer. An error's count is the leading blocks of the whole transfer.
+
+    Before it raises a TierdError it revokes the windows that the daemon may still touch.
+    """
+
+    def offer(self, slot: Slot) -> None:
+        """Hands over the next slot: full for a put, free for a get."""
+
+    def answer(self) -> int:
+        """Waits for the oldest slot. Returns the blocks done in all; too few end the transfer."""
+
+    def finish(self) -> None:
+        """Waits until the daemon has finished with every slot. A put is then committed."""
+
+    def abandon(self) -> None:
+        """Gives up at once."""
+
+
+class CallForEachSlot:
+    """For a transfer that fits one slot, and for daemons that are reached through gRPC alone."""
+
+    def __init__(self, session: Session, batch: Batch, storing: bool, overlap: bool) -> None:
+        """Without `overlap` one call runs at a time, so a chain arrives strictly head first."""
+        self._session, self._batch = session, batch
+        self._storing, self._overlap = storing, overlap
+        self._answers: deque[Callable[[], int]] = deque()
+
+    def offer(self, slot: Slot) -> None:
+        earlier = self._answers[-1] if self._answers and not self._overlap else None
+        call = partial(self._call, slot, earlier)
+        is_all = slot.stop - slot.start == len(self._batch.keys)
+        self._answers.append(call if is_all else Errand(call).result)
+
+    def answer(self) -> int:
+        return self._answers.popleft()()
+
+    def finish(self) -> None:
+        while self._answers:
+            try:  # noqa: SIM105
+                self.answer()
+            except TierdError:  # It lies past the end of the transfer.
+                pass
+
+    def abandon(self) -> None:
+        """Calls that are running end by themselves. They touch only their slots."""
+
+    def _call(self, slot: Slot, earlier: Callable[[], int] | None) -> int:
+        if earlier:
+            earlier()  # which raises if that put failed
+        part = self._batch.part(slot.start, slot.stop)
+        try:
+            move = part.put if self._storing else part.get
+            return slot.start + move(self._session, slot.window)
+        except TierdError as error:
+            error.count = slot.start + error.count * self._storing
+            raise
+
+
+class Ring:
+    """One call for all the slots, unless the transfer has too many keys or the daemon pauses it."""
+
+    def __init__(
+        self, session: Session, connection: CallConnection, batch: Batch, storing: bool, step: int
+    ) -> None:
+        """`step` is the blocks in a slot."""
+        self._session, self._connection = session, connection
+        self._batch, self._storing = batch, storing
+        self._call_keys = wire.MAX_KEYS // step * step
+        self._slots: deque[tuple[Slot, bytes]] = deque()  # offered, each with its frame
+        self._call: range | None = None  # the blocks of the running call
+        self._done = 0
+        self._over = self._broken = False
+
+    def offer(self, slot: Slot) -> None:
+        lent = calls_pb2.Slot(
+            window_id=slot.window.attach(self._session), count=slot.stop - slot.start
+        )
+        self._slots.append((slot, data := frame(calls_pb2.ClientFrame(slot=lent))))
+        if self._call is None:
+            self._start_call()
+        elif slot.stop <= self._call.stop:
+            self._send(data)
+
+    def answer(self) -> int:
+        stop = self._slots[0][0].stop
+        while self._done < stop and not self._over:
+            self._receive() if self._call else self._start_call()
+        self._slots.popleft()
+        return min(self._done, stop)
+
+    def finish(self) -> None:
+        try:
+            if self._call and self._done < self._call.stop:
+                self._send(_END)
+            while self._call:
+                self._receive()
+        finally:
+            if not (self._call or self._broken):
+                self._session.keep_connection(self._connection)
+
+    def abandon(self) -> None:
+        self._connection.hang_up()
+
+    def _start_call(self) -> None:
+        stop = min(self._done + self._call_keys, len(self._batch.keys))
+        part = self._batch.part(self._done, stop)
+        method, request = part.request(self._session, self._storing)
+        data = [self._session.request_frame(method, request, ring=True)]
+        data += [data for slot, data in self._slots if self._done < slot.stop <= stop]
+        self._call = range(self._done, stop)
+        self._send(b"".join(data))
+
+    def _send(self, data: bytes) -> None:
+        try:
+            self._connection.send(data)
+        except Lost as failure:
+            raise self._lost(failure) from None
+
+    def _receive(self) -> None:
+        assert self._call
+        try:
+            answer = self._connection.receive()
+        except Lost as failure:
+            raise self._lost(failure) from None
+        call, kind = self._call, answer.WhichOneof("frame")
+        if kind == "moved":
+            self._done = call.start + answer.moved
+            return
+        self._call = None
+        if kind == "paused":
+            self._done = call.start + answer.paused
+        elif kind == "response":
+            response = pb.PutResponse if self._storing else pb.GetResponse
+            self._done = call.start + response.FromString(answer.response).count
+            self._over = self._done < call.stop
+        else:
+            self._over, error = True, self._session.refused(answer.refusal)
+            error.count += call.start
+            raise error
+
+    def _lost(self, failure: Lost) -> TierdError:
+        self._call, self._over, self._broken = None, True, True
+        error, finished = self._session.lost(self._connection, failure)
+        for slot, _ in () if finished else self._slots:
+            slot.window.revoke()
+        error.count = self._done
+        return error

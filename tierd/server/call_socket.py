@@ -1,0 +1,247 @@
+"""The call socket: an attached client's short way to the handlers. See calls.proto."""
+
+import asyncio
+import socket
+import time
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from tierd.errors import Invalid, NotAttached, OverLimit, Refusal
+from tierd.server import requests
+from tierd.server.calls import MAX_CALLS, Calls, Method, count_refusal
+from tierd.server.clients import Attached, Clients
+from tierd.server.sockets import Listener
+from tierd.store.call import Call
+from tierd.tasks import spawn
+from tierd.transfer.ring import Ring, RingReader
+from tierd.v1 import calls_pb2 as pb
+from tierd.v1 import wire
+from tierd.v1.frames import Frames, FrameTooLong, frame
+
+MAX_CLIENT_CONNECTIONS = 128
+_OPEN_SECONDS = 30
+_SEND_SECONDS = 30  # for an answer that is larger than the socket's buffer
+_GRACE_SECONDS = 0.5
+_READ_BYTES = 64 << 10  # More would make each read map and unmap memory.
+_MAX_OPEN_BYTES = 256
+
+
+class CallServer:
+    """Listens on the call socket, and keeps its connections."""
+
+    def __init__(self, path: str, calls: Calls, clients: Clients) -> None:
+        self.calls, self.clients = calls, clients
+        self.ring_reader = RingReader()
+        self.connections: set[_Connection] = set()
+        self._listener = Listener(path, socket.SOCK_STREAM, self._accept)
+
+    async def stop(self) -> None:
+        """Lets running calls answer with what they have."""
+        await self._listener.close()
+        if running := [task for each in self.connections if (task := each.hurry())]:
+            await asyncio.wait(running, timeout=_GRACE_SECONDS)
+        for each in list(self.connections):
+            each.close()
+
+    def _accept(self, connection: socket.socket) -> None:
+        self.connections.add(_Connection(self, connection))
+
+
+class _Connection:
+    """One connection, which runs one call at a time."""
+
+    def __init__(self, server: CallServer, connection: socket.socket) -> None:
+        self._server, self._calls, self._socket = server, server.calls, connection
+        self._fd = connection.fileno()
+        self._loop = asyncio.get_running_loop()
+        self._frames = Frames()
+        self._client: Attached | None = None
+        self._task: asyncio.Task[None] | None = None  # of the running call, like the next two
+        self._call: Call | None = None
+        self._ring: Ring | None = None
+        self._late_slots = 0  # how many frames of the last ring call may still be on their way
+        self._closed = False
+        self._unopened = self._loop.call_later(_OPEN_SECONDS, self.close)
+        self._loop.add_reader(self._fd, self._read)
+
+    def hurry(self) -> asyncio.Task[None] | None:
+        """Makes the running call end soon, and returns its task."""
+        if self._call:
+            self._calls.hurry(self._call)
+        if self._ring:
+            self._ring.pause()
+        return self._task
+
+    def close(self) -> None:
+        """The descriptor stays open until the running call has ended, since a ring may use it."""
+        if not self._closed:
+            self._closed = True
+            self._unopened.cancel()
+            self._loop.remove_reader(self._fd)
+            self._server.connections.discard(self)
+            if self._client:
+                self._client.connections.discard(self.close)
+            self.hurry()
+        if not self._task:
+            self._socket.close()
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self._frames.received += data
+        too_early = not self._client and len(self._frames.received) > _MAX_OPEN_BYTES
+        if not data or too_early or self._task:
+            self.close()
+        else:
+            self._take_frames()
+
+    def _take_frames(self) -> None:
+        try:
+            while not (self._closed or self._task) and (data := self._frames.next()) is not None:
+                message = pb.ClientFrame.FromString(data)
+                match message.WhichOneof("frame"):
+                    case "request" if self._client:
+                        self._start(self._client, message.request)
+                    case "open" if not self._client:
+                        self._open(message.open)
+                    case "slot" | "end" if self._late_slots:
+                        self._late_slots -= 1
+                    case _:
+                        self.close()
+        except (DecodeError, FrameTooLong):
+            self.close()
+
+    def _open(self, client_id: str) -> None:
+        refusal: Refusal | None = None
+        if not (client := self._server.clients.attached.get(client_id)):
+            refusal = NotAttached("unknown client: open needs the id from Hello")
+        elif len(client.connections) >= MAX_CLIENT_CONNECTIONS:
+            refusal = OverLimit(f"a client may have {MAX_CLIENT_CONNECTIONS} connections")
+        else:
+            self._client = client
+            self._unopened.cancel()
+            client.connections.add(self.close)
+        self._tell(_refusal(refusal) if refusal else pb.DaemonFrame(response=b""))
+        if refusal:
+            self.close()
+
+    def _start(self, client: Attached, request: pb.Request) -> None:
+        self._late_slots = 0
+        if request.ring:  # The slots that follow are the ring's to read.
+            self._late_slots = wire.MAX_WAITING_SLOTS + 1
+            self._loop.remove_reader(self._fd)
+        self._task = spawn(self._serve(client, request))
+
+    async def _serve(self, client: Attached, request: pb.Request) -> None:
+        start, method = time.monotonic(), self._calls.methods.get(request.method)
+        reads_again = request.ring
+        try:
+            try:
+                answer = await self._answer(client, method, request)
+            except Refusal as refusal:
+                count_refusal(refusal)
+                answer = _refusal(refusal)
+            if not self._closed and (rest := self._send(frame(answer))):
+                self._loop.remove_reader(self._fd)
+                reads_again = True
+                async with asyncio.timeout(_SEND_SECONDS):
+                    await self._loop.sock_sendall(self._socket, rest)
+        except OSError:  # The client has gone, or does not read.
+            self.close()
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._task = None
+            if method and method.timer:
+                method.timer.observe(time.monotonic() - start)
+            if self._closed:
+                self._socket.close()
+            else:
+                if reads_again:
+                    self._loop.add_reader(self._fd, self._read)
+                self._take_frames()
+
+    async def _answer(
+        self, client: Attached, method: Method | None, request: pb.Request
+    ) -> pb.DaemonFrame:
+        assert self._task
+        identity = self._calls.identify(client.engine.tenant, request.token)
+        if not (method and method.timer):
+            raise Invalid(f"the call socket has no method {request.method[:64]!r}")
+        if len(self._calls.running) >= MAX_CALLS:
+            raise OverLimit(f"the limit of {MAX_CALLS} calls at once is reached")
+        seconds = request.timeout_seconds if request.timeout_seconds > 0 else None
+        call, message = self._calls.open(method, request.message, identity, seconds)
+        arguments = [call, message]
+        if request.method in ("Put", "Get"):
+            if request.ring == message.HasField("span"):
+                raise Invalid("on the call socket, blocks need a span or a ring, and not both")
+            if request.ring:
+                arguments.append(self._open_ring(client, call, message, seconds))
+            else:
+                self._report_progress(call, message, seconds)
+        elif request.ring:
+            raise Invalid("only Put and Get take a ring")
+        self._calls.running[self._task] = self._call = call
+        if self._closed:
+            self.hurry()
+        try:
+            response = await method.work(*arguments)
+        finally:
+            del self._calls.running[self._task]
+            ring, self._call, self._ring, call.on_progress = self._ring, None, None, None
+            if ring:
+                ring.close()
+                if ring.broken:
+                    self.close()
+        if ring and ring.paused:
+            return pb.DaemonFrame(paused=response.count)
+        return pb.DaemonFrame(response=response.SerializeToString())
+
+    def _open_ring(self, client: Attached, call: Call, message: Any, seconds: float | None) -> Ring:
+        """Each slot gets the client's whole timeout."""
+        block_bytes, reader = message.namespace.block_bytes, self._server.ring_reader
+        ring = Ring(reader, self._socket, self._frames, client.window, block_bytes, self.close)
+
+        def renew(_: int) -> None:
+            call.deadline = requests.deadline(seconds, ring.client_waits_since)
+
+        self._ring, call.on_progress = ring, renew
+        ring.listen()
+        return ring
+
+    def _report_progress(self, call: Call, message: Any, seconds: float | None) -> None:
+        """Each SPAN_BYTES of a long span get the client's whole timeout."""
+        block_bytes, total, told = message.namespace.block_bytes, len(message.keys), 0
+
+        def report(count: int) -> None:
+            nonlocal told
+            if (count + 1 - told) * block_bytes > wire.SPAN_BYTES and count < total:
+                told, call.deadline = count, requests.deadline(seconds)
+                self._tell(pb.DaemonFrame(moved=count))
+
+        if total * block_bytes > wire.SPAN_BYTES:
+            call.on_progress = report
+
+    def _tell(self, message: pb.DaemonFrame) -> None:
+        """Sends a short frame. A client with no room for one has stopped reading."""
+        if self._send(frame(message)):
+            self.close()
+
+    def _send(self, data: bytes) -> bytes:
+        """Returns what the socket did not take."""
+        try:
+            return data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
+        except OSError:
+            return data
+
+
+def _refusal(refusal: Refusal) -> pb.DaemonFrame:
+    answer = pb.Refusal(message=str(refusal), reason=refusal.reason, count=refusal.count)
+    return pb.DaemonFrame(refusal=answer)
