@@ -8,7 +8,7 @@ from prometheus_client.metrics_core import Metric
 
 from tierd import metrics, secret
 from tierd.index import events, node, owners
-from tierd.server import attach, call_socket, calls, clients, http, inline, peers, service, sockets
+from tierd.server import attach, calls, clients, http, inline, peers, service, sockets
 from tierd.settings import fields, load, memory, tenants
 from tierd.settings.schema import SETTINGS
 from tierd.store import call, locate, pins

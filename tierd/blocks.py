@@ -1,5 +1,6 @@
 """The words that every layer shares."""
 
+import struct
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE = 4096
-_FEW = 128  # numbers, for which a set is quicker than NumPy
+_FEW = 64  # numbers, for which a set is quicker than NumPy
 
 # Blocks travel through the daemon in batches, as arrays of index handles. Handle 0 is no block.
 Handles = NDArray[np.int64]
@@ -54,8 +55,15 @@ class Generation(NamedTuple):
     namespace: int
 
 
+def integers(numbers: Iterable[int], count: int) -> NDArray[np.int64]:
+    """An array of Python's integers, in less than half the time that `np.array` takes."""
+    array = np.empty(count, np.int64)
+    struct.pack_into(f"{count}q", array.data, 0, *numbers)
+    return array
+
+
 def fingerprints(id: NamespaceId, keys: Sequence[bytes]) -> Fingerprints:
-    return np.fromiter(map(hash, keys), np.int64, len(keys)) ^ hash(id)
+    return integers(map(hash, keys), len(keys)) ^ hash(id)
 
 
 def microseconds() -> int:
@@ -74,24 +82,46 @@ def leading(mask: Mask | NDArray[np.uint8]) -> int:
     return len(mask) if first < 0 else first
 
 
+def every(mask: Mask | NDArray[np.uint8]) -> bool:
+    """Like `mask.all()`, whose fixed cost is ten times as high. So is that of `mask.any()`."""
+    return 0 not in mask.tobytes()
+
+
+def some(mask: Mask) -> bool:
+    return 1 in mask.tobytes()
+
+
 def distinct(handles: Handles) -> Mask:
     """Marks the first appearance of each handle."""
-    different = set(handles.tolist()) if len(handles) <= _FEW else unique(handles)
-    if len(different) == len(handles):
-        return np.ones(len(handles), bool)
     first = np.zeros(len(handles), bool)
-    first[np.unique(handles, return_index=True)[1]] = True
+    first[np.unique(handles, return_index=True)[1] if _repeats(handles) else slice(None)] = True
     return first
+
+
+def without_repeats(handles: Handles) -> Handles:
+    """In order of first appearance. With no repeats it is the same array, not a copy."""
+    return handles[distinct(handles)] if _repeats(handles) else handles
+
+
+def _repeats(handles: Handles) -> bool:
+    if len(handles) <= _FEW:
+        return len(set(handles.tolist())) < len(handles)
+    ordered = np.sort(handles)
+    return some(ordered[1:] == ordered[:-1])
 
 
 def unique(numbers: NDArray[Any]) -> NDArray[Any]:
     """Sorted, without repeats. `np.unique` hashes, which takes ten times as long at these sizes."""
     ordered = np.sort(numbers)
-    return np.concatenate((ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]))
+    if every(differs := ordered[1:] != ordered[:-1]):
+        return ordered
+    return np.concatenate((ordered[:1], ordered[1:][differs]))
 
 
 def runs(joined: Mask) -> list[tuple[int, int]]:
     """Cuts len(joined) + 1 items into (start, stop) runs; joined[i] ties item i to the next."""
+    if every(joined):
+        return [(0, len(joined) + 1)]
     cuts = [at + 1 for at in (~joined).nonzero()[0].tolist()]
     return list(zip([0, *cuts], [*cuts, len(joined) + 1]))
 

@@ -56,40 +56,41 @@ class Gpu:
         self._context = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", ordinal))
 
     def free_bytes(self) -> int:
-        return int(self._call("cuMemGetInfo")[0])
+        return int(self.call("cuMemGetInfo")[0])
 
     def allocate(self, size: int) -> int:
-        return int(self._call("cuMemAlloc", -(-size // ALLOCATION_BYTES) * ALLOCATION_BYTES))
+        return int(self.call("cuMemAlloc", -(-size // ALLOCATION_BYTES) * ALLOCATION_BYTES))
 
     def free(self, pointer: int) -> None:
-        self._call("cuMemFree", pointer)
+        self.call("cuMemFree", pointer)
 
     def export(self, pointer: int) -> bytes:
-        handle = self._call("cuIpcGetMemHandle", pointer)
+        handle = self.call("cuIpcGetMemHandle", pointer)
         return ctypes.string_at(handle.getPtr(), IPC_HANDLE_BYTES)
 
     def open(self, exported: bytes) -> int:
         handle = _driver().CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), exported, IPC_HANDLE_BYTES)
         flags = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-        return int(self._call("cuIpcOpenMemHandle", handle, flags))
+        return int(self.call("cuIpcOpenMemHandle", handle, flags))
 
     def bytes_from(self, pointer: int) -> int:
         """How much of its allocation lies at and after `pointer`."""
-        base, size = self._call("cuMemGetAddressRange", pointer)
+        base, size = self.call("cuMemGetAddressRange", pointer)
         return int(base) + int(size) - pointer
 
     def close(self, pointer: int) -> None:
-        self._call("cuIpcCloseMemHandle", pointer)
+        self.call("cuIpcCloseMemHandle", pointer)
 
     def page_lock(self, address: int, size: int) -> None:
         """For every GPU. One copy cannot span two ranges that were locked apart."""
-        self._call("cuMemHostRegister", address, size, _driver().CU_MEMHOSTREGISTER_PORTABLE)
+        self.call("cuMemHostRegister", address, size, _driver().CU_MEMHOSTREGISTER_PORTABLE)
 
     def page_unlock(self, address: int) -> None:
-        self._call("cuMemHostUnregister", address)
+        self.call("cuMemHostUnregister", address)
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Calls the driver in this GPU's context."""
         with self.current():
             return _call(name, *arguments)
 
@@ -114,6 +115,10 @@ class Stream:
 
     def copy(self, moves: Iterable[tuple[int, int, int]], to_gpu: bool) -> None:
         """Does each (GPU pointer, host address, length). None runs on after it, even on error."""
+        self.wait(self.begin(moves, to_gpu))
+
+    def begin(self, moves: Iterable[tuple[int, int, int]], to_gpu: bool) -> Any:
+        """Queues the copies, and returns the event to `wait` for. If it raises, none runs on."""
         with self._gpu.current():
             done = self._event()
             try:
@@ -122,10 +127,16 @@ class Stream:
                         _call("cuMemcpyHtoDAsync", pointer, address, length, self._stream)
                     else:
                         _call("cuMemcpyDtoHAsync", address, pointer, length, self._stream)
-            finally:
                 _call("cuEventRecord", done, self._stream)
-                _call("cuEventSynchronize", done)
+            except BaseException:
                 self._spare_events.append(done)
+                _call("cuStreamSynchronize", self._stream)
+                raise
+        return done
+
+    def wait(self, done: Any) -> None:
+        self._gpu.call("cuEventSynchronize", done)
+        self._spare_events.append(done)
 
     def write(self, pointer: int, data: bytes) -> None:
         source = ctypes.create_string_buffer(data, len(data))

@@ -1,6 +1,7 @@
 """Every metric. Each is there at zero from the start, and no label holds a key or a pod."""
 
 from collections.abc import Iterable
+from functools import cache
 from itertools import product
 from typing import Any, TypeVar
 
@@ -188,6 +189,12 @@ RECORDED_REQUESTS = _metric(
 
 _tenants: set[str] = set()
 _models: set[str] = set()
+
+
+@cache
+def series(counter: Counter, *labels: str) -> Counter:
+    """Like `counter.labels`, which takes longer than a short call can spare."""
+    return counter.labels(*labels)
 
 
 def add_tenant(name: str) -> None:

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Literal
 
-from tierd.cuda import ALLOCATION_BYTES as ALLOCATION_BYTES
-from tierd.cuda import CONTEXT_BYTES, CudaError, Gpu, Stream
+from tierd.cuda import ALLOCATION_BYTES, CONTEXT_BYTES, CudaError, Gpu, Stream
 from tierd.v1 import attach_pb2 as pb
 from tierd_client.connection import Connection
 from tierd_client.errors import CudaUnavailable, Refused
@@ -18,7 +17,19 @@ from tierd_client.window import Window
 log = logging.getLogger("tierd_client")
 
 Mode = Literal["auto", "ipc", "host"]
+WINDOW_BYTES = 256 << 20
+SLOTS = 3  # One is on the bus, one is queued behind it, and the engine works on the third.
 _PATTERN_BYTES = 256
+
+
+def slot_layout(block_bytes: int, window_bytes: int | None) -> tuple[int, int]:
+    """The size of a slot, and how many there are."""
+    window_bytes = window_bytes or WINDOW_BYTES
+    count = max(1, min(SLOTS, window_bytes // block_bytes))
+    size = window_bytes // count
+    if size > ALLOCATION_BYTES:  # or the driver would round it up
+        size -= size % ALLOCATION_BYTES
+    return max(size, block_bytes), count
 
 
 class GpuWindow(Window):

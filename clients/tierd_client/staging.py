@@ -8,8 +8,20 @@ from tierd_client.connection import Connection
 from tierd_client.pipeline import Pipeline
 from tierd_client.window import Window
 
-_SLOT_BYTES = 4 << 20  # A call's slots then stay in the processor's cache between the two copies.
-_POOL_BYTES = 128 << 20  # Slots open on demand, so only many threads at once use all of this.
+SLOT_BYTES = 4 << 20  # A transfer's slots then stay in the processor's cache between two copies.
+_DEPTH = 4
+_POOL_BYTES = 128 << 20  # Slots open on demand, so only many transfers at once use all of this.
+
+
+def host_pipeline(
+    connection: Connection, block_bytes: int, pool_bytes: int | None = None
+) -> Pipeline[Window]:
+    """Slots in shared memory, for blocks of up to `block_bytes`. There are two at least."""
+    pool_bytes = pool_bytes or _POOL_BYTES
+    size = max(block_bytes, min(SLOT_BYTES, pool_bytes // _DEPTH))
+    slots = max(2, min(pool_bytes // size, _POOL_BYTES // SLOT_BYTES))
+    depth = min(slots, _DEPTH if size <= 2 * SLOT_BYTES else 2)
+    return Pipeline(connection, partial(Window, size), size, slots, depth=depth)
 
 
 class Staging:
@@ -32,16 +44,12 @@ class Staging:
         return None
 
     def pipeline(self, block_bytes: int) -> Pipeline[Window]:
-        size = max(_SLOT_BYTES, 1 << (block_bytes - 1).bit_length())
+        size = max(SLOT_BYTES, 1 << (block_bytes - 1).bit_length())
         pipeline = self._pipelines.get(size)
         if pipeline is None or pipeline.inherited:
             with self._lock:
                 if self._pipelines.get(size) is pipeline:
-                    depth = 4 if size == _SLOT_BYTES else 2
-                    slots, open_window = max(depth, _POOL_BYTES // size), partial(Window, size)
-                    self._pipelines[size] = Pipeline(
-                        self._connection, open_window, size, slots, depth=depth
-                    )
+                    self._pipelines[size] = host_pipeline(self._connection, size)
         return self._pipelines[size]
 
     def close(self) -> None:

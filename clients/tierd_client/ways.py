@@ -95,20 +95,17 @@ class Ring:
         self._session, self._connection = session, connection
         self._batch, self._storing = batch, storing
         self._call_keys = wire.MAX_KEYS // step * step
-        self._slots: deque[tuple[Slot, bytes]] = deque()  # offered, each with its frame
+        self._slots: deque[tuple[Slot, str]] = deque()  # offered, each with its window's id
         self._call: range | None = None  # the blocks of the running call
         self._done = 0
         self._over = self._broken = False
 
     def offer(self, slot: Slot) -> None:
-        lent = calls_pb2.Slot(
-            window_id=slot.window.attach(self._session), count=slot.stop - slot.start
-        )
-        self._slots.append((slot, data := frame(calls_pb2.ClientFrame(slot=lent))))
+        self._slots.append((slot, id := slot.window.attach(self._session)))
         if self._call is None:
             self._start_call()
         elif slot.stop <= self._call.stop:
-            self._send(data)
+            self._send(self._slot_frame(slot, id))
 
     def answer(self) -> int:
         stop = self._slots[0][0].stop
@@ -135,9 +132,17 @@ class Ring:
         part = self._batch.part(self._done, stop)
         method, request = part.request(self._session, self._storing)
         data = [self._session.request_frame(method, request, ring=True)]
-        data += [data for slot, data in self._slots if self._done < slot.stop <= stop]
+        data += [
+            self._slot_frame(slot, id) for slot, id in self._slots if self._done < slot.stop <= stop
+        ]
         self._call = range(self._done, stop)
         self._send(b"".join(data))
+
+    def _slot_frame(self, slot: Slot, id: str) -> bytes:
+        start = max(slot.start, self._done)  # A call may have been paused inside this slot.
+        offset = (start - slot.start) * self._batch.namespace.block_bytes
+        lent = calls_pb2.Slot(window_id=id, offset=offset, count=slot.stop - start)
+        return frame(calls_pb2.ClientFrame(slot=lent))
 
     def _send(self, data: bytes) -> None:
         try:

@@ -9,8 +9,8 @@ from tests.support.daemon import eventually, tierd
 from tests.support.data import MI, chain
 from tierd.cuda import CONTEXT_BYTES
 from tierd_client import CudaUnavailable
+from tierd_client.cuda import SLOTS
 from tierd_client.torch import PagedCache
-from tierd_client.torch.device import SLOTS
 
 HALF_A_SECOND = 1_000_000_000  # in GPU clock cycles, or more
 PAGE_TABLES = 8 * MI  # the driver takes some beside what is asked for
@@ -20,7 +20,6 @@ import sys, torch
 from tests.support.data import chain
 from tierd_client import Client
 from tierd_client.torch import PagedCache
-from tierd_client.torch.device import SLOTS
 
 address, name = sys.argv[1:]
 kv = torch.full((64, 1 << 20), int(name), dtype=torch.uint8, device="cuda")

@@ -174,6 +174,9 @@ class StandInDriver:
             while stream and stream[0] in earlier:
                 stream.pop(0)()
 
+    def _cuStreamSynchronize(self, stream):
+        self._cuEventSynchronize((stream, list(stream)))
+
     def _map(self, path, access=mmap.ACCESS_WRITE):
         with path.open("r+b") as file:
             mapping = mmap.mmap(file.fileno(), 0, access=access)

@@ -11,8 +11,10 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tierd.blocks import (
     Generation,
@@ -21,7 +23,8 @@ from tierd.blocks import (
     NamespaceId,
     Tier,
     distinct,
-    fingerprints,
+    every,
+    integers,
     microseconds,
     padded,
     unique,
@@ -48,6 +51,14 @@ OWED_TO_SHARED, QUEUED_FOR_SHARED = 256, 512
 SKIPPED = 1024  # kept off the disk, to spare it
 ON_PEER = 4096  # when this node last looked
 
+_ONE = np.int32(1)
+
+
+@cache
+def _word(bits: int) -> NDArray[np.uint16]:
+    """Flags as an operand. NumPy would take as long to convert a Python integer as to use it."""
+    return np.array(bits, np.uint16)
+
 
 class Namespace:
     """One life of a namespace. After a purge, the same name gets a new one with a new salt."""
@@ -67,11 +78,17 @@ class Namespace:
         self.generation: Generation | None = None  # of its blocks, once the shared tier has said
         self.blocks = dict.fromkeys((Tier.RAM, Tier.DISK), 0)
         self.shards: list[dict[bytes, int]] = [{} for _ in range(SHARDS)]
+        self._shard_array = np.array(self.shards, object)
         self.uses = 0  # entries, and calls that may add some
 
     def find(self, keys: Sequence[bytes]) -> Handles:
         shards, mask = self.shards, SHARDS - 1
-        return np.array([shards[hash(key) & mask].get(key, 0) for key in keys], np.int64)
+        return integers([shards[hash(key) & mask].get(key, 0) for key in keys], len(keys))
+
+    def shards_of(self, hashes: NDArray[np.int64]) -> list[dict[bytes, int]]:
+        """The dict of each key that has one of these hashes."""
+        shards: list[dict[bytes, int]] = self._shard_array[hashes & (SHARDS - 1)].tolist()
+        return shards
 
     def scan(self) -> Iterator[list[bytes]]:
         """All keys, in batches that may be empty. The index may change between two of them.
@@ -140,19 +157,21 @@ class NodeIndex:
 
     def enter(self, namespace: Namespace, keys: Sequence[bytes]) -> Handles:
         """Finds or adds the keys, and retains them. The caller has made room."""
-        offered = self._take(len(keys))
-        shards, mask, known = namespace.shards, SHARDS - 1, self._keys
-        found = []
-        for key, spare in zip(keys, offered.tolist()):
+        offered, hashes = self._take(len(keys)), integers(map(hash, keys), len(keys))
+        spares, known = offered.tolist(), self._keys
+        for key, spare in zip(keys, spares):
             known[spare] = key
-            found.append(shards[hash(key) & mask].setdefault(key, spare))
-        handles = np.array(found, np.int64)
-        is_new = handles == offered
-        new = handles[is_new]
-        self._give_back(offered[~is_new])
+        found = list(map(dict.setdefault, namespace.shards_of(hashes), keys, spares))
+        handles = new = offered
+        if found != spares:
+            handles = integers(found, len(found))
+            new = handles[is_new := handles == offered]
+            for spare in (unused := offered[~is_new]).tolist():
+                known[spare] = b""
+            self._give_back(unused)
         self._number[new] = namespace.number
         self.stride[new] = namespace.stride
-        self.fingerprint[handles] = fingerprints(namespace.id, keys)
+        self.fingerprint[handles] = hashes ^ hash(namespace.id)
         self.count += len(new)
         namespace.uses += len(new)
         self.retain(handles)
@@ -160,10 +179,12 @@ class NodeIndex:
 
     def link(self, handles: Handles, parents: Handles) -> None:
         """Gives parents to blocks that have none. A stored block's is fixed: policies count it."""
-        unset = (self.parent[handles] == 0) & ~self.has(handles, STORED)
-        chosen = unset & distinct(handles) & (handles != parents)
-        self.parent[handles[chosen]] = parents[chosen]
-        np.add.at(self._children, parents[chosen], np.int32(1))
+        taken = self.parent[handles].astype(bool) | self.has(handles, STORED)
+        chosen = ~taken & distinct(handles) & (handles != parents)
+        if not every(chosen):
+            handles, parents = handles[chosen], parents[chosen]
+        self.parent[handles] = parents
+        np.add.at(self._children, parents, _ONE)
 
     def retain(self, handles: Handles) -> None:
         np.add.at(self._retains, handles, 1)
@@ -174,33 +195,34 @@ class NodeIndex:
 
     def collect(self, handles: Handles) -> None:
         """Removes those entries that nothing needs any more."""
-        idle = handles[self._idle(handles)]
-        if not len(idle):
+        if every(self.has(handles, STORED)) or not len(idle := self._idle(handles)):
             return
         idle = unique(idle)
         parents = self.parent[idle].astype(np.int64)
         parents = parents[parents != 0]
         self.parent[idle] = 0
-        np.subtract.at(self._children, parents, np.int32(1))
-        gone = unique(np.concatenate((idle, parents[self._idle(parents)])))
-        gone = gone[self._children[gone] == 0]
+        np.subtract.at(self._children, parents, _ONE)
+        gone = unique(np.concatenate((idle, self._idle(parents))))
+        gone, keys = gone[self._children[gone] == 0], self._keys
         for namespace, mine in self.by_namespace(gone):
-            for key in self.keys(mine):
-                del namespace.shards[hash(key) & (SHARDS - 1)][key]
+            shards = namespace.shards_of(self.fingerprint[mine] ^ hash(namespace.id))
+            for handle, shard in zip(mine.tolist(), shards):
+                del shard[keys[handle]]
+                keys[handle] = b""
             self._leave(namespace, len(mine))
         self.flags[gone] = self._number[gone] = 0
         self.count -= len(gone)
         self._give_back(gone)
 
     def has(self, handles: Handles, bits: int) -> Mask:
-        mask: Mask = self.flags[handles] & bits != 0
+        mask: Mask = (self.flags[handles] & _word(bits)).astype(bool)
         return mask
 
     def mark(self, handles: Handles, bits: int) -> None:
-        self.flags[handles] |= bits
+        self.flags[handles] |= _word(bits)
 
     def unmark(self, handles: Handles, bits: int) -> None:
-        self.flags[handles] &= 0xFFFF ^ bits
+        self.flags[handles] &= _word(0xFFFF ^ bits)
 
     def keys(self, handles: Handles) -> list[bytes]:
         """The key of handle 0 is empty."""
@@ -217,19 +239,20 @@ class NodeIndex:
                 batch = handles[start : start + _SCAN_KEYS]
                 yield self.keys(batch[self._number[batch] == namespace.number])
 
-    def by_namespace(self, handles: Handles) -> Iterator[tuple[Namespace, Handles]]:
+    def by_namespace(self, handles: Handles) -> list[tuple[Namespace, Handles]]:
         numbers = self._number[handles]
-        for number in unique(numbers).tolist():
-            yield self._numbered[number], handles[numbers == number]
+        if len(numbers) and every(numbers == numbers[0]):
+            return [(self._numbered[numbers.item(0)], handles)]
+        return [(self._numbered[n], handles[numbers == n]) for n in unique(numbers).tolist()]
 
     def by_tenant(self, handles: Handles) -> Iterable[tuple[int, Handles]]:
         if not self.tenants:
             return ((0, handles),)
         return [(each.tenant, mine) for each, mine in self.by_namespace(handles[handles != 0])]
 
-    def _idle(self, handles: Handles) -> Mask:
-        mask: Mask = ~self.has(handles, STORED) & (self._retains[handles] == 0)
-        return mask
+    def _idle(self, handles: Handles) -> Handles:
+        """Those that are neither stored nor retained."""
+        return handles[~(self.has(handles, STORED) | self._retains[handles].astype(bool))]
 
     def _leave(self, namespace: Namespace, uses: int) -> None:
         namespace.uses -= uses
@@ -241,13 +264,13 @@ class NodeIndex:
     def _take(self, count: int) -> Handles:
         reused = min(count, self._free_count)
         self._free_count -= reused
+        old = self._free[self._free_count : self._free_count + reused]
+        if reused == count:
+            return old.astype(np.int64)
         first_new = len(self._keys)
         self._keys.extend([b""] * (count - reused))
-        old = self._free[self._free_count : self._free_count + reused]
         return np.concatenate((old, np.arange(first_new, len(self._keys))))
 
     def _give_back(self, handles: Handles) -> None:
-        for handle in handles.tolist():
-            self._keys[handle] = b""
         self._free[self._free_count : self._free_count + len(handles)] = handles
         self._free_count += len(handles)

@@ -7,11 +7,12 @@ they were, so no block is scanned twice for one use.
 
 import numpy as np
 
-from tierd.blocks import Handles, Mask, distinct, runs
+from tierd.blocks import Handles, Mask, distinct, integers, runs
 from tierd.policy.base import Facts, Use
 
 _ABSENT, _LISTED, _TRUNK, _HELD = range(4)
 _MAX_STEPS = 2048
+_ONE = np.int32(1)
 
 
 class Lru:
@@ -22,7 +23,7 @@ class Lru:
         self._older = facts.column("older", np.int32, spare=2)
         self._newer = facts.column("newer", np.int32, spare=2)
         self._state = facts.column("state", np.uint8)
-        self.children = facts.column("children", np.int32)
+        self.children = facts.column("children", np.int32, spare=2)
         # One element at a time, a memoryview is three times as fast as an array.
         self._older_of, self._newer_of = self._older.data, self._newer.data
         for sentinel in (self._list, self._trunks):
@@ -35,11 +36,11 @@ class Lru:
         return 1.0
 
     def has(self, handles: Handles) -> Mask:
-        mask: Mask = self._state[handles] != _ABSENT
+        mask: Mask = self._state[handles].astype(bool)
         return mask
 
     def add(self, handles: Handles, stranded: bool) -> None:
-        np.add.at(self.children, self._facts.parent[handles], np.int32(1))
+        np.add.at(self.children, self._facts.parent[handles].astype(np.int64), _ONE)
         self._insert(handles, oldest=stranded)
 
     def use(self, handles: Handles) -> None:
@@ -50,15 +51,17 @@ class Lru:
         self._unlink(handles)
         self._state[handles] = _ABSENT
         parents = self._facts.parent[handles].astype(np.int64)
-        np.subtract.at(self.children, parents, np.int32(1))
-        if len(trunks := parents[self._state[parents] == _TRUNK]):
+        np.subtract.at(self.children, parents, _ONE)
+        if _TRUNK in (states := self._state[parents]).tobytes():
+            trunks = parents[states == _TRUNK]
             leaves = trunks[(self.children[trunks] == 0) & distinct(trunks)]
             self._unlink(leaves)
             self._insert(leaves, oldest=True)
 
     def released(self, handles: Handles) -> None:
-        aside = handles[self._state[handles] == _HELD]
-        if len(aside):
+        states = self._state[handles]
+        if _HELD in states.tobytes():
+            aside = handles[states == _HELD]
             self._insert(aside[distinct(aside) & (self._facts.holds[aside] == 0)], oldest=True)
 
     def evict(self, size: int, count: int, only: memoryview | None = None) -> Handles | None:
@@ -67,7 +70,8 @@ class Lru:
         parent_of, size_of, holds_of = facts.parent.data, facts.size.data, facts.holds.data
         state, children = self._state.data, self.children.data
         victims: list[int] = []
-        for _ in range(_MAX_STEPS):
+        steps = _MAX_STEPS
+        while steps > 0:
             block = self._newer_of[self._list]
             last_resort = block == self._list
             if last_resort and not (block := self._deep_trunk()):
@@ -76,11 +80,12 @@ class Lru:
                 break
             if only and (last_resort or not (only[block] or children[block] or holds_of[block])):
                 break
-            self._cut(block, block)
             if children[block] and not last_resort:
-                state[block] = _TRUNK
-                self._splice(block, block, self._older_of[self._trunks])
-            elif holds_of[block]:
+                steps -= self._set_trunks_aside(block, steps)
+                continue
+            steps -= 1
+            self._cut(block, block)
+            if holds_of[block]:
                 state[block] = _HELD
                 self._older_of[block] = self._newer_of[block] = block
             else:
@@ -95,7 +100,18 @@ class Lru:
                 size -= size_of[block]
                 if size <= 0 or len(victims) >= count:
                     break
-        return np.array(victims, np.int64)
+        return integers(victims, len(victims))
+
+    def _set_trunks_aside(self, oldest: int, most: int) -> int:
+        """Moves the list's leading trunks to the other list in one piece. Returns how many."""
+        state, children, newer_of = self._state.data, self.children.data, self._newer_of
+        block, count = oldest, 0
+        while children[block] and count < most:  # A sentinel has no children.
+            state[block] = _TRUNK
+            newest, block, count = block, newer_of[block], count + 1
+        self._cut(oldest, newest)
+        self._splice(oldest, newest, self._older_of[self._trunks])
+        return count
 
     def _deep_trunk(self) -> int:
         """When every leaf is held: the far end of the newest run of trunks, or 0."""
@@ -110,17 +126,20 @@ class Lru:
         """Links a chain with its tail older than its head."""
         if len(handles):
             self._state[handles] = _LISTED
-            self._older[handles[:-1]] = handles[1:]
-            self._newer[handles[1:]] = handles[:-1]
+            if len(handles) > 1:
+                heads, tails = handles[:-1], handles[1:]
+                self._older[heads] = tails
+                self._newer[tails] = heads
             after = self._list if oldest else self._older_of[self._list]
-            self._splice(int(handles[-1]), int(handles[0]), after)
+            self._splice(handles.item(-1), handles.item(0), after)
 
     def _unlink(self, handles: Handles) -> None:
         # A chain that was last used whole is still one run, and leaves in one step.
-        if len(handles):
-            each = handles.data
+        if len(handles) == 1:
+            self._cut(handles.item(0), handles.item(0))
+        elif len(handles):
             for start, stop in runs(self._older[handles[:-1]] == handles[1:]):
-                self._cut(each[stop - 1], each[start])
+                self._cut(handles.item(stop - 1), handles.item(start))
 
     def _cut(self, oldest: int, newest: int) -> None:
         before, after = self._older_of[oldest], self._newer_of[newest]

@@ -14,10 +14,11 @@ from tierd.server.clients import Attached, Clients
 from tierd.server.sockets import Listener
 from tierd.store.call import Call
 from tierd.tasks import spawn
-from tierd.transfer.ring import Ring, RingReader
+from tierd.transfer.ring import Ring, Rings
 from tierd.v1 import calls_pb2 as pb
 from tierd.v1 import wire
 from tierd.v1.frames import Frames, FrameTooLong, frame
+from tierd.workers import Workers
 
 MAX_CLIENT_CONNECTIONS = 128
 _OPEN_SECONDS = 30
@@ -30,9 +31,9 @@ _MAX_OPEN_BYTES = 256
 class CallServer:
     """Listens on the call socket, and keeps its connections."""
 
-    def __init__(self, path: str, calls: Calls, clients: Clients) -> None:
+    def __init__(self, path: str, calls: Calls, clients: Clients, copiers: Workers) -> None:
         self.calls, self.clients = calls, clients
-        self.ring_reader = RingReader()
+        self.rings = Rings(copiers)
         self.connections: set[_Connection] = set()
         self._listener = Listener(path, socket.SOCK_STREAM, self._accept)
 
@@ -206,14 +207,13 @@ class _Connection:
 
     def _open_ring(self, client: Attached, call: Call, message: Any, seconds: float | None) -> Ring:
         """Each slot gets the client's whole timeout."""
-        block_bytes, reader = message.namespace.block_bytes, self._server.ring_reader
-        ring = Ring(reader, self._socket, self._frames, client.window, block_bytes, self.close)
+        block_bytes, rings = message.namespace.block_bytes, self._server.rings
+        ring = Ring(rings, self._socket, self._frames, client.window, block_bytes, self.close)
 
         def renew(_: int) -> None:
             call.deadline = requests.deadline(seconds, ring.client_waits_since)
 
         self._ring, call.on_progress = ring, renew
-        ring.listen()
         return ring
 
     def _report_progress(self, call: Call, message: Any, seconds: float | None) -> None:

@@ -95,7 +95,9 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
         tiers.node.address = str(address._replace(host=host) if address.is_wildcard else address)
     await _join_fleet(tiers, peers)
     attach = AttachServer(f"{settings.socket}{wire.ATTACH_SUFFIX}", clients, windows, auth)
-    call_socket = CallServer(f"{settings.socket}{wire.CALLS_SUFFIX}", calls, clients)
+    call_socket = CallServer(
+        f"{settings.socket}{wire.CALLS_SUFFIX}", calls, clients, copier.workers
+    )
     rpc.listen("socket", f"unix://{quote(str(settings.socket))}")
     sockets.open_to_all(settings.socket)
     bind_gauges(tiers, clients)

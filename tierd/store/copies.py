@@ -10,7 +10,7 @@ from tierd.store.call import Call
 from tierd.transfer.base import Copied, Copy, Endpoint
 
 # A piece that may have to wait takes at most this fraction of a tenant's RAM. Two run at once.
-PIECES_IN_RAM = 16
+PIECES_IN_RAM = 8
 
 
 class _Piece(NamedTuple):

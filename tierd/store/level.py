@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierd import metrics
-from tierd.blocks import Extent, Handles, Tier, distinct
+from tierd.blocks import Extent, Handles, Tier, every, without_repeats
 from tierd.columns import column
 from tierd.index import node
 from tierd.index.events import Change, Event, Events
@@ -25,6 +25,7 @@ _BITS = {Tier.RAM: (node.IN_RAM, node.CUT_FROM_RAM), Tier.DISK: (node.ON_DISK, n
 _SLACK = 0.06  # of the tier may stay free so that holes can merge, instead of being shredded
 _MOST_FREE = 0.1  # of a full tier, counting the last victim, which may be larger than was needed
 _EVICT_SECONDS = 0.005  # before other calls get a turn
+_ONE = np.int32(1)
 
 
 class Level:
@@ -38,7 +39,7 @@ class Level:
         events: Events,
         changed: Signal,
     ) -> None:
-        self.tier = tier
+        self.tier, self._label = tier, tier.label
         self.shares = Shares(quotas)
         self.set_space(space)
         self.bit, self._cut_bit = _BITS[tier]
@@ -83,12 +84,12 @@ class Level:
 
     def hold(self, handles: Handles) -> None:
         """Keeps blocks on this tier, including those that have yet to arrive."""
-        np.add.at(self.holds, handles, np.int32(1))
+        np.add.at(self.holds, handles, _ONE)
         self._index.retain(handles)
 
     def release(self, handles: Handles, quietly: bool = False) -> None:
         """`quietly` undoes a hold from this same turn, which gives waiters nothing new."""
-        np.subtract.at(self.holds, handles, np.int32(1))
+        np.subtract.at(self.holds, handles, _ONE)
         for tenant, mine in self._index.by_tenant(handles):
             self.policies[tenant].released(mine)
         self._index.release(handles)
@@ -96,10 +97,11 @@ class Level:
             self._changed.fire()
 
     def use(self, handles: Handles) -> None:
-        handles = handles[self._index.has(handles, self.bit)]
+        if not every(here := self._index.has(handles, self.bit)):
+            handles = handles[here]
         if len(handles):
             self._index.unmark(handles, self._cut_bit)
-            for tenant, mine in self._index.by_tenant(handles[distinct(handles)]):
+            for tenant, mine in self._index.by_tenant(without_repeats(handles)):
                 self.policies[tenant].use(mine)
 
     def reserve(self, namespace: Namespace, count: int) -> Places | None:
@@ -132,13 +134,17 @@ class Level:
         A chain that outgrows the tier must not go on to evict its own head. So unless they are
         `wanted` now, blocks past one that the tier evicted are the first to go.
         """
-        new = ~self._index.has(handles, self.bit) & (not namespace.purged)
-        if not new.all():
+        new = (
+            np.zeros(len(handles), bool)
+            if namespace.purged
+            else ~self._index.has(handles, self.bit)
+        )
+        if not every(new):
             self.cancel(namespace, places[~new])
             handles, places = handles[new], places[new]
         if len(handles):
-            parent = self._index.parent[handles[0]]
-            stranded = not wanted and bool(self._index.flags[parent] & self._cut_bit)
+            parent = self._index.parent.item(handles.item(0))
+            stranded = not wanted and bool(self._index.flags.item(parent) & self._cut_bit)
             (self._index.mark if stranded else self._index.unmark)(handles, self._cut_bit)
             self._index.mark(handles, self.bit)
             self._place(handles, places)
@@ -163,7 +169,7 @@ class Level:
         """Drops those of the blocks that are here and not held."""
         handles = handles[self._index.has(handles, self.bit) & (self.holds[handles] == 0)]
         if len(handles):
-            handles = handles[distinct(handles)]
+            handles = without_repeats(handles)
             for tenant, mine in self._index.by_tenant(handles):
                 self.policies[tenant].remove(mine)
             self._forget(handles, reason)
@@ -215,11 +221,10 @@ class Level:
             self._count(Change.REMOVED, namespace, mine)
             self.space.free(self._vacate(namespace, mine).extents())
         self._index.unmark(handles, self.bit)
-        metrics.EVICTIONS.labels(self.tier.label, reason).inc(len(handles))
+        metrics.series(metrics.EVICTIONS, self._label, reason).inc(len(handles))
         if self.tier is Tier.RAM and reason in ("full", "quota", "requested"):
-            metrics.DEMOTIONS.labels(reason).inc(
-                int(self._index.has(handles, node.ON_DISK | node.ON_SHARED).sum())
-            )
+            below = self._index.has(handles, node.ON_DISK | node.ON_SHARED)
+            metrics.series(metrics.DEMOTIONS, reason).inc(int(np.count_nonzero(below)))
         self._index.collect(handles)
 
     def _count(self, change: Change, namespace: Namespace, handles: Handles) -> None:

@@ -10,12 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierd import metrics
-from tierd.blocks import NamespaceId, Tier, fingerprints, leading
+from tierd.blocks import NamespaceId, Tier, every, fingerprints, leading
 from tierd.index.node import ON_DISK
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
 
 _REMEMBERED_REQUESTS = 16_384
+_LOOKED_UP = {
+    tier.value: metrics.LOOKUP_BLOCKS.labels(tier.label) for tier in Tier if tier is not Tier.GPU
+}
 
 
 class Found(NamedTuple):
@@ -35,14 +38,13 @@ class Lookups:
         for id in ids if keys else ():
             self._tiers.uses.lookup(call.request_id, id, fingerprints(id, keys), found.prefix)
         if keys and (skip := self._already_counted(call, ids[0], keys)) < len(keys):
-            counts = np.bincount(found.tiers[skip:]).tolist()
-            for tier, count in enumerate(counts):
-                if count:
-                    metrics.LOOKUP_BLOCKS.labels(Tier(tier).label).inc(count)
-            tenant = metrics.tenant_label(call.tenant)
-            metrics.TENANT_LOOKUP_BLOCKS.labels(tenant, "hit").inc(sum(counts[1:]))
-            if counts[Tier.NONE]:
-                metrics.TENANT_LOOKUP_BLOCKS.labels(tenant, "miss").inc(counts[Tier.NONE])
+            tiers, tenant = found.tiers[skip:].tobytes(), metrics.tenant_label(call.tenant)
+            for tier in set(tiers):
+                _LOOKED_UP[tier].inc(tiers.count(tier))
+            misses = tiers.count(Tier.NONE)
+            metrics.series(metrics.TENANT_LOOKUP_BLOCKS, tenant, "hit").inc(len(tiers) - misses)
+            if misses:
+                metrics.series(metrics.TENANT_LOOKUP_BLOCKS, tenant, "miss").inc(misses)
                 self._count_misses(call, ids, keys[skip:], each[:, skip:])
         return found
 
@@ -56,18 +58,19 @@ class Lookups:
         self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes], peers: bool = True
     ) -> NDArray[np.uint8]:
         """A row of tiers for each namespace."""
-        rows: list[NDArray[np.uint8]] = []
-        for id in ids:
-            if rows:
+        each = np.empty((len(ids), len(keys)), np.uint8)
+        for row, id in enumerate(ids):
+            if row:
                 await asyncio.sleep(0)
-            rows.append(self._tiers.best(self._index.find(id, keys)))
-        each = np.stack(rows)
-        if self._tiers.can_ask_elsewhere and not each.all():
+            each[row] = self._tiers.best(self._index.find(id, keys))
+        if not every(each) and self._tiers.can_ask_elsewhere:
             await asyncio.gather(
                 *(self._add_others(call, *row, keys, peers) for row in zip(ids, each))
             )
         # A lower tier may hold blocks that are larger than RAM, and a get goes through RAM.
-        each[[id.block_bytes > self._tiers.ram.limit(id.tenant) for id in ids]] = Tier.NONE
+        for row, id in enumerate(ids):
+            if id.block_bytes > self._tiers.ram.limit(id.tenant):
+                each[row] = Tier.NONE
         return each
 
     async def _add_others(
@@ -91,15 +94,14 @@ class Lookups:
         row[missing] = there * Tier.SHARED
 
     def _combine(self, ids: Sequence[NamespaceId], each: NDArray[np.uint8]) -> Found:
-        tiers = each.max(axis=0) * each.all(axis=0)  # the slowest, if all have the key
-        prefix = leading(tiers != Tier.NONE)
-        seconds = self._tiers.ram_reads.estimate(prefix * sum(id.block_bytes for id in ids))
+        # The slowest tier, if all have the key.
+        tiers = each[0] if len(ids) == 1 else each.max(axis=0) * each.all(axis=0)
+        prefix = leading(tiers)
+        rows = [(each[row, :prefix].tobytes(), id.block_bytes) for row, id in enumerate(ids)]
+        seconds = self._tiers.ram_reads.estimate(prefix * sum([size for _, size in rows]))
         for tier, lower in self._tiers.lower.items():
-            cold = sum(
-                np.count_nonzero(row[:prefix] == tier) * id.block_bytes
-                for id, row in zip(ids, each)
-            )
-            seconds = max(seconds, lower.meter.estimate(int(cold)))  # reading and copying overlap
+            if cold := sum([row.count(tier) * size for row, size in rows]):
+                seconds = max(seconds, lower.meter.estimate(cold))  # reading and copying overlap
         return Found(tiers, prefix, seconds)
 
     def _already_counted(self, call: Call, id: NamespaceId, keys: Sequence[bytes]) -> int:
@@ -117,8 +119,8 @@ class Lookups:
     ) -> None:
         namespace = self._index.namespaces.get(ids[0])
         nowhere = ~each.any(axis=0)
-        absent = int(nowhere.sum())
-        reasons = {"partial": int((~each.all(axis=0)).sum()) - absent}
+        absent = int(np.count_nonzero(nowhere))
+        reasons = {"partial": len(keys) - int(np.count_nonzero(each.all(axis=0))) - absent}
         if namespace and self._tiers.disk.health.error:
             stuck = self._index.has(namespace.find(keys), ON_DISK) & nowhere
             reasons["tier_failed"] = int(stuck.sum())
@@ -128,4 +130,4 @@ class Lookups:
         model = metrics.model_label(call.model or (namespace.model if namespace else ""))
         for reason, count in reasons.items():
             if count:
-                metrics.LOOKUP_MISSES.labels(reason, model).inc(count)
+                metrics.series(metrics.LOOKUP_MISSES, reason, model).inc(count)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tierd import metrics
-from tierd.blocks import Handles, NamespaceId, Tier, distinct, leading
+from tierd.blocks import Handles, NamespaceId, Tier, every, leading, without_repeats
 from tierd.index.node import (
     IN_RAM,
     ON_PEER,
@@ -61,7 +61,7 @@ class Run:
         namespace, ahead = self.namespace, self._ahead
         most = max(1, most_bytes // namespace.stride)
         while self.goes_on and not namespace.purged:
-            if not ahead and self._index.has(piece := self._rest[:most], IN_RAM).all():
+            if not ahead and every(self._index.has(piece := self._rest[:most], IN_RAM)):
                 self._rest = self._rest[most:]
                 self._ram.hold(piece)
                 return piece
@@ -95,7 +95,7 @@ class Run:
         """Reads tend to finish in bunches, and one large copy beats several small ones."""
         ahead, index = self._ahead, self._index
         pieces = []
-        while ahead and index.has(ahead[0], IN_RAM).all():
+        while ahead and every(index.has(ahead[0], IN_RAM)):
             pieces.append(ahead.popleft())
         if pieces:
             return np.concatenate(pieces)
@@ -143,7 +143,7 @@ class Promoter:
                 sources = self._tiers.source(rest[:step])
                 source = Tier(sources[count])  # a piece reads from one tier
                 if source is not Tier.NONE:
-                    count = leading((sources == Tier.RAM) | (sources == source))
+                    count = leading((sources == Tier.RAM.value) | (sources == source.value))
             if (
                 not count
                 or namespace.purged
@@ -166,7 +166,7 @@ class Promoter:
         if not len(cold):
             self._ram.hold(piece)
             return True
-        cold, reading = cold[distinct(cold)], self._reading[source, namespace.tenant]
+        cold, reading = without_repeats(cold), self._reading[source, namespace.tenant]
         if reading and reading + len(cold) * namespace.stride > self._max_reading(namespace):
             return False
         self._ram.hold(piece)
@@ -193,4 +193,4 @@ class Promoter:
         new = self._ram.admit(namespace, cold[intact], places[intact], wanted=True)
         self._tiers.origin[new] = source
         self._index.release(cold)
-        metrics.PROMOTIONS.labels(source.label).inc(len(new))
+        metrics.series(metrics.PROMOTIONS, source.label).inc(len(new))

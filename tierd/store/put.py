@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierd.blocks import Extent, Handles, Mask, Tier, distinct, pair, runs
+from tierd.blocks import Extent, Handles, Mask, Tier, distinct, every, pair, runs
 from tierd.errors import DiskBehind, NoRoom, Purged, Refusal
 from tierd.index.node import Namespace
 from tierd.store.call import Call
@@ -17,9 +17,8 @@ from tierd.store.uses import Request, Step
 from tierd.tiers.places import Places
 from tierd.transfer.base import Copy, Endpoint
 from tierd.units import format_size
-from tierd.v1 import wire
 
-_PIECE_BLOCKS = 2048
+_PIECE_BLOCKS = 4096
 
 
 class Putter:
@@ -37,7 +36,7 @@ class Putter:
     ) -> int:
         """Returns how many leading blocks are stored: all, unless the source paused."""
         namespace.last_use = time.time()
-        (step, overlap), copies = self._piece_blocks(namespace), Copies(call, source)
+        (step, overlap), copies = self._piece_blocks(namespace, source), Copies(call, source)
         try:
             try:
                 for start in range(0, len(keys), step):
@@ -56,7 +55,7 @@ class Putter:
             raise
         return copies.count
 
-    def _piece_blocks(self, namespace: Namespace) -> tuple[int, bool]:
+    def _piece_blocks(self, namespace: Namespace, source: Endpoint) -> tuple[int, bool]:
         """The blocks in a piece, and whether RAM is large enough for two pieces at once."""
         limit, room = (
             self._ram.limit(namespace.id.tenant),
@@ -69,7 +68,7 @@ class Putter:
                 f"{format_size(limit)}, of which {format_size(limit - room)} is pinned"
             )
         room = min(room, self._ram.shares.assured[namespace.tenant])
-        blocks = min(wire.SPAN_BYTES, room // PIECES_IN_RAM) // namespace.stride
+        blocks = min(source.piece_bytes, room // PIECES_IN_RAM) // namespace.stride
         blocks = min(blocks, _PIECE_BLOCKS, self._index.max_blocks // PIECES_IN_RAM)
         return max(1, blocks), blocks > 0
 
@@ -93,8 +92,8 @@ class Putter:
             handles = entered[-len(keys) :]
             tiers.own(namespace, handles, call.pod)
             best = tiers.best(handles)
-            request = tiers.learn(call, namespace, Step.PUT, handles, best != Tier.DISK)
-            if not (missing := best == Tier.NONE).all():
+            request = tiers.learn(call, namespace, Step.PUT, handles, best != Tier.DISK.value)
+            if not every(missing := ~best.astype(bool)):
                 tiers.use(handles)
             missing &= distinct(handles)
             places = await self._reserve(call, request, namespace, int(np.count_nonzero(missing)))
@@ -113,11 +112,11 @@ class Putter:
 
     def _commit(self, namespace: Namespace, chain: Handles, copied: Mask, places: Places) -> None:
         """Makes the copied blocks visible, and gives back the places of those that never came."""
-        new = chain[copied]
+        new = chain if every(copied) else chain[copied]
         if len(new) < len(places):
             self._ram.cancel(namespace, places[len(new) :])
             places = places[: len(new)]
-        self._tiers.origin[self._ram.admit(namespace, new, places)] = Tier.RAM
+        self._tiers.origin[self._ram.admit(namespace, new, places)] = Tier.RAM.value
         if len(chain):
             self._tiers.save(namespace, chain)
 
@@ -166,6 +165,8 @@ class Putter:
 
 def _extents(offset: int, size: int, chosen: Mask) -> list[Extent]:
     """Where the chosen ones lie, of blocks that are back to back from `offset`."""
+    if every(chosen):
+        return [(offset, len(chosen) * size)]
     spans = runs(chosen[1:] == chosen[:-1])
     return [
         (offset + start * size, (stop - start) * size) for start, stop in spans if chosen[start]

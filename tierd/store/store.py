@@ -27,7 +27,6 @@ from tierd.store.put import Putter
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
 from tierd.transfer.base import Copy, Endpoint
-from tierd.v1 import wire
 
 Keys = Sequence[bytes]
 Ids = Sequence[NamespaceId]
@@ -59,7 +58,7 @@ class Store:
         if not run:
             return []
         namespace, size, copies = run.namespace, id.block_bytes, Copies(call, target)
-        piece_bytes, offset, sources = wire.SPAN_BYTES, 0, list[int]()
+        piece_bytes, offset, sources = target.piece_bytes, 0, list[int]()
         if target.waits_for_caller:
             assured = self._ram.shares.assured[namespace.tenant]
             piece_bytes = min(piece_bytes, assured // PIECES_IN_RAM)

@@ -9,12 +9,12 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles, Mask, Tier, distinct
+from tierd.blocks import Handles, Mask, Tier, every, without_repeats
 from tierd.columns import column
 from tierd.index.engines import Engines
 from tierd.index.events import Events
 from tierd.index.identity import Node
-from tierd.index.node import IN_RAM, ON_PEER, ON_SHARED, Namespace, NodeIndex
+from tierd.index.node import IN_RAM, ON_DISK, ON_PEER, ON_SHARED, Namespace, NodeIndex
 from tierd.meter import Meter
 from tierd.policy.choices import POLICIES
 from tierd.secret import keep_fresh
@@ -39,6 +39,10 @@ from tierd.tiers.ram import Arena
 from tierd.tiers.space import Space
 
 log = logging.getLogger(__name__)
+
+# The fastest local tier, for every value of a block's flags.
+_FLAGS = np.arange(1 << 16)
+_BEST = np.select([_FLAGS & IN_RAM != 0, _FLAGS & ON_DISK != 0], [Tier.RAM, Tier.DISK]).astype("u1")
 
 
 class Source(Protocol):
@@ -138,6 +142,8 @@ class Tiers:
 
     def best(self, handles: Handles) -> NDArray[np.uint8]:
         """The fastest local tier that a get could load each block from."""
+        if not self.disk.health.error:
+            return _BEST.take(self.index.flags[handles])
         tiers = self.disk.loadable(handles) * np.uint8(Tier.DISK)
         tiers[self.index.has(handles, IN_RAM)] = Tier.RAM
         return tiers
@@ -146,9 +152,9 @@ class Tiers:
         """Like `best`, for blocks that peers and the shared tier have just been asked about."""
         tiers = self.best(handles)
         if self.peers:
-            tiers[(tiers == Tier.NONE) & self.index.has(handles, ON_PEER)] = Tier.PEER
+            tiers[(tiers == 0) & self.index.has(handles, ON_PEER)] = Tier.PEER
         if self.shared.link.readable:
-            tiers[(tiers == Tier.NONE) & self.index.has(handles, ON_SHARED)] = Tier.SHARED
+            tiers[(tiers == 0) & self.index.has(handles, ON_SHARED)] = Tier.SHARED
         return tiers
 
     def learn(
@@ -161,12 +167,12 @@ class Tiers:
     ) -> Request:
         """Adds a call to its request. The policy hears of the blocks that RAM has or will get."""
         known_as = self.index.fingerprint
-        parent = int(known_as[self.index.parent[chain[0]]])
+        parent = known_as.item(self.index.parent.item(chain.item(0)))
         request = self.uses.join(call.request_id, namespace.id, step, known_as[chain], parent)
         if self.fleet:
             self.fleet.changes.used(namespace.id, chain)
-        chain = chain if for_ram is None else chain[for_ram]
-        self.ram.policies[namespace.tenant].learn(request, chain[distinct(chain)])
+        chain = chain if for_ram is None or every(for_ram) else chain[for_ram]
+        self.ram.policies[namespace.tenant].learn(request, without_repeats(chain))
         return request
 
     def own(self, namespace: Namespace, handles: Handles, pod: str) -> None:

@@ -51,7 +51,7 @@ class Uses:
     def lookup(self, request_id: str, id: NamespaceId, chain: Fingerprints, prefix: int) -> None:
         request = self.join(request_id, id, Step.LOOKUP, chain, parent=0)
         if not request_id and prefix < len(chain):
-            self._name(request, _By.FIRST_MISS, int(chain[prefix]))
+            self._name(request, _By.FIRST_MISS, chain.item(prefix))
 
     def join(
         self, request_id: str, id: NamespaceId, step: Step, chain: Fingerprints, parent: int
@@ -63,13 +63,13 @@ class Uses:
             by, name = _By.ID, hash((request_id, id))
             request = self._named.get((by, name))
         else:
-            by, name = _By.HEAD, int(chain[0])
+            by, name = _By.HEAD, chain.item(0)
             request = self._guess(step, chain, parent)
         if request is None:
             self._open[request := Request()] = None
             self._name(request, by, name)
         if not (request_id or step is Step.LOOKUP):
-            self._name(request, _By.TAIL, int(chain[-1]))
+            self._name(request, _By.TAIL, chain.item(-1))
         request.step, request.touched = step, time.monotonic()
         if not (request.pieces and _starts_with(request.pieces[0], chain)):
             request.pieces.append(chain)
@@ -91,7 +91,7 @@ class Uses:
             self.on_closed(request)
 
     def _guess(self, step: Step, chain: Fingerprints, parent: int) -> Request | None:
-        head = int(chain[0])
+        head = chain.item(0)
         stopped = self._named.get((_By.TAIL, parent))
         if stopped and stopped.step > step:
             stopped = None
@@ -117,8 +117,8 @@ class Uses:
 
 def _starts_with(chain: Fingerprints, start: Fingerprints) -> bool:
     """A key covers its whole prefix, so the two ends decide."""
-    return len(start) <= len(chain) and bool(
-        chain[0] == start[0] and chain[len(start) - 1] == start[-1]
+    return len(start) <= len(chain) and (
+        chain.item(0) == start.item(0) and chain.item(len(start) - 1) == start.item(-1)
     )
 
 

@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Extent, Mask, runs
+from tierd.blocks import Extent, Mask, integers, runs
 
-_FEW = 64  # blocks, for which a loop is quicker than NumPy
+_FEW = 12  # blocks, for which a loop is quicker than NumPy
 
 
 @dataclass
@@ -20,6 +20,9 @@ class Places:
     @classmethod
     def over(cls, extents: list[Extent], stride: int) -> Self:
         """Lays blocks back to back over `extents`."""
+        if len(extents) == 1 and not extents[0][1] % stride:
+            start, length = extents[0]
+            return cls(stride, np.arange(start, start + length, stride))
         offsets: list[int] = []
         splits: dict[int, list[Extent]] = {}
         owed = 0  # by the last block
@@ -33,7 +36,7 @@ class Places:
             if part := (end - start) % stride:
                 splits[offsets[-1]] = [(offsets[-1], part)]
                 owed = stride - part
-        return cls(stride, np.array(offsets, np.int64), splits)
+        return cls(stride, integers(offsets, len(offsets)), splits)
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -71,7 +74,7 @@ class Places:
         if len(self) > _FEW and not self.splits:
             joined = self.offsets[1:] - self.offsets[:-1] == self.stride
             return [
-                (int(self.offsets[first]), (stop - first) * self.stride)
+                (self.offsets.item(first), (stop - first) * self.stride)
                 for first, stop in runs(joined)
             ]
         merged: list[Extent] = []
@@ -93,4 +96,6 @@ class Places:
         """All extents in block order, less the padding."""
         if block_bytes == self.stride:
             return self.extents()
+        if not self.splits:
+            return [(at, block_bytes) for at in self.offsets.tolist()]
         return [extent for block in self.each_payload(block_bytes) for extent in block]

@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 from tierd.errors import Revoked
 from tierd.meter import Meter
-from tierd.workers import settle
+from tierd.v1 import wire
+from tierd.workers import Workers, settle
 
 # One contiguous copy: its offset on the caller's side, its offset in the arena, and its length.
 Move = tuple[int, int, int]
@@ -24,7 +25,6 @@ class Copy(NamedTuple):
     to_arena: bool
     tenant: str
     meter: Meter
-    in_ring: bool = False
 
 
 class Copied(NamedTuple):
@@ -39,6 +39,7 @@ class Endpoint(Protocol):
 
     # Whether a copy waits for the caller. The store then holds only a little RAM at a time.
     waits_for_caller: bool
+    piece_bytes: int  # the most to give one copy
 
     def copy(self, start: int, stop: int, copy: Copy) -> asyncio.Future[Copied]:
         """Starts on blocks [start, stop), which follow those of the last copy.
@@ -49,10 +50,13 @@ class Endpoint(Protocol):
 
 
 class Window(ABC):
+    """Memory of the caller's. It stays mapped until every copy through it has ended."""
+
     kind: str
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, workers: Workers) -> None:
         self.size = size
+        self.workers = workers  # the threads that copy through it
         self._lock = threading.Lock()
         self._copies = 0
         self._drained: asyncio.Future[None] | None = None  # set by `close`
@@ -64,24 +68,31 @@ class Window(ABC):
                 raise error
 
     def start(self, copy: Copy, done: Done) -> None:
-        """Starts a copy whose offsets are this window's, or raises. Any thread may call this."""
-        with self._lock:
-            if error := self._refusal():
-                raise error
-            self._copies += 1
-        size = sum([length for _, _, length in copy.moves])
-        began = copy.meter.begin(size)
+        """Starts a copy on other threads, or raises. The moves have this window's offsets."""
+        size, began = self._enter(copy)
+        self._start(copy, size, lambda error: done(self._leave(copy, size, began, error)))
 
-        def ended(error: Exception | None) -> None:
-            copy.meter.end(size, began)
-            with self._lock:
-                error = error or self._refusal()  # the bytes count only if it is still lent
-                self._copies -= 1
-                if self._drained and not self._copies:
-                    settle(self._drained, None)
-            done(error)
+    def begin(self, copy: Copy) -> Callable[[], Exception | None]:
+        """Like `start`, for a thread of `workers` that does the copy itself.
 
-        self._start(copy, size, ended)
+        One of those threads must call the result, which finishes the copy and returns its error.
+        A GPU copies in between, so beginning the next copy first keeps its bus busy.
+        """
+        size, began = self._enter(copy)
+        try:
+            finish = self._begin(copy, size)
+        except Exception as error:
+            self._leave(copy, size, began, error)
+            raise
+
+        def end() -> Exception | None:
+            try:
+                finish()
+            except Exception as error:
+                return self._leave(copy, size, began, error)
+            return self._leave(copy, size, began, None)
+
+        return end
 
     async def close(self) -> None:
         with self._lock:
@@ -90,6 +101,25 @@ class Window(ABC):
                 self._drained.set_result(None)
         await self._drained
         await self._unmap()
+
+    def _enter(self, copy: Copy) -> tuple[int, float]:
+        with self._lock:
+            if error := self._refusal():
+                raise error
+            self._copies += 1
+        size = sum([length for _, _, length in copy.moves])
+        return size, copy.meter.begin(size)
+
+    def _leave(
+        self, copy: Copy, size: int, began: float, error: Exception | None
+    ) -> Exception | None:
+        copy.meter.end(size, began)
+        with self._lock:
+            error = error or self._refusal()  # The bytes count only if the window is still lent.
+            self._copies -= 1
+            if self._drained and not self._copies:
+                settle(self._drained, None)
+        return error
 
     def _refusal(self) -> Revoked | None:
         if self._drained or self._revoked():
@@ -104,6 +134,9 @@ class Window(ABC):
     def _start(self, copy: Copy, size: int, done: Done) -> None: ...
 
     @abstractmethod
+    def _begin(self, copy: Copy, size: int) -> Callable[[], None]: ...
+
+    @abstractmethod
     async def _unmap(self) -> None: ...
 
 
@@ -111,6 +144,7 @@ class Span:
     """An endpoint whose blocks all lie in one window."""
 
     waits_for_caller = False
+    piece_bytes = wire.SPAN_BYTES
 
     def __init__(self, window: Window, offset: int) -> None:
         self._window, self._offset = window, offset

@@ -2,19 +2,21 @@
 
 import logging
 import mmap
+from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from tierd.cuda import CudaError, Gpu, Stream
 from tierd.errors import CudaFailed, Invalid
-from tierd.transfer.base import Copy, Done, Move, Window
+from tierd.transfer.base import Copy, Done, Window
 from tierd.transfer.page_lock import within_pieces
 from tierd.v1 import attach_pb2 as pb
 from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 
-# With one thread the bus would idle while Python finishes one copy and starts the next.
+# A ring keeps the bus busy from one thread. Calls that move one slot each need several for that.
 _THREADS = 4
 
 
@@ -48,7 +50,7 @@ class GpuWindow(Window):
     kind = "cuda"
 
     def __init__(self, copier: GpuCopier, control: mmap.mmap, pointer: int, size: int) -> None:
-        super().__init__(size)
+        super().__init__(size, copier.workers)
         self._copier = copier
         self._control = control
         self._pointer = pointer
@@ -57,20 +59,19 @@ class GpuWindow(Window):
         return self._control[0] != 0
 
     def _start(self, copy: Copy, size: int, done: Done) -> None:
-        job = partial(self._move, copy.moves, copy.to_arena)
-        self._copier.workers.submit(copy.tenant, job, lambda _, error: done(error))
+        self.workers.submit(
+            copy.tenant, lambda: self._begin(copy, size)(), lambda _, error: done(error)
+        )
 
-    def _move(self, moves: list[Move], to_arena: bool) -> None:
+    def _begin(self, copy: Copy, size: int) -> Callable[[], None]:
         base = self._copier.arena_address
-        wanted = takewhile(lambda _: not self._revoked(), within_pieces(moves))
+        wanted = takewhile(lambda _: not self._revoked(), within_pieces(copy.moves))
         copies = (
             (self._pointer + window, base + arena, length) for window, arena, length in wanted
         )
-        stream = self._copier.from_gpu if to_arena else self._copier.to_gpu
-        try:
-            stream.copy(copies, to_gpu=not to_arena)
-        except CudaError as error:
-            raise CudaFailed(f"a GPU copy failed: {error}") from None
+        stream = self._copier.from_gpu if copy.to_arena else self._copier.to_gpu
+        event = _checked(stream.begin, copies, not copy.to_arena)
+        return partial(_checked, stream.wait, event)
 
     async def _unmap(self) -> None:
         self._control.close()
@@ -79,3 +80,10 @@ class GpuWindow(Window):
             await self._copier.workers.run(self._copier.gpu.close, self._pointer)
         except CudaError as error:
             log.warning("cannot unmap a CUDA window: %s", error)
+
+
+def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except CudaError as error:
+        raise CudaFailed(f"a GPU copy failed: {error}") from None

@@ -4,8 +4,10 @@ import asyncio
 import ctypes
 import mmap
 import os
+import threading
+from _thread import LockType
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 
@@ -17,9 +19,10 @@ from tierd.transfer.base import Copy, Done, Move, Window
 from tierd.v1 import wire
 from tierd.workers import Workers
 
-_INLINE_BYTES = 256 << 10  # copied on the loop: handing it to a thread would take longer
+_INLINE_BYTES = 2 << 20  # copied on the loop: handing it to a thread would take longer
 _SHARE_BYTES = 1 << 20  # the least that is worth another thread
-_RING_SHARE_BYTES = 8 << 20  # A ring's slots are copied side by side already.
+_SMALL_SLOT_BYTES = 8 << 20  # One thread copies such a slot, and leaves a core to the client.
+_CACHED_BYTES = 448 << 10  # From 512 KiB, the daemon's memmove writes past the processor's cache.
 # Between two looks at the revoked word and at the queue. Each look needs the interpreter.
 _STEP_BYTES, _SHORT_STEP_BYTES = 32 << 20, 4 << 20
 
@@ -44,19 +47,17 @@ class _MemoryWindow(Window):
     kind = "host"
 
     def __init__(self, copier: Copier, memory: NDArray[np.uint8]) -> None:
-        super().__init__(len(memory))
+        super().__init__(len(memory), copier.workers)
         self._copier = copier
         self._address = memory.ctypes.data
 
     def _start(self, copy: Copy, size: int, done: Done) -> None:
-        if size <= _INLINE_BYTES and not copy.in_ring:
+        if size <= _INLINE_BYTES:
             self._move(copy.moves, copy.to_arena)
             done(None)
             return
-        workers = self._copier.workers
-        share_bytes = _RING_SHARE_BYTES if copy.in_ring else _SHARE_BYTES
-        threads = max(1, min(workers.threads, size // share_bytes))
-        steps = deque(_steps(copy.moves, min(self._copier.step_bytes, -(-size // threads))))
+        workers = self.workers
+        threads, steps = self._share_out(copy, size, _SHARE_BYTES)
         job, ended, errors = partial(self._take_steps, copy, steps), count(1), list[Exception]()
 
         def then(_: None, error: Exception | None) -> None:
@@ -70,6 +71,36 @@ class _MemoryWindow(Window):
         for _ in range(threads):
             workers.submit(copy.tenant, job, then)
 
+    def _begin(self, copy: Copy, size: int) -> Callable[[], None]:
+        if size > _SMALL_SLOT_BYTES:
+            return partial(self._move_with_help, copy, size)
+        moves = copy.moves
+        if not copy.to_arena:  # The client reads this slot next, so leave it in the cache.
+            moves = [move for step in _steps(moves, _CACHED_BYTES) for move in step]
+        return partial(self._move, moves, copy.to_arena)
+
+    def _move_with_help(self, copy: Copy, size: int) -> None:
+        """Idle threads join in. Waiting for one that has not started could deadlock."""
+        threads, steps = self._share_out(copy, size, _SMALL_SLOT_BYTES)
+        helpers = [threading.Lock() for _ in range(threads - 1)]
+
+        def help(busy: LockType) -> None:
+            with busy:
+                self._take_steps(copy, steps)
+
+        for busy in helpers:
+            self.workers.submit(copy.tenant, partial(help, busy), lambda *_: None)
+        while steps:
+            self._take_steps(copy, steps)
+        for busy in helpers:
+            with busy:
+                pass
+
+    def _share_out(self, copy: Copy, size: int, least: int) -> tuple[int, deque[list[Move]]]:
+        """How many threads the copy is worth, and its steps."""
+        threads = max(1, min(self.workers.threads, size // least))
+        return threads, deque(_steps(copy.moves, min(self._copier.step_bytes, -(-size // threads))))
+
     def _take_steps(self, copy: Copy, steps: deque[list[Move]]) -> None:
         """Several threads may share the steps. Each gives up its turn when another tenant waits."""
         while True:
@@ -78,7 +109,7 @@ class _MemoryWindow(Window):
             except IndexError:
                 return
             self._move(moves, copy.to_arena)
-            if self._copier.workers.jobs.others_wait(copy.tenant):
+            if self.workers.jobs.others_wait(copy.tenant):
                 return
             self._copier.give_way()
 

@@ -1,11 +1,12 @@
 """Passes one call's blocks through a few slots of the client's, without the event loop.
 
 The event loop adds pieces, which say where runs of blocks lie in the arena. The client adds slots,
-over the call's connection. Wherever a piece and a slot overlap, a copy thread gets a step to do.
-The thread that finishes a slot tells the client, and the one that finishes a piece tells the loop.
+over the call's connection. Each overlap of a piece and a slot is a step. One copy thread at a time
+works a ring: it reads the connection, does the steps in order, tells the client of each finished
+slot, and tells the loop of each finished piece.
 
-No thread ever waits for a client: one thread listens to all rings, and every send is non-blocking.
-The slots are named only in frames, so a client has no counter in shared memory to corrupt.
+A client cannot keep that thread. A ring with nothing to do gives it back, and sends never block.
+Slots are named only in frames, so there is no counter in shared memory that a client could corrupt.
 """
 
 import asyncio
@@ -15,22 +16,24 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from contextlib import suppress
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from tierd.errors import Invalid, NotAttached, Refusal
 from tierd.transfer.base import Copied, Copy, Move, Window
+from tierd.turns import TENANT
 from tierd.v1 import calls_pb2 as pb
 from tierd.v1 import wire
 from tierd.v1.frames import Frames, FrameTooLong, frame
-from tierd.workers import settle
+from tierd.workers import Workers, settle
 
-# A call is paused when its client has been this slow with one piece, so that the piece's RAM is
-# free for others again.
-MAX_PIECE_SECONDS = 1.0
+# A call is paused, so that its RAM is free for others again, when its client has offered no slot
+# for this long, or has taken ten times as long over one piece.
+MAX_IDLE_SECONDS = 0.5
+# A thread that no other job needs waits this long for the next slot. Waking it again costs more.
+_LINGER_MS = 1
 
 # Finds a client's window by its id, and checks that it has this offset and size.
 FindWindow = Callable[[str, int, int], Window]
@@ -49,46 +52,47 @@ class _Piece(NamedTuple):
     copied: asyncio.Future[Copied]
 
 
-@dataclass(slots=True)
-class _Step:
+class _Step(NamedTuple):
     stop: int
     ends_slot: bool
-    running: bool = True
-    failed: bool = False
+    finish: Callable[[], Exception | None]
 
 
-class RingReader:
-    """The thread that reads the connections of all running ring calls."""
+class Rings:
+    """What all rings share: the thread that notices when an idle one's client has spoken."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers  # for a ring that has not seen a window yet
         self._epoll = select.epoll()
-        self._readers: dict[int, Callable[[], None]] = {}
-        threading.Thread(target=self._listen, name="ring", daemon=True).start()
+        self._wakers: dict[int, Callable[[], None]] = {}
+        threading.Thread(target=self._listen, name="rings", daemon=True).start()
 
-    def add(self, fd: int, read: Callable[[], None]) -> None:
-        self._readers[fd] = read
-        self._epoll.register(fd, select.EPOLLIN)
+    def wake_when_readable(self, fd: int, wake: Callable[[], None]) -> None:
+        """Calls `wake` once."""
+        watch = self._epoll.modify if fd in self._wakers else self._epoll.register
+        self._wakers[fd] = wake
+        watch(fd, select.EPOLLIN | select.EPOLLONESHOT)
 
-    def remove(self, fd: int) -> None:
-        """`read` may still be called once more."""
-        if self._readers.pop(fd, None):
+    def forget(self, fd: int) -> None:
+        if self._wakers.pop(fd, None):
             self._epoll.unregister(fd)
 
     def _listen(self) -> None:
         while True:
             for fd, _ in self._epoll.poll(maxevents=64):
-                if read := self._readers.get(fd):
-                    read()
+                if wake := self._wakers.get(fd):
+                    wake()
 
 
 class Ring:
-    """The endpoint of one ring call. It owns the call's connection from `listen` until `close`."""
+    """The endpoint of one ring call. It owns the call's connection until `close`."""
 
     waits_for_caller = True
+    piece_bytes = 1 << 30  # Each piece costs the event loop about half a millisecond.
 
     def __init__(
         self,
-        reader: RingReader,
+        rings: Rings,
         connection: socket.socket,
         frames: Frames,
         find_window: FindWindow,
@@ -96,60 +100,101 @@ class Ring:
         on_broken: Callable[[], None],
     ) -> None:
         """`on_broken` runs on the event loop if the client hangs up or breaks the framing."""
-        self.paused = False
-        self.broken = False
+        self.paused = self.broken = False
         self.client_waits_since = time.monotonic()  # or the client began to wait later
-        self._reader, self._connection, self._frames = reader, connection, frames
+        self._rings, self._connection, self._frames = rings, connection, frames
         self._find_window, self._block_bytes = find_window, block_bytes
         self._on_broken = on_broken
-        self._loop = asyncio.get_running_loop()
-        self._lock = threading.Lock()
-        self._slots: deque[_Slot] = deque()  # that have blocks left which no step has taken
-        self._pieces: deque[_Piece] = deque()  # likewise
-        self._steps: deque[_Step] = deque()  # started, in order
+        self._loop, self._tenant = asyncio.get_running_loop(), TENANT.get()
+        self._workers = rings.workers
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
+
+        self._lock = threading.Lock()  # for reading the connection, and for the next three
+        self._working = self._woken = self._closed = False
+        # The event loop adds to these two, and sets `_stopped`. The rest is the working thread's.
+        self._pieces: deque[_Piece] = deque()  # that have blocks left which no step has taken
         self._unfinished: deque[_Piece] = deque()
+        self._slots: deque[_Slot] = deque()  # that have blocks left which no step has taken
+        self._steps: deque[_Step] = deque()  # begun
         self._waiting_slots = 0  # offered and not yet answered
         self._offered = self._moved = 0
         self._piece_since = 0.0  # when the oldest unfinished piece became the oldest
-        self._ending = self._stopped = False
+        self._ending = self._stopped = self._step_failed = False
         self._error: Exception | None = None
-        self._watch = self._loop.call_later(MAX_PIECE_SECONDS, self._pause_if_stalled)
 
-    def listen(self) -> None:
-        with self._lock:
-            self._take_frames()
-            if not self._stopped:
-                self._reader.add(self._connection.fileno(), self._read)
+        self._watch = self._loop.call_later(MAX_IDLE_SECONDS, self._pause_if_stalled)
+        self._take_frames()  # The first slots usually came with the request.
 
     def copy(self, start: int, stop: int, copy: Copy) -> asyncio.Future[Copied]:
         piece = _Piece(stop, copy, deque(copy.moves), self._loop.create_future())
-        with self._lock:
-            if not self._unfinished:
-                self._piece_since = time.monotonic()
-            self._pieces.append(piece)
-            self._unfinished.append(piece)
-            self._advance()
+        if not self._unfinished:
+            self._piece_since = time.monotonic()
+        self._unfinished.append(piece)
+        self._pieces.append(piece)
+        self._wake()
         return piece.copied
 
     def pause(self) -> None:
-        """Starts no more steps. The pieces end once the running ones have."""
-        with self._lock:
-            self._stop(None)
-            self._advance()
+        """Begins no more steps. The pieces end once the running ones have."""
+        self._stopped = True
+        self._wake()
 
     def close(self) -> None:
         """Gives the connection back. Every piece has ended."""
         self._watch.cancel()
         with self._lock:
-            self._stop(None)
+            self._closed = self._stopped = True
+            self._rings.forget(self._connection.fileno())
 
     def _pause_if_stalled(self) -> None:
+        now, idle_since = time.monotonic(), max(self._piece_since, self.client_waits_since)
+        late = min(idle_since + MAX_IDLE_SECONDS, self._piece_since + 10 * MAX_IDLE_SECONDS) < now
+        if late and self._unfinished and not self._waiting_slots:
+            self.pause()
+        else:
+            self._wake()  # to notice a client that has hung up before the first piece
+            self._watch = self._loop.call_later(MAX_IDLE_SECONDS / 2, self._pause_if_stalled)
+
+    def _wake(self) -> None:
         with self._lock:
-            late = time.monotonic() > self._piece_since + MAX_PIECE_SECONDS
-            if late and self._unfinished and not self._waiting_slots:
-                self._stop(None)
-                self._advance()
-        self._watch = self._loop.call_later(MAX_PIECE_SECONDS / 4, self._pause_if_stalled)
+            self._woken = True
+            if self._working or self._closed:
+                return
+            self._working = True
+        self._workers.submit(self._tenant, self._work, self._after_work)
+
+    def _work(self) -> bool:
+        """Returns whether there is more to do, which is then done after others' waiting jobs."""
+        workers = self._workers
+        while True:
+            self._woken = False
+            self._read()
+            if self._workers is not workers:
+                return True
+            while self._slots and self._pieces and not self._stopped:
+                self._begin_step(self._slots[0], self._pieces[0])
+            if self._steps:
+                self._finish_step(self._steps.popleft())
+                if workers.jobs:
+                    return True
+            elif self._stopped or (self._ending and not self._waiting_slots):
+                self._end_pieces()
+                return False
+            elif not self._pieces or workers.jobs or not self._readable.poll(_LINGER_MS):
+                return False
+
+    def _after_work(self, more: bool | None, error: Exception | None) -> None:
+        if error:  # a bug, which the call reports once the begun steps have ended
+            self._stop(error)
+        with self._lock:
+            if not (more or error or self._woken) or self._closed:
+                self._working = False
+                if not self._stopped:
+                    with suppress(OSError):  # Then `_pause_if_stalled` wakes it.
+                        self._rings.wake_when_readable(self._connection.fileno(), self._wake)
+                return
+        self._workers.submit(self._tenant, self._work, self._after_work)
 
     def _read(self) -> None:
         with self._lock:
@@ -161,12 +206,8 @@ class Ring:
                 return
             except OSError:
                 data = b""
-            if data:
-                self._frames.received += data
-                self._take_frames()
-            else:
-                self._break()
-            self._advance()
+            self._frames.received += data
+            self._take_frames() if data else self._break()
 
     def _take_frames(self) -> None:
         try:
@@ -191,62 +232,47 @@ class Ring:
         shift = offset - self._offered * self._block_bytes
         if not self._waiting_slots:
             self.client_waits_since = time.monotonic()
+            self._workers = window.workers
         self._offered += count
         self._waiting_slots += 1
         self._slots.append(_Slot(window, shift, self._offered))
 
-    def _advance(self) -> None:
-        """Starts the steps that can start, and reports the slots and pieces that are finished."""
-        while self._slots and self._pieces and not self._stopped:
-            self._start_step(self._slots[0], self._pieces[0])
-        steps, moved = self._steps, 0
-        while steps and not (steps[0].running or steps[0].failed):
-            step = steps.popleft()
-            self._moved = step.stop
-            if step.ends_slot:
-                self._waiting_slots -= 1
-                moved = step.stop
-        if moved and not self.broken:
-            self._tell_client(moved)
-        if self._ending and not self._waiting_slots:
-            self._stop(None)
-        over = self._stopped and not any(step.running for step in steps)
-        while self._unfinished and (over or self._unfinished[0].stop <= self._moved):
-            piece, self._piece_since = self._unfinished.popleft(), time.monotonic()
-            if piece.stop <= self._moved:
-                settle(piece.copied, Copied(piece.stop))
-            else:
-                self.paused = not self._error
-                settle(piece.copied, Copied(self._moved, self._error))
-
-    def _start_step(self, slot: _Slot, piece: _Piece) -> None:
+    def _begin_step(self, slot: _Slot, piece: _Piece) -> None:
         stop = min(slot.stop, piece.stop)
-        step = _Step(stop, ends_slot=stop == slot.stop)
-        self._steps.append(step)
-        if step.ends_slot:
+        moves = _take_moves(piece.moves, stop * self._block_bytes, slot.shift)
+        try:
+            finish = slot.window.begin(Copy(moves, *piece.copy[1:])) if moves else lambda: None
+        except Refusal as refusal:
+            self._stop(refusal)
+            return
+        self._steps.append(_Step(stop, stop == slot.stop, finish))
+        if stop == slot.stop:
             self._slots.popleft()
         if stop == piece.stop:
             self._pieces.popleft()
-        moves = _take_moves(piece.moves, stop * self._block_bytes, slot.shift)
-        step.running = bool(moves)
-        try:
-            if moves:
-                _, to_arena, tenant, meter, _ = piece.copy
-                copy = Copy(moves, to_arena, tenant, meter, in_ring=True)
-                slot.window.start(copy, partial(self._step_ended, step))
-        except Refusal as refusal:
-            step.running, step.failed = False, True
-            self._stop(refusal)
 
-    def _step_ended(self, step: _Step, error: Exception | None) -> None:
-        with self._lock:
-            step.running, step.failed = False, bool(error)
-            if error:
-                self._stop(error)
-            self._advance()
+    def _finish_step(self, step: _Step) -> None:
+        if error := step.finish():
+            self._step_failed = True
+            self._stop(error)
+        if self._step_failed:  # Nothing after a failed step counts.
+            return
+        self._moved = step.stop
+        if step.ends_slot:
+            self._waiting_slots -= 1
+            self._tell_client()
+        if self._unfinished[0].stop == step.stop:
+            self._piece_since = time.monotonic()
+            settle(self._unfinished.popleft().copied, Copied(step.stop))
 
-    def _tell_client(self, moved: int) -> None:
-        data = frame(pb.DaemonFrame(moved=moved))
+    def _end_pieces(self) -> None:
+        self._stopped = True
+        while self._unfinished:
+            self.paused = not self._error
+            settle(self._unfinished.popleft().copied, Copied(self._moved, self._error))
+
+    def _tell_client(self) -> None:
+        data = frame(pb.DaemonFrame(moved=self._moved))
         self.client_waits_since = time.monotonic()
         try:
             sent = self._connection.send(data, socket.MSG_NOSIGNAL)
@@ -260,11 +286,8 @@ class Ring:
         self._stop(NotAttached("the call's connection is closed"))
         self._loop.call_soon_threadsafe(self._on_broken)
 
-    def _stop(self, error: Exception | None) -> None:
-        self._error = self._error or error
-        if not self._stopped:
-            self._stopped = True
-            self._reader.remove(self._connection.fileno())
+    def _stop(self, error: Exception) -> None:
+        self._error, self._stopped = self._error or error, True
 
 
 def _take_moves(moves: deque[Move], end: int, shift: int) -> list[Move]:

@@ -6,7 +6,6 @@ wrong idea of which pages it holds can only be a miss.
 
 import ctypes
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,12 +16,11 @@ from tierd_client.blocks import Blocks
 from tierd_client.errors import InvalidArgument, TierdError, Unsupported
 from tierd_client.fence import Fence
 from tierd_client.misses import count_or_miss
-from tierd_client.pipeline import Pipeline, Stage
+from tierd_client.pipeline import Stage
+from tierd_client.staging import host_pipeline
 from tierd_client.window import Window
 
 _KEY_BYTES = 32
-_SLOTS = 4
-_SLOT_BYTES = 32 << 20
 
 
 def is_a(pool: Any, kind: str) -> bool:
@@ -67,8 +65,7 @@ Contents = Sequence[Sequence[Page | None]]  # of each block; None for a page tha
 class Pages:
     def __init__(self, largest: Blocks, pool: Any, sizes: list[int]) -> None:
         self._pool, self._sizes, self._offsets = pool, sizes, [0, *accumulate(sizes)]
-        size = max(_SLOT_BYTES, largest.block_bytes)
-        self._pipeline = Pipeline(largest.connection, partial(Window, size), size, _SLOTS)
+        self._pipeline = host_pipeline(largest.connection, largest.block_bytes)
 
     def at(self, keys: Sequence[bytes], indices: torch.Tensor) -> list[Page]:
         if not self._sizes or not keys:

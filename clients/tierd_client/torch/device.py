@@ -10,14 +10,11 @@ import numpy as np
 import torch
 
 from tierd_client.blocks import Blocks
-from tierd_client.cuda import ALLOCATION_BYTES, BounceWindow, GpuWindow, GpuWindows, Mode
+from tierd_client.cuda import BounceWindow, GpuWindow, GpuWindows, Mode, slot_layout
 from tierd_client.errors import Unavailable
 from tierd_client.pipeline import Pipeline, Stage
 from tierd_client.torch.layout import WORDS, Ids, Layout
 from tierd_client.torch.rows import find_rows
-
-WINDOW_BYTES = 256 << 20
-SLOTS = 3  # two leave the bus idle between RPCs, and four cost more RPCs
 
 
 def _tensor_at(address: int, size: int, device: torch.device) -> torch.Tensor:
@@ -36,12 +33,7 @@ class DevicePath:
     def __init__(
         self, blocks: Blocks, device: torch.device, mode: Mode, window_bytes: int | None
     ) -> None:
-        window_bytes = window_bytes or WINDOW_BYTES
-        count = max(1, min(SLOTS, window_bytes // blocks.block_bytes))
-        size = window_bytes // count
-        if size > ALLOCATION_BYTES:  # or the driver would round it up
-            size -= size % ALLOCATION_BYTES
-        size = max(size, blocks.block_bytes)
+        size, count = slot_layout(blocks.block_bytes, window_bytes)
         self.device = device
         self._windows = GpuWindows(blocks.connection, device.index, mode, size, count)
         self._slots: WeakKeyDictionary[GpuWindow, _Slot] = WeakKeyDictionary()

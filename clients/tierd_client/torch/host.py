@@ -1,59 +1,68 @@
 """Gathers and scatters CPU tensors. NumPy's indexing does it twice as fast as torch's."""
 
+import ctypes
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierd_client.blocks import Blocks
-from tierd_client.pipeline import Pipeline, Stage
+from tierd_client.pipeline import Stage
+from tierd_client.staging import host_pipeline
 from tierd_client.torch.layout import Ids, Layout
+from tierd_client.torch.rows import Rows, find_rows
 from tierd_client.window import Window
-
-# Each RPC costs as much as copying 10 MiB, so large slots win over ones that fit the CPU cache.
-WINDOW_BYTES = 256 << 20
-SLOTS = 4
-_LEAST_BYTES = 64 << 20
 
 
 class HostPath:
     mode = "host"
 
-    def __init__(self, blocks: Blocks, layout: Layout, window_bytes: int | None) -> None:
-        whole_pool = max(layout.blocks * layout.block_bytes, _LEAST_BYTES)
-        size = max(blocks.block_bytes, (window_bytes or min(WINDOW_BYTES, whole_pool)) // SLOTS)
-        self.pipeline = Pipeline(blocks.connection, partial(Window, size), size, SLOTS)
+    def __init__(self, blocks: Blocks, window_bytes: int | None) -> None:
+        self.pipeline = host_pipeline(blocks.connection, blocks.block_bytes, window_bytes)
 
     def bind(self, layout: Layout) -> "HostTensors":
         return HostTensors(layout)
 
 
 class HostTensors:
+    """Moves a slot with one indexing step if the layout has rows, and else with one per layer."""
+
     def __init__(self, layout: Layout) -> None:
         self._block_bytes = layout.block_bytes
         self._parts = [(part.words.numpy(), part.start) for part in layout.parts]
+        self._rows = find_rows(layout)
+        self._flat = _flat_view(self._rows) if self._rows else None
 
     def gatherer(self, ids: Ids) -> Stage[Window]:
         def gather(window: Window, start: int, stop: int) -> None:
-            for layer, staged in self._pairs(window, stop - start):
-                staged[:] = layer[ids[start:stop]]
+            for source, index, staged in self._steps(window, ids[start:stop]):
+                staged[:] = source[index]
 
         return gather
 
     def scatterer(self, ids: Ids) -> Stage[Window]:
         def scatter(window: Window, start: int, stop: int) -> None:
-            for layer, staged in self._pairs(window, stop - start):
-                layer[ids[start:stop]] = staged
+            for target, index, staged in self._steps(window, ids[start:stop]):
+                target[index] = staged
 
         return scatter
 
-    def _pairs(self, window: Window, count: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-        """Each layer, and its slices of the blocks in the window."""
-        blocks = np.frombuffer(window.buffer, np.uint8, count * self._block_bytes).reshape(
-            count, -1
-        )
+    def _steps(self, window: Window, ids: Ids) -> Iterator[tuple[NDArray[Any], Ids, NDArray[Any]]]:
+        """The tensors' memory, the blocks' places in it, and their slices in the window."""
+        count = len(ids)
+        blocks = np.frombuffer(window.buffer, np.uint8, count * self._block_bytes)
+        if self._rows and self._flat is not None:
+            index = (self._rows.starts + ids[:, None] * self._rows.steps).ravel()
+            yield self._flat, index, blocks.reshape(len(index), -1)
+            return
         for layer, start in self._parts:
-            staged = blocks[:, start : start + layer[0].nbytes]
-            yield layer, staged.view(layer.dtype).reshape(count, *layer.shape[1:])
+            staged = blocks.reshape(count, -1)[:, start : start + layer[0].nbytes]
+            yield layer, ids, staged.view(layer.dtype).reshape(count, *layer.shape[1:])
+
+
+def _flat_view(rows: Rows) -> NDArray[np.uint8]:
+    """A row at every word of the span. Only the layers' own rows may be indexed."""
+    first = np.frombuffer((ctypes.c_char * 1).from_address(rows.address), np.uint8)
+    shape = (rows.span - rows.row_bytes) // rows.word + 1, rows.row_bytes
+    return np.lib.stride_tricks.as_strided(first, shape, (rows.word, 1))

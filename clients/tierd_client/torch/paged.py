@@ -154,4 +154,4 @@ def _open_path(blocks: Blocks, layout: Layout, mode: Mode, window_bytes: int | N
         return DevicePath(blocks, layout.device, mode, window_bytes)
     if mode == "ipc":
         raise InvalidArgument("mode ipc needs CUDA tensors, and these are on the CPU")
-    return HostPath(blocks, layout, window_bytes)
+    return HostPath(blocks, window_bytes)

@@ -21,7 +21,7 @@ MAX_GHOSTS = (_WAYS << _BUCKET_BITS) // 2
 class Ghosts:
     def __init__(self) -> None:
         self.run_numbers = count(1)  # 0 is no run
-        self._table = column(np.int64, _WAYS << _BUCKET_BITS).reshape(-1, _WAYS)
+        self._table = column(np.int64, _WAYS << _BUCKET_BITS, hashed=True).reshape(-1, _WAYS)
 
     def add(self, fingerprints: Numbers, runs: Numbers) -> None:
         buckets, tags = _split(fingerprints)

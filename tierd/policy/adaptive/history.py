@@ -7,11 +7,11 @@ Time is counted in uses, so that a replay and a live daemon agree.
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 import numpy as np
 
-from tierd.blocks import Handles
+from tierd.blocks import Handles, runs
+from tierd.columns import column
 from tierd.policy.adaptive.ghosts import MAX_GHOSTS, Ghosts, Numbers
 from tierd.policy.adaptive.survival import SHARED, Survival, body_class, bucket
 
@@ -20,6 +20,7 @@ NO_BLOCKS: Handles = np.zeros(0, np.int64)
 _KNOWN_PER_RESIDENT = 16
 _FEWEST_RESIDENT = 16  # an emptied tier keeps some history
 _FIT_EVERY = 64
+_ROWS = MAX_RUNS + 2  # Runs are forgotten oldest first, so their rows are reused in a circle.
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +33,7 @@ class Run:
     owned: int = 0  # of its length, the blocks and ghosts that no later use has taken
     blocks: Handles = field(default_factory=lambda: NO_BLOCKS)  # the resident ones
     queued_as: int | None = None
+    row: int = 0  # in the history's table
 
 
 @dataclass(slots=True)
@@ -61,38 +63,47 @@ class History:
         self.survival = Survival()
         self._numbers = ghosts.run_numbers
         self._next_fit = _FIT_EVERY
+        # Each run's class, time and owned share, as of the last fit. Reading all the runs again
+        # would stall the loop for milliseconds.
+        self._kinds, self._times = column(np.int64, _ROWS), column(np.int64, _ROWS)
+        self._shares = column(np.float64, _ROWS)
+        self._changed: set[Run] = set()
 
     def begin(self) -> Progress:
         self.now += 1
         if self.now >= self._next_fit:
             self._fit()
-        body, shared = Run(next(self._numbers), self.now), Run(next(self._numbers), self.now)
+        row = 2 * self.now % _ROWS
+        body = Run(next(self._numbers), self.now, row=row)
+        shared = Run(next(self._numbers), self.now, row=row + 1)
         self.runs[body.number], self.runs[shared.number] = body, shared
         return Progress(body, shared)
 
     def owners(self, numbers: Numbers) -> list[tuple[Run, int, int]]:
         """The stretches of `numbers` that name a known run, with their starts and stops."""
-        number_at, known = numbers.data, self.runs
-        cuts = [at + 1 for at in (numbers[1:] != numbers[:-1]).nonzero()[0].tolist()]
-        stretches = zip([0, *cuts], [*cuts, len(numbers)])
-        return [(run, at, stop) for at, stop in stretches if (run := known.get(number_at[at]))]
+        known = self.runs
+        stretches = runs(numbers[1:] == numbers[:-1])
+        return [(run, at, stop) for at, stop in stretches if (run := known.get(numbers.item(at)))]
 
     def reuse(self, run: Run, count: int) -> None:
         if count := min(count, run.owned):
             self.survival.reused[run.kind, bucket(self.now - run.time)] += count / run.length
             run.owned -= count
             self.known -= count
+            self._changed.add(run)
 
     def grow(self, run: Run, count: int) -> None:
         count = max(count, -run.owned)
         run.length += count
         run.owned += count
         self.known += count
+        self._changed.add(run)
 
     def classify(self, progress: Progress) -> None:
         body, last = progress.body, progress.last
         body.turn = last.turn + 1 if last and progress.continues else 0
         body.kind = body_class(body.turn, progress.new)
+        self._changed.add(body)
 
     def forget_one(self, resident: int) -> Run | None:
         """The oldest run, if too much is known."""
@@ -103,13 +114,18 @@ class History:
         if run.owned:
             self.survival.lost[run.kind, bucket(self.now - run.time)] += run.owned / run.length
         self.known -= run.owned
+        self._changed.discard(run)
+        self._shares[run.row] = 0
         return run
 
     def _fit(self) -> None:
-        waiting = [run for run in self.runs.values() if run.owned]
-        kind, time, owned, length = (
-            np.fromiter(map(attrgetter(name), waiting), np.int64, len(waiting))
-            for name in ("kind", "time", "owned", "length")
-        )
-        self.survival.fit(kind, self.now - time, owned / length)
+        kinds, times, shares = self._kinds.data, self._times.data, self._shares.data
+        for run in self._changed:
+            row = run.row
+            kinds[row], times[row] = run.kind, run.time
+            shares[row] = run.owned / run.length if run.owned else 0.0  # type: ignore[call-overload]
+        self._changed.clear()
+        waiting = self._shares[: 2 * self.now].nonzero()[0]
+        ages = self.now - self._times[waiting]
+        self.survival.fit(self._kinds[waiting], ages, self._shares[waiting])
         self._next_fit = self.now + max(_FIT_EVERY, len(waiting) // _FIT_EVERY)

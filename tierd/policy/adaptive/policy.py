@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tierd.blocks import Handles, distinct, unique
+from tierd.blocks import Handles, every, some, unique, without_repeats
 from tierd.policy.adaptive.ghosts import Ghosts
 from tierd.policy.adaptive.history import NO_BLOCKS, History, Progress, Run
 from tierd.policy.adaptive.queues import Queues
@@ -30,7 +30,7 @@ class Adaptive:
         self._queues = Queues(self.history)
         self._run = facts.column("run", np.int64)  # of a block that is resident or on its way
         self._spare = facts.column("spare", np.uint8)
-        self._resident = 0
+        self._resident = self._spares = 0
         self._held: set[int] = set()  # runs that left their queue because of holds
         self._latest = Use()
 
@@ -48,7 +48,7 @@ class Adaptive:
             self._queues.age()
             handles = self._with_implied(handles)
         here, numbers, body = self._lru.has(handles), self._run[handles], progress.body
-        resident = handles[here]
+        resident = handles if every(here) else handles[here]
         if progress.new:  # below a block that was never seen, there are no ghosts
             numbers *= here
         elif len(resident) < len(handles):
@@ -57,8 +57,8 @@ class Adaptive:
             numbers[absent] = ghosts * (ghosts < body.number)
         self._run[handles] = body.number
         if len(resident):
-            self._spare[resident] = False
-            body.blocks = np.concatenate((body.blocks, resident))
+            self._set_spare(resident, False)
+            body.blocks = _joined(body.blocks, resident)
         owners = history.owners(numbers) if len(resident) or not progress.new else []
         self._take(progress, handles, owners)
         history.classify(progress)
@@ -80,9 +80,9 @@ class Adaptive:
             owners = self.history.owners(self._run[handles])
         self._lru.add(handles, stranded)
         self._resident += len(handles)
-        self._spare[handles] = stranded
+        self._set_spare(handles, stranded)
         for run, start, stop in () if stranded else owners:
-            run.blocks = np.concatenate((run.blocks, handles[start:stop]))
+            run.blocks = _joined(run.blocks, handles[start:stop])
             self._queues.update(run)
 
     def use(self, handles: Handles) -> None:
@@ -100,7 +100,7 @@ class Adaptive:
             self._requeue(freed)
 
     def evict(self, size: int, count: int) -> Handles | None:
-        victims = self._lru.evict(size, count, only=self._spare.data)
+        victims = self._lru.evict(size, count, only=self._spare.data) if self._spares else NO_BLOCKS
         if victims is not None and not len(victims):
             if (chosen := self._evict_cheapest(size, count)) is not None:
                 return chosen
@@ -109,13 +109,21 @@ class Adaptive:
             self._bury(victims)
         return victims
 
+    def _set_spare(self, handles: Handles, spare: bool) -> None:
+        """Counts them too. Usually there are none, and then eviction need not look for them."""
+        if spare or self._spares:
+            self._spares += spare * len(handles) - int(np.count_nonzero(self._spare[handles]))
+            self._spare[handles] = spare
+
     def _with_implied(self, handles: Handles) -> Handles:
         """A use that starts below a block has used that block too, from the engine's own cache."""
-        parent = self._facts.parent[handles[0]]
-        if parent and (run := self.history.runs.get(int(self._run[parent]))):
-            for at in np.flatnonzero(run.blocks == parent).tolist():
+        parent = self._facts.parent.item(handles.item(0))
+        if parent and (run := self.history.runs.get(self._run.item(parent))):
+            for at in (run.blocks == parent).nonzero()[0].tolist():
                 before = run.blocks[: at + 1]
-                return np.concatenate((before[~np.isin(before, handles)], handles))
+                if some(self._run[handles] == run.number):  # or they have no block in common
+                    before = before[~np.isin(before, handles)]
+                return np.concatenate((before, handles))
         return handles
 
     def _take(
@@ -148,8 +156,7 @@ class Adaptive:
 
     def _share(self, progress: Progress, handles: Handles) -> None:
         shared = progress.shared
-        if len(handles) > 1:
-            handles = handles[distinct(handles)]
+        handles = without_repeats(handles)
         self._run[handles] = shared.number
         self._refresh(progress.body)
         self.history.grow(progress.body, -len(handles))
@@ -161,7 +168,9 @@ class Adaptive:
         for _ in range(_MAX_STEPS):
             if not (run := self.history.forget_one(self._resident)):
                 return
-            self._spare[run.blocks], run.blocks = True, NO_BLOCKS
+            if len(run.blocks):
+                self._set_spare(run.blocks, True)
+                run.blocks = NO_BLOCKS
             self._queues.discard(run)
             self._held.discard(run.number)
 
@@ -179,7 +188,10 @@ class Adaptive:
                 continue
             self._lru.remove(leaves)
             self._run[leaves] = 0
-            self._refresh(run)
+            if leaves.item(-1) == run.blocks.item(-1) and len(leaves) < len(run.blocks):
+                run.blocks = run.blocks[: -len(leaves)]
+            else:
+                self._refresh(run)
             self._requeue_parents(leaves)
             victims.append(leaves)
             numbers.append(run.number)
@@ -216,13 +228,15 @@ class Adaptive:
         self._ghosts.add(self._facts.fingerprints(handles), numbers)
         self._run[handles] = 0
         self._resident -= len(handles)
+        self._set_spare(handles, False)
         for number in set(numbers.tolist()):
             if run := self.history.runs.get(number):
                 self._refresh(run)
         self._requeue_parents(handles)
 
     def _requeue_parents(self, handles: Handles) -> None:
-        self._requeue(set(self._run.take(self._facts.parent[handles]).tolist()))
+        numbers = self._run.take(self._facts.parent[handles])
+        self._requeue(set(numbers[numbers != 0].tolist()))
 
     def _refresh(self, run: Run) -> None:
         if len(run.blocks):
@@ -237,3 +251,8 @@ class Adaptive:
         for number in numbers:
             if run := self.history.runs.get(number):
                 self._queues.update(run)
+
+
+def _joined(first: Handles, second: Handles) -> Handles:
+    """A new array, so that a run never keeps a caller's longer one alive."""
+    return np.concatenate((first, second)) if len(first) else second.copy()

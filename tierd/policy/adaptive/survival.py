@@ -39,18 +39,19 @@ class Survival:
 
     def fit(self, classes: NDArray[Any], ages: NDArray[Any], shares: NDArray[Any]) -> None:
         """The arguments describe the runs that are still waiting."""
-        censored = self.lost.copy()
         buckets = np.minimum(2 * np.log2(1 + ages), _BUCKETS - 1).astype(np.int64)
-        np.add.at(censored, (classes, buckets), shares)
-        hazard = self._hazard(censored)
+        waiting = np.bincount(classes * _BUCKETS + buckets, shares, self.lost.size)
+        hazard = self._hazard(self.lost + waiting.reshape(self.lost.shape))
         worth = np.empty_like(hazard)
-        hits, time = np.zeros((2, _BUCKETS, CLASSES))  # until the end of each bucket
+        totals = np.zeros((_BUCKETS, 2, CLASSES))  # hits and time, until the end of each bucket
+        gains = np.stack((hazard.T, (1 - hazard.T / 2) * _WIDTHS[:, None]), axis=1)
+        stays = 1 - hazard.T
         for age in reversed(range(_BUCKETS)):
-            now = hazard[:, age]
-            hits[age:] = now + (1 - now) * hits[age:]
-            time[age:] = (1 - now / 2) * _WIDTHS[age] + (1 - now) * time[age:]
-            worth[:, age] = (hits[age:] / time[age:]).max(axis=0)
-            self.chance[:, age] = hits[-1]
+            later = totals[age:]
+            later *= stays[age]
+            later += gains[age]
+            worth[:, age] = (later[:, 0] / later[:, 1]).max(axis=0)
+            self.chance[:, age] = totals[-1, 0]
         self.worth = worth.tolist()
         self.reused *= _DECAY
         self.lost *= _DECAY
