@@ -106,7 +106,7 @@ def measure(node: Node, op: str, block_bytes: int) -> list[Row]:
     one, many = map(statistics.median, zip(*speeds))
     p99, what = np.percentile(beside_all, 99) * 1e3, f"{op}, {block_bytes >> 10} KiB blocks"
     return [
-        Row(f"{what}, {CLIENTS} clients", many, "one client", one, "GB/s", many / one, 0.9),
+        Row(f"{what}, {CLIENTS} clients", many, "one client", one, "GB/s", many / one, 0.95),
         Row(f"  p99 of {len(beside_all)} lookups", p99, "target", 10, "ms", p99 / 10, at_most=1),
     ]
 

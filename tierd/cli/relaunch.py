@@ -17,7 +17,10 @@ def relaunch() -> None:
     """Returns if it has been done, or if another program is calling `main`."""
     arguments = sys.argv[1:]
     if _MARK not in os.environ and sys.orig_argv[-len(arguments) :] == arguments:
-        own = os.environ.get("GLIBC_TUNABLES")  # last, so that it wins
-        tunables = ":".join(filter(None, (*_TUNABLES, own)))
-        variables = os.environ | {"GLIBC_TUNABLES": tunables, _MARK: "1"}
+        variables = tuned_environment() | {_MARK: "1"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
+
+
+def tuned_environment() -> dict[str, str]:
+    own = os.environ.get("GLIBC_TUNABLES")  # last, so that it wins
+    return os.environ | {"GLIBC_TUNABLES": ":".join(filter(None, (*_TUNABLES, own)))}

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import resource
 import signal
 from urllib.parse import quote
@@ -30,7 +29,7 @@ from tierd.store.store import Store
 from tierd.store.tiers import Tiers
 from tierd.tasks import spawn
 from tierd.tiers.ram import Arena
-from tierd.transfer.host import Copier
+from tierd.transfer.host import Copier, default_threads
 from tierd.transfer.windows import Windows
 from tierd.units import format_size
 from tierd.v1 import wire
@@ -83,7 +82,7 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
     store = opening.result()
     tiers = store.tiers
     clients = Clients(store)
-    threads = settings.ram.copy_threads or min(4, len(os.sched_getaffinity(0)))
+    threads = settings.ram.copy_threads or default_threads()
     copier = Copier(tiers.arena.address, threads, bool(settings.tenants))
     windows = Windows(copier, tiers.arena.size)
     calls = Calls(Service(store, clients, windows), clients, auth, tiers.changed)

@@ -27,6 +27,10 @@ _CACHED_BYTES = 448 << 10  # From 512 KiB, the daemon's memmove writes past the 
 _STEP_BYTES, _SHORT_STEP_BYTES = 32 << 20, 4 << 20
 
 
+def default_threads() -> int:
+    return min(4, len(os.sched_getaffinity(0)))
+
+
 class Copier:
     def __init__(self, arena_address: int, threads: int, has_tenants: bool) -> None:
         self.arena_address = arena_address

@@ -45,4 +45,4 @@ def reads(args: argparse.Namespace) -> Iterator[Row]:
 
         whole, split, base = interleaved(lambda: get(len(data.keys)), lambda: get(32), plain)
         yield speed("get from disk, 2 MiB blocks, one call", whole, _PLAIN, base, args.size, 0.7)
-        yield speed("get from disk, 32 x 2 MiB", split, _PLAIN, base, args.size, None)
+        yield speed("get from disk, 32 x 2 MiB", split, _PLAIN, base, args.size, 0.8)

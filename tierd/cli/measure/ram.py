@@ -3,27 +3,36 @@
 import argparse
 import random
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from tierd.cli.child import ChildDaemon
+from tierd.cli.measure.memcpy import NAME as TUNED_MEMCPY
+from tierd.cli.measure.memcpy import tuned_memcpy
 from tierd.cli.measure.rows import Row, Trial, check, interleaved, new_keys, sooner, speed, timed
 from tierd.cli.measure.transfers import MIB, Transfers
 from tierd_client import Client
 
 MEMCPY = "memcpy, 1 thread"
 _LAYERS = 32
+# The name, block size and blocks of a call, and the targets of its put and get.
+_CALLS = (("32 x 2 MiB", 2 * MIB, 32, (1.0, 1.0)), ("512 x 64 KiB", 64 << 10, 512, (None, 0.7)))
 _CHURN_SIZES = (4096, 20_000, 64 << 10, 300_000, MIB, 2 * MIB, 5 * MIB)
 
 
 def windows(args: argparse.Namespace) -> Iterator[Row]:
     capacity = args.size * 5 // 4
-    with ChildDaemon(capacity) as daemon, Client(daemon.address, timeout=60) as client:
-        data, memcpy = Transfers(client, args.size), _memcpy(args.size)
-        yield from _window_rows(data, memcpy, "")
+    with (
+        ChildDaemon(capacity) as daemon,
+        Client(daemon.address, timeout=60) as client,
+        tuned_memcpy(args.size) as tuned,
+    ):
+        data, baselines = Transfers(client, args.size), (tuned, _memcpy(args.size))
+        yield from _window_rows(data, baselines, "")
         yield _lookups(data)
         yield _churn(data, capacity)
-        yield from _window_rows(data, memcpy, ", after churn")
+        yield from _window_rows(data, baselines, ", after churn")
 
 
 def paged(args: argparse.Namespace) -> Iterator[Row]:
@@ -73,13 +82,14 @@ def _memcpy(size: int) -> Trial:
     return lambda: timed(copy)
 
 
-def _window_rows(data: Transfers, memcpy: Trial, when: str) -> Iterator[Row]:
-    put, get, base = interleaved(lambda: data.put(2 * MIB, 32), lambda: data.get(32), memcpy)
-    yield speed(f"put, 32 x 2 MiB{when}", put, MEMCPY, base, data.size, 1.0)
-    yield speed(f"get, 32 x 2 MiB{when}", get, MEMCPY, base, data.size, 1.0)
-    put, get, base = interleaved(lambda: data.put(64 << 10, 512), lambda: data.get(512), memcpy)
-    yield speed(f"put, 512 x 64 KiB{when}", put, MEMCPY, base, data.size, None)
-    yield speed(f"get, 512 x 64 KiB{when}", get, MEMCPY, base, data.size, 0.7)
+def _window_rows(data: Transfers, baselines: tuple[Trial, Trial], when: str) -> Iterator[Row]:
+    """Each path beside the most that the daemon's threads can copy, and beside a plain memcpy."""
+    for name, size, count, targets in _CALLS:
+        put, get = partial(data.put, size, count), partial(data.get, count)
+        *seconds, tuned, plain = interleaved(put, get, *baselines)
+        for op, took, target in zip(("put", "get"), seconds, targets):
+            yield speed(f"{op}, {name}{when}", took, TUNED_MEMCPY, tuned, data.size, None)
+            yield speed(f"{op}, {name}{when}", took, MEMCPY, plain, data.size, target)
 
 
 def _lookups(data: Transfers) -> Row:
