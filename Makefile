@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KILLS ?= 1000
 SEED ?= 1
+OUT ?= gpu-proof
 
-.PHONY: test-abuse soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-gpu lint stubs
+.PHONY: test-abuse soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-releases test-gpu prove-gpu lint stubs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +33,10 @@ test-abuse: $(VENV)/.installed
 # Those fuzz tests, with a hundred times the examples.
 fuzz: $(VENV)/.installed
 	FUZZ_SCALE=100 $(BIN)/pytest --quiet --numprocesses 2 --timeout 0 tests/abuse/test_fuzz*.py
+
+# Earlier releases' clients with this daemon, and this client with their daemons. Needs git history.
+test-releases: $(VENV)/.installed
+	$(BIN)/pytest --quiet tests/releases/test_*.py
 
 # Several daemons, on real Valkey and S3 servers. Needs the programs of scripts/install_tools.sh.
 test-fleet: $(VENV)/.installed
@@ -74,6 +79,11 @@ bench-peers: $(VENV)/.installed .venv-mooncake/.installed .venv-lmcache/.install
 # transformers, cuda-bindings, pytest, pytest-timeout and tierd's dependencies.
 test-gpu:
 	PYTHONPATH=$(CURDIR):$(CURDIR)/clients:$$PYTHONPATH $(PYTHON) -m pytest --quiet tests/gpu/test_*.py
+
+# The GPU tests, benchmark and demo within 8 minutes, with their results in OUT. PYTHON needs the
+# same as for test-gpu.
+prove-gpu:
+	$(PYTHON) scripts/prove_gpu.py $(OUT)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check

@@ -8,13 +8,14 @@ from prometheus_client.metrics_core import Metric
 
 from tierd import metrics, secret
 from tierd.index import events, node, owners
-from tierd.server import attach, calls, clients, http, inline, peers, service, sockets
+from tierd.server import attach, call_socket, calls, clients, http, inline, peers, service, sockets
 from tierd.settings import fields, load, memory, tenants
 from tierd.settings.schema import SETTINGS
 from tierd.store import call, locate, pins
 from tierd.store.fleet import purges as fleet_purges
 from tierd.store.shared import purges
 from tierd.tiers.disk import purges as disk_purges
+from tierd.transfer import ring
 from tierd.units import format_size
 from tierd.v1 import wire
 from tierd_client import pipeline
@@ -75,6 +76,10 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Bytes in a tenant, pod, label or request id": wire.MAX_LABEL_BYTES,
             "A window": format_size(wire.MAX_WINDOW_BYTES),
             "A message on the attach socket": format_size(wire.MAX_ATTACH_BYTES),
+            "A frame on the call socket, whose connection then closes": format_size(
+                wire.MAX_FRAME_BYTES
+            ),
+            "Slots that wait in one ring call": wire.MAX_WAITING_SLOTS,
         },
     ),
     "The node": (
@@ -83,9 +88,14 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
         {
             "Attached clients": attach.MAX_CONNECTIONS,
             "Windows of one client": clients.MAX_WINDOWS,
+            "One client's connections to the call socket; the Python client then uses gRPC": (
+                call_socket.MAX_CLIENT_CONNECTIONS
+            ),
             "Calls at once": calls.MAX_CALLS,
             "Calls running with `no_wait`": service.MAX_BACKGROUND_CALLS,
-            "Inline bytes in running calls †": format_size(inline.MAX_RUNNING_BYTES),
+            "Inline bytes in calls whose answer is not yet sent †": format_size(
+                inline.MAX_RUNNING_BYTES
+            ),
             "Namespaces that hold blocks †": node.MAX_NAMESPACES,
             "Pinned bytes": "`ram.pin_percent` of the tenant's share of RAM",
             "Pins †": pins.MAX_PINS,
@@ -114,6 +124,11 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
         {
             "Blocks before it evicts, unless `index.max_blocks` is set": memory.MAX_BLOCKS,
             "A call's wait before it answers with what it has": f"{call.MAX_WAIT:g} s",
+            "gRPC `Put` messages that arrive at once; more wait": inline.MAX_UPLOADS,
+            "A stall of all of those while more wait, before the newest is refused": (
+                f"{inline.STALL_SECONDS:g} s"
+            ),
+            "A ring call's wait for a slot, before it pauses": f"{ring.MAX_IDLE_SECONDS:g} s",
             "Holders that `Locate` lists, best first": locate.MAX_HOLDERS,
             "Purges that a drive remembers": disk_purges.MAX_PURGES,
             "Pods remembered as owners": owners.MAX_PODS,

@@ -10,7 +10,7 @@ import torch
 
 from tests.support import cuda_stand_in
 from tests.support.daemon import eventually, tierd
-from tests.support.data import MI, chain, content, get
+from tests.support.data import MI, chain, content, get, put
 from tests.test_paged_cache import LAYOUTS, raw
 from tierd import cuda
 from tierd.cli.checks import transfers
@@ -79,11 +79,14 @@ class Engine:
         )
 
 
-@pytest.mark.parametrize("mode", ["auto", "ipc", "host"])
-def test_blocks_cross_in_each_mode_and_closing_frees_everything(daemon, mode):
+@pytest.mark.parametrize(
+    ("mode", "transport"), [("auto", "auto"), ("ipc", "auto"), ("host", "auto"), ("ipc", "grpc")]
+)
+def test_blocks_cross_in_each_mode_and_closing_frees_everything(daemon, mode, transport):
     assert daemon.metric("page_locked_bytes") == 0
-    engine = Engine(daemon, mode)
+    engine = Engine(daemon, mode, transport=transport)
     assert engine.round_trip()
+    assert daemon.metric("call_seconds_count", op="put") == (4 if transport == "grpc" else 1)
     assert bool(daemon.metric("windows", kind="cuda")) == (mode != "host")
     if mode != "host":
         eventually(lambda: daemon.metric("page_locked_bytes") == 32 * MI)
@@ -143,8 +146,33 @@ def test_host_mode_needs_page_locking_unless_it_is_a_fallback(daemon):
     assert Engine(daemon).round_trip()
 
 
-def test_slots_are_in_flight_together_and_a_stalled_copy_keeps_its_window(daemon):
-    engine = Engine(daemon, "ipc", timeout=2)
+def test_ring_queues_the_next_copies_before_it_waits_for_one(daemon):
+    daemon.crash_and_restart(ram_size="256Mi")  # so that the chain is one piece
+    engine = Engine(daemon, "ipc")
+    assert engine.round_trip()
+    inject(daemon, "daemon", "count-queued")
+    assert engine.load(KEYS).result() == 12
+    queued = list(map(int, (daemon.folder / "queued").read_text().split()))
+    assert len(queued) == 4 and max(queued) > 3 * SIZE  # more than the slot that it waits for
+
+
+@pytest.mark.parametrize("fault", ["cuMemcpyHtoDAsync", "cuEventRecord", "cuEventSynchronize"])
+def test_failed_gpu_copy_ends_a_ring_with_its_cause_and_holds_nothing(daemon, fault):
+    engine = Engine(daemon, "ipc")
+    assert engine.round_trip()
+    inject(daemon, "daemon", fault)
+    error = engine.load(KEYS).exception()
+    assert (error.reason, error.count) == ("cuda", 0) and fault in str(error)
+    inject(daemon, "daemon", "")
+    put(whole := engine.client.namespace("whole", 32 * MI), KEYS[:1])
+    assert get(whole, KEYS[:1]) == 1
+
+
+@pytest.mark.parametrize(("transport", "threads"), [("auto", 1), ("grpc", SLOTS)])
+def test_slots_are_in_flight_together_and_a_stalled_copy_keeps_its_window(
+    daemon, transport, threads
+):
+    engine = Engine(daemon, "ipc", timeout=2, transport=transport)
     with (
         engine.pipeline.slots.borrow(),
         engine.pipeline.slots.borrow(),
@@ -152,7 +180,7 @@ def test_slots_are_in_flight_together_and_a_stalled_copy_keeps_its_window(daemon
     ):
         inject(daemon, "daemon", "stall")
     store = engine.store(KEYS)
-    eventually(lambda: len(list(daemon.folder.glob("stalled-*"))) == SLOTS)
+    eventually(lambda: len(list(daemon.folder.glob("stalled-*"))) == threads)
     assert isinstance(store.exception(), Timeout)
     assert allocations(daemon) == allocations(daemon, ".open") == SLOTS
     inject(daemon, "daemon", "")

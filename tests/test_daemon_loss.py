@@ -1,7 +1,7 @@
 """The client, when the daemon dies, freezes or comes late."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -166,16 +166,10 @@ def test_forked_child_neither_keeps_its_parent_attached_nor_shares_its_windows(s
         eventually(lambda: daemon.metric("clients") == 0, 2)
 
 
-def test_parts_of_a_call_cannot_starve_its_first_part_of_a_slot(client, monkeypatch):
+def test_transfers_that_outnumber_the_slots_all_finish(client):
     blocks, keys = client.namespace("m", MI), chain("a", 24)
     put(blocks, keys)
-    pipeline = blocks._staging.pipeline(MI)
-    load_part = pipeline._load_part
-
-    def first_part_last(transfer, part, scatter):
-        time.sleep(0.2 * (part == 0))
-        load_part(transfer, part, scatter)
-
-    monkeypatch.setattr(pipeline, "_load_part", first_part_last)
-    with pipeline.slots.borrow(), pipeline.slots.borrow():
-        assert get(blocks, keys) == 24
+    with ExitStack() as borrowed, ThreadPoolExecutor(4) as threads:
+        for _ in range(30):  # of 32
+            borrowed.enter_context(blocks._staging.pipeline(MI).slots.borrow())
+        assert list(threads.map(get, [blocks] * 4, [keys] * 4)) == [24] * 4

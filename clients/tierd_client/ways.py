@@ -98,7 +98,8 @@ class Ring:
         self._slots: deque[tuple[Slot, str]] = deque()  # offered, each with its window's id
         self._call: range | None = None  # the blocks of the running call
         self._done = 0
-        self._over = self._broken = False
+        self._over = False
+        self._owns_connection = True
 
     def offer(self, slot: Slot) -> None:
         self._slots.append((slot, id := slot.window.attach(self._session)))
@@ -121,11 +122,13 @@ class Ring:
             while self._call:
                 self._receive()
         finally:
-            if not (self._call or self._broken):
+            if self._owns_connection and not self._call:
+                self._owns_connection = False
                 self._session.keep_connection(self._connection)
 
     def abandon(self) -> None:
-        self._connection.hang_up()
+        if self._owns_connection:
+            self._connection.hang_up()
 
     def _start_call(self) -> None:
         stop = min(self._done + self._call_keys, len(self._batch.keys))
@@ -173,7 +176,7 @@ class Ring:
             raise error
 
     def _lost(self, failure: Lost) -> TierdError:
-        self._call, self._over, self._broken = None, True, True
+        self._owns_connection, self._call, self._over = False, None, True
         error, finished = self._session.lost(self._connection, failure)
         for slot, _ in () if finished else self._slots:
             slot.window.revoke()

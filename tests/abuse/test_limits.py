@@ -22,7 +22,7 @@ from tierd.index.events import MAX_WATCHERS
 from tierd.index.node import MAX_NAMESPACES
 from tierd.secret import _MAX_TOKEN_BYTES
 from tierd.server.attach import MAX_CONNECTIONS
-from tierd.server.rpc import MAX_CALLS
+from tierd.server.calls import MAX_CALLS
 from tierd.server.service import MAX_BACKGROUND_CALLS
 from tierd.settings.fields import MAX_DRIVES
 from tierd.settings.load import MAX_FILE_BYTES
@@ -168,6 +168,8 @@ def test_calls_at_once_and_in_the_background(start_faulty_daemon):
                 eventually(all_arrived, 60)
             code, message = raw.refusal("Status")
             assert code == "RESOURCE_EXHAUSTED" and "limit" in message
+            with pytest.raises(Refused, match=f"limit of {MAX_CALLS} calls"):
+                daemon.client().status()  # on the call socket
         assert {each.result().count for each in waiting} == {1}
         assert raw.call("Promote", no_wait=True, **fields).count == 0
 

@@ -1,4 +1,4 @@
-"""Kills, freezes and damages a busy node: python -m tests.soak [--kills N] [--seed N]
+"""Kills, freezes, interrupts and damages a busy node: python -m tests.soak [--kills N] [--seed N]
 
 First one daemon outlives many clients, then three clients outlive many daemons, so that a leak on
 either side has time to show. The seed fixes the faults and the calls, but not their timing.
@@ -46,6 +46,7 @@ class Soak:
         assert node.daemon.stop() == 0, "the daemon did not stop cleanly"
         self._check_log()
         assert node.board["purge_checks"].any(), "no purge was ever checked"
+        assert node.board["interrupts"].all(), "a client was never interrupted"
 
     def _start_clients(self):
         for seat in SEATS:
@@ -123,6 +124,7 @@ class Soak:
             f"{time.monotonic() - self._started:4.0f}s, {self._kills} kills:",
             f"{board['blocks'].sum()} blocks checked ({board['bytes'].sum() / 2**30:.1f} GiB),",
             *(f"{board[tier].sum()} found on {tier}," for tier in TIERS),
+            f"{board['interrupts'].sum()} interrupts,",
             f"{board['purges'].sum()} purges checked {board['purge_checks'].sum()} times",
             flush=True,
         )

@@ -9,6 +9,7 @@ from tests.support.data import KI, MI
 
 PATHS = ("window", "staged", "inline") * 2  # of each seat's client
 TIERS = ("ram", "disk", "shared")
+SMALL_SLOT_SEAT = 4  # Its slots are so small that most of its calls go through a ring.
 CALL_BYTES = 12 * MI  # more than one of the client's slots
 
 
@@ -52,6 +53,7 @@ _SEAT = np.dtype(
         ("purges", "i8"),
         ("purged", "i8", 256),  # the latest chains that were stored, then purged
         ("purge_checks", "i8"),
+        ("interrupts", "i8"),  # that landed in a put or a get
     ]
 )
 

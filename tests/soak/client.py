@@ -5,12 +5,23 @@ import random
 import signal
 import threading
 import time
+import traceback
 
 import numpy as np
 
-from tests.soak.board import CALL_BYTES, LARGE, PATHS, PURGED, STEADY, TIERS, content, open_board
+from tests.soak.board import (
+    CALL_BYTES,
+    LARGE,
+    PATHS,
+    PURGED,
+    SMALL_SLOT_SEAT,
+    STEADY,
+    TIERS,
+    content,
+    open_board,
+)
 from tests.support.data import chain
-from tierd_client import Client, TierdError, Unavailable
+from tierd_client import Client, TierdError, Unavailable, staging
 
 TIMEOUT = 0.5
 _EXPECTED = {
@@ -21,9 +32,27 @@ _UNTOUCHED = 0xEE
 _CHAIN_SECONDS = 2  # new chains keep coming, so a table that forgets nothing would grow
 
 
+class Interrupt(KeyboardInterrupt):
+    """What the timer's signal handler raises."""
+
+
+def _interrupt(_, frame):
+    """Only inside the client, and not in a finalizer, where Python would print and ignore it."""
+    names = [
+        (each.f_code.co_name, each.f_code.co_filename) for each, _ in traceback.walk_stack(frame)
+    ]
+    if any("tierd_client" in file for _, file in names) and not any(
+        name == "__del__" or "weakref" in file for name, file in names
+    ):
+        raise Interrupt
+
+
 def run(folder, seat, address, seed):
     board, stop = open_board(folder), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    signal.signal(signal.SIGALRM, _interrupt)
+    if seat == SMALL_SLOT_SEAT:
+        staging.SLOT_BYTES = 16 << 10
     try:
         with (
             Client(address, f"pod-{os.getpid()}", "a", timeout=TIMEOUT) as a,
@@ -60,6 +89,8 @@ class Engine:
         (action,) = self._rng.choices(list(self._weights), list(self._weights.values()))
         try:
             action()
+        except Interrupt:
+            self._mine["interrupts"] += 1
         except TierdError as error:
             if error.reason not in _EXPECTED:
                 raise
@@ -161,7 +192,7 @@ class Engine:
         for row, key in zip(rows, keys):
             row[:] = content(space, key)
         try:
-            self._blocks(space).put(keys, rows, parent)
+            self._maybe_interrupted(self._blocks(space).put, keys, rows, parent)
         finally:
             rows.fill(0)  # a daemon that wakes up late must not store this
 
@@ -169,7 +200,13 @@ class Engine:
         rows = self._rows(space, len(keys))
         rows.fill(_UNTOUCHED)
         try:
-            count = self._blocks(space).get(keys, rows)
+            count = self._maybe_interrupted(self._blocks(space).get, keys, rows)
+        except Interrupt:
+            rows.fill(_UNTOUCHED)
+            time.sleep(0.02)
+            revoked = self._path == "window" and self._windows[space.tenant].revoked
+            assert revoked or (rows == _UNTOUCHED).all(), f"a get wrote after it raised, in {space}"
+            raise
         except TierdError as error:
             self._check(space, keys[: error.count], rows)
             raise
@@ -177,6 +214,16 @@ class Engine:
         assert (rows[count:] == _UNTOUCHED).all(), f"wrong bytes past the hit, in {space}"
         self._mine["hits"] += bool(count)
         return count
+
+    def _maybe_interrupted(self, call, *arguments):
+        """A tenth of the calls get a signal, and a third of those get one after another."""
+        if self._rng.random() < 0.1:
+            again = self._rng.choice([0, 0, 0.0003])
+            signal.setitimer(signal.ITIMER_REAL, 10 ** self._rng.uniform(-5, -2), again)
+        try:
+            return call(*arguments)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _check(self, space, keys, rows):
         for row, key in zip(rows, keys):

@@ -170,6 +170,9 @@ class StandInDriver:
             (self.folder / f"stalled-{threading.get_ident()}").touch()
             time.sleep(0.01)
         stream, earlier = event
+        if "count-queued" in self.faults():
+            with (self.folder / "queued").open("a") as file:
+                print(sum(copy.args[2] for copy in list(stream)), file=file)
         with self._copying:
             while stream and stream[0] in earlier:
                 stream.pop(0)()

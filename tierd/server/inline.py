@@ -1,6 +1,7 @@
 """Bounds the memory of blocks that travel inside gRPC messages, over all callers."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 
@@ -11,8 +12,8 @@ from tierd.turns import Turns
 from tierd.v1 import wire
 
 MAX_RUNNING_BYTES = 2 * wire.MAX_INLINE_BYTES
-MAX_UPLOADS = 3
-LAST_UPLOAD_SECONDS = 2.0
+MAX_UPLOADS = 2
+STALL_SECONDS = 4.0  # less than a client's default timeout
 
 
 class Budget:
@@ -36,42 +37,52 @@ class Budget:
 class Uploads:
     """Lets a few Put messages arrive at once. gRPC's flow control keeps the rest at their senders.
 
-    A message's size is unknown until all of it is here, so each counts as the largest. One of the
-    places has a short time limit, so that senders who stall cannot take them all.
+    A message's size is unknown until all of it is here, so each counts as the largest. If none has
+    arrived for STALL_SECONDS while others wait, the newest is refused. So senders that stall cannot
+    keep every place, and the oldest still arrives over a slow network.
     """
 
     def __init__(self) -> None:
-        self._arriving = self._unhurried = 0
+        self._places_taken = 0
+        self._arriving: list[asyncio.Timeout] = []
         self._waiting = Turns[asyncio.Future[None]]()
+        self._last_began = 0.0
 
     async def receive(self, sender: Hashable, read: Callable[[], Awaitable[bytes]]) -> bytes:
         await self._take_place(sender)
-        unhurried = self._unhurried < MAX_UPLOADS - 1
-        self._unhurried += unhurried
+        self._last_began = time.monotonic()
+        self._arriving.append(limit := asyncio.timeout(MAX_WAIT))
         try:
-            async with asyncio.timeout(MAX_WAIT if unhurried else LAST_UPLOAD_SECONDS):
+            async with limit:
                 return await read()
         except TimeoutError:
             raise OverLimit("the message was slow to arrive: retry, or send less at once") from None
         finally:
-            self._unhurried -= unhurried
+            self._arriving.remove(limit)
             self._pass_place_on()
 
     async def _take_place(self, sender: Hashable) -> None:
-        if self._arriving < MAX_UPLOADS:
-            self._arriving += 1
+        if self._places_taken < MAX_UPLOADS:
+            self._places_taken += 1
             return
         self._waiting.put(sender, turn := asyncio.get_running_loop().create_future())
         try:
-            await turn
+            while not turn.done():
+                self._refuse_a_stalled_one()
+                await asyncio.wait([turn], timeout=STALL_SECONDS / 8)
         except asyncio.CancelledError:
-            if not turn.cancelled():  # the place came first
+            if not turn.cancel():  # The place came first.
                 self._pass_place_on()
             raise
+
+    def _refuse_a_stalled_one(self) -> None:
+        stalled = time.monotonic() > self._last_began + STALL_SECONDS
+        if stalled and len(self._arriving) == MAX_UPLOADS and not self._arriving[-1].expired():
+            self._arriving[-1].reschedule(0)
 
     def _pass_place_on(self) -> None:
         while self._waiting:
             if not (turn := self._waiting.take()).done():
                 turn.set_result(None)
                 return
-        self._arriving -= 1
+        self._places_taken -= 1

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import aclosing
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -14,6 +14,7 @@ from tierd.errors import Invalid, Refusal, StartError
 from tierd.server.auth import Identity
 from tierd.server.calls import MAX_CALLS, Calls, Method, count_refusal
 from tierd.server.inline import Budget, Uploads
+from tierd.store.call import Call
 from tierd.tasks import spawn
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
@@ -84,32 +85,37 @@ class RpcServer:
         assert method.timer
         start = time.monotonic()
         try:
-            identity = self._identify(context)
-            if data is None:
-                data = await self._uploads.receive((identity.tenant, context.peer()), context.read)
-                if data is grpc.aio.EOF:
-                    raise Invalid("the call has no message")
-            call, request = self._calls.open(method, data, identity, context.time_remaining())
-            give_back = self._budget.take(call.tenant, _inline_bytes(request))
-            del data
-            # gRPC cancels this handler at the deadline. The work ends in its own time.
-            task = spawn(method.work(call, request))
-            del request
-            self._calls.running[task] = call
-            task.add_done_callback(self._calls.running.pop)
-            # This handler's task ends when the answer has been sent, or the caller has gone.
-            handler = asyncio.current_task()
-            assert handler
-            handler.add_done_callback(lambda _: task.add_done_callback(lambda _: give_back()))
+            call, task = await self._start(method, data, context)
             try:
+                # gRPC cancels this handler at the deadline. The work ends in its own time.
                 return bytes((await asyncio.shield(task)).SerializeToString())
             except asyncio.CancelledError:
                 self._calls.hurry(call)
                 raise
         except Refusal as refusal:
-            await _abort(context, refusal)
+            _refuse(context, refusal)
+            return b""
         finally:
             method.timer.observe(time.monotonic() - start)
+
+    async def _start(
+        self, method: Method, data: bytes | None, context: Context
+    ) -> tuple[Call, asyncio.Task[Any]]:
+        identity = self._identify(context)
+        if data is None:
+            data = await self._uploads.receive((identity.tenant, context.peer()), context.read)
+            if data is grpc.aio.EOF:
+                raise Invalid("the call has no message")
+        call, request = self._calls.open(method, data, identity, context.time_remaining())
+        give_back = self._budget.take(call.tenant, _inline_bytes(request))
+        task = spawn(method.work(call, request))
+        self._calls.running[task] = call
+        task.add_done_callback(self._calls.running.pop)
+        # The handler's own task ends when the answer has been sent, or the caller has gone.
+        handler = asyncio.current_task()
+        assert handler
+        handler.add_done_callback(lambda _: task.add_done_callback(lambda _: give_back()))
+        return call, task
 
     async def _stream(self, method: Method, data: bytes, context: Context) -> None:
         try:
@@ -120,7 +126,7 @@ class RpcServer:
                     self._calls.auth.check_again(identity)
                     await context.write(response.SerializeToString())
         except Refusal as refusal:
-            await _abort(context, refusal)
+            _refuse(context, refusal)
 
     def _identify(self, context: Context) -> Identity:
         metadata = dict(context.invocation_metadata() or ())
@@ -137,8 +143,12 @@ def _inline_bytes(request: Any) -> int:
     return size if size <= wire.MAX_INLINE_BYTES else 0
 
 
-async def _abort(context: Context, refusal: Refusal) -> NoReturn:
+def _refuse(context: Context, refusal: Refusal) -> None:
+    """Tracebacks, also that of `context.abort`, would keep the message until a full collection."""
+    refusal.__traceback__ = refusal.__context__ = None
     count_refusal(refusal)
-    trailers = ((wire.REASON_METADATA, refusal.reason), (wire.COUNT_METADATA, str(refusal.count)))
-    await context.abort(grpc.StatusCode[refusal.code], str(refusal), trailers)
-    raise AssertionError("abort always raises")
+    context.set_code(grpc.StatusCode[refusal.code])
+    context.set_details(str(refusal))
+    context.set_trailing_metadata(
+        ((wire.REASON_METADATA, refusal.reason), (wire.COUNT_METADATA, str(refusal.count)))
+    )
