@@ -125,10 +125,13 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Blocks before it evicts, unless `index.max_blocks` is set": memory.MAX_BLOCKS,
             "A call's wait before it answers with what it has": f"{call.MAX_WAIT:g} s",
             "gRPC `Put` messages that arrive at once; more wait": inline.MAX_UPLOADS,
-            "A stall of all of those while more wait, before the newest is refused": (
-                f"{inline.STALL_SECONDS:g} s"
+            "A stall of those, after which the others arrive at once, or are refused": (
+                f"{inline.STALL_SECONDS:g} s, then {inline.HURRIED_SECONDS:g} s"
             ),
             "A ring call's wait for a slot, before it pauses": f"{ring.MAX_IDLE_SECONDS:g} s",
+            "Call socket connections that have named no client; the oldest is closed": (
+                call_socket.MAX_UNOPENED
+            ),
             "Holders that `Locate` lists, best first": locate.MAX_HOLDERS,
             "Purges that a drive remembers": disk_purges.MAX_PURGES,
             "Pods remembered as owners": owners.MAX_PODS,

@@ -160,9 +160,9 @@ def test_long_call_through_a_window_is_one_call_with_a_timeout_for_each_part(sta
             assert pb.PutResponse.FromString(connection.next().response).count == count
 
 
-def test_answer_larger_than_the_sockets_buffer_arrives_whole(start_daemon):
+def test_answer_larger_than_any_request_arrives_whole(start_daemon):
     client = start_daemon().client()
-    for number in range(400):
+    for number in range(2200):
         blocks = client.namespace(f"{number:01000}", 1)
         blocks.put(KEYS[:1], content(blocks, KEYS[:1]))
-    assert len(client.status().namespaces) == len(client.status().namespaces) == 400
+    assert len(client.status().namespaces) == len(client.status().namespaces) == 2200

@@ -34,7 +34,7 @@ class CallConnection:
 
     def __init__(self, path: str, timeout: float) -> None:
         self._timeout = timeout
-        self._frames = Frames()
+        self._frames = Frames(max_bytes=1 << 32)  # The limit is on requests.
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._readable, self._writable = select.poll(), select.poll()
         self._readable.register(self._socket, select.POLLIN)

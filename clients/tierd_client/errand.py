@@ -6,6 +6,7 @@ paths use only plain locks and single steps, and its rare, delicate ones run on 
 """
 
 import _thread
+import sys
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -22,6 +23,9 @@ class Errand(Generic[T]):
         self._error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
+        if sys.is_finalizing():  # A new thread would never run.
+            self._run(work)
+            return
         try:
             _thread.start_new_thread(self._run, (work,))
         except RuntimeError as error:

@@ -120,7 +120,10 @@ class Pipeline(Generic[W]):
 
         try:
             threads.submit(work) if parts else work()
-        except RuntimeError:  # closed, or the interpreter is exiting
+        except RuntimeError as error:
+            # The pool is closed, the interpreter is exiting, or there are no threads left.
+            if not str(error).startswith(("cannot schedule", "can't")):
+                raise
             shielded(work)
         return future
 
@@ -200,7 +203,10 @@ class _Transfer(Generic[W]):
             if not self._way:
                 self._way = self._pipeline.open_way(self._session, self._batch, self._storing)
         except TierdError as error:  # The slots that the daemon has already still count.
-            self._failure = error
+            if window and error.reason == "over_limit":  # The client has too many windows.
+                window.revoke()
+            if not (self._taken and error.reason == "over_limit"):
+                self._failure = error
             if window:
                 self._slots.give_back(window)
             return False

@@ -108,7 +108,9 @@ class Session:
             if 0 < len(data) <= wire.MAX_FRAME_BYTES:
                 connection = self.take_connection()
             if not connection:
-                response = self.method(name)(request, self.options.timeout, self._metadata)
+                # An interrupt inside gRPC can leave the channel's lock held for good.
+                timeout, metadata = self.options.timeout, self._metadata
+                response = shielded(lambda: self.method(name)(request, timeout, metadata))
                 finished = True
                 return response
             answer = self._exchange(connection, data)

@@ -9,19 +9,19 @@ from tierd_client.pipeline import Pipeline
 from tierd_client.window import Window
 
 SLOT_BYTES = 4 << 20  # A transfer's slots then stay in the processor's cache between two copies.
-_DEPTH = 4
-_POOL_BYTES = 128 << 20  # Slots open on demand, so only many transfers at once use all of this.
+_DEPTH = 4  # slots for one transfer
+_POOL_BYTES = 128 << 20  # Slots open on demand, so only many threads at once use all of this.
 
 
 def host_pipeline(
-    connection: Connection, block_bytes: int, pool_bytes: int | None = None
+    connection: Connection, block_bytes: int, window_bytes: int | None = None
 ) -> Pipeline[Window]:
-    """Slots in shared memory, for blocks of up to `block_bytes`. There are two at least."""
-    pool_bytes = pool_bytes or _POOL_BYTES
-    size = max(block_bytes, min(SLOT_BYTES, pool_bytes // _DEPTH))
-    slots = max(2, min(pool_bytes // size, _POOL_BYTES // SLOT_BYTES))
-    depth = min(slots, _DEPTH if size <= 2 * SLOT_BYTES else 2)
-    return Pipeline(connection, partial(Window, size), size, slots, depth=depth)
+    """An adapter's slots in shared memory, for blocks of up to `block_bytes`."""
+    size = (window_bytes or _POOL_BYTES) // _DEPTH
+    if connection.options.socket_path and not connection.options.grpc_only:
+        size = min(size, SLOT_BYTES)  # Otherwise each slot is a gRPC call, and large ones win.
+    size = max(size, block_bytes)
+    return Pipeline(connection, partial(Window, size), size, _DEPTH)
 
 
 class Staging:
@@ -44,12 +44,17 @@ class Staging:
         return None
 
     def pipeline(self, block_bytes: int) -> Pipeline[Window]:
-        size = max(SLOT_BYTES, 1 << (block_bytes - 1).bit_length())
+        least = SLOT_BYTES * (2 if self._connection.options.grpc_only else 1)
+        size = max(least, 1 << (block_bytes - 1).bit_length())
         pipeline = self._pipelines.get(size)
         if pipeline is None or pipeline.inherited:
             with self._lock:
                 if self._pipelines.get(size) is pipeline:
-                    self._pipelines[size] = host_pipeline(self._connection, size)
+                    depth = _DEPTH if size <= 2 * SLOT_BYTES else 2
+                    slots = max(depth, _POOL_BYTES // max(size, 4 << 20))
+                    self._pipelines[size] = Pipeline(
+                        self._connection, partial(Window, size), size, slots, depth=depth
+                    )
         return self._pipelines[size]
 
     def close(self) -> None:

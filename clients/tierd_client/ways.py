@@ -94,7 +94,7 @@ class Ring:
         """`step` is the blocks in a slot."""
         self._session, self._connection = session, connection
         self._batch, self._storing = batch, storing
-        self._call_keys = wire.MAX_KEYS // step * step
+        self._step = step
         self._slots: deque[tuple[Slot, str]] = deque()  # offered, each with its window's id
         self._call: range | None = None  # the blocks of the running call
         self._done = 0
@@ -131,7 +131,8 @@ class Ring:
             self._connection.hang_up()
 
     def _start_call(self) -> None:
-        stop = min(self._done + self._call_keys, len(self._batch.keys))
+        most = (self._done + wire.MAX_KEYS) // self._step * self._step  # It ends with a slot.
+        stop = min(most, len(self._batch.keys))
         part = self._batch.part(self._done, stop)
         method, request = part.request(self._session, self._storing)
         data = [self._session.request_frame(method, request, ring=True)]

@@ -10,7 +10,7 @@ import pytest
 from tests.support.daemon import eventually
 from tests.support.data import KI, MI, chain, get, put
 from tests.support.raw import Raw
-from tierd.server.inline import MAX_RUNNING_BYTES, MAX_UPLOADS
+from tierd.server.inline import MAX_RUNNING_BYTES, MAX_UPLOADS, STALL_SECONDS
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
@@ -43,7 +43,7 @@ def test_flood_of_uploads_waits_at_its_senders(start_daemon):
     assert peak_bytes(daemon) - before < 3 * MAX_UPLOADS * SIZE + 2 * MAX_RUNNING_BYTES
 
 
-def test_senders_that_stall_leave_a_place_for_the_others(start_daemon):
+def test_senders_that_stall_do_not_keep_the_others_out(start_daemon):
     daemon = start_daemon()
 
     def never():
@@ -55,10 +55,11 @@ def test_senders_that_stall_leave_a_place_for_the_others(start_daemon):
         ended = []
         stack.callback(ended.append, True)
         method = raw.channel.stream_unary(f"/{wire.SERVICE}/Put")
-        stalled = [method.future(never(), 100) for _ in range(MAX_UPLOADS + 1)]
-        eventually(lambda: any(each.done() for each in stalled))
-        put(blocks := daemon.client(transport="grpc").namespace("m", KI), keys := chain("a", 4))
-        assert get(blocks, keys) == 4
+        stalled = [method.future(never(), 100) for _ in range(4 * MAX_UPLOADS)]
+        blocks = daemon.client(transport="grpc", timeout=3 * STALL_SECONDS).namespace("m", KI)
+        for number in range(10):
+            put(blocks, chain(number, 4))
+        eventually(lambda: sum(each.done() for each in stalled) == 3 * MAX_UPLOADS)
         assert "slow to arrive" in next(each for each in stalled if each.done()).details()
 
 

@@ -1,5 +1,6 @@
 """One client process: random calls until it is told to stop, with every byte checked."""
 
+import faulthandler
 import os
 import random
 import signal
@@ -50,6 +51,7 @@ def _interrupt(_, frame):
 def run(folder, seat, address, seed):
     board, stop = open_board(folder), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    faulthandler.register(signal.SIGUSR1)  # so that a client that hangs can say where
     signal.signal(signal.SIGALRM, _interrupt)
     if seat == SMALL_SLOT_SEAT:
         staging.SLOT_BYTES = 16 << 10

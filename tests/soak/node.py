@@ -1,6 +1,8 @@
 """The daemon and its clients, and the checks that they keep going."""
 
 import multiprocessing
+import os
+import signal
 import time
 
 from tests.soak import client
@@ -56,7 +58,10 @@ class Node:
             # Asked anew, since a client may have made calls before it hung.
             calls = self.board["calls"].copy()
             self._wait(lambda: (self.board["calls"] > calls).all(), 10 * client.TIMEOUT)
-            assert (self.board["calls"] > calls).all(), "a client hangs"
+            for seat in (self.board["calls"] == calls).nonzero()[0]:
+                os.kill(self.clients[seat].pid, signal.SIGUSR1)
+                time.sleep(1)
+                raise AssertionError(f"the {PATHS[seat]} client hangs: see its threads above")
             raise AssertionError(f"hits did not return: {self.board['hits'] - before['hits']}")
 
     def wait_for_tiers(self, since):

@@ -252,7 +252,8 @@ class NodeIndex:
 
     def _idle(self, handles: Handles) -> Handles:
         """Those that are neither stored nor retained."""
-        return handles[~(self.has(handles, STORED) | self._retains[handles].astype(bool))]
+        needed: Mask = self.has(handles, STORED) | self._retains[handles].astype(bool)
+        return handles[~needed]
 
     def _leave(self, namespace: Namespace, uses: int) -> None:
         namespace.uses -= uses

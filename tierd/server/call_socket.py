@@ -1,6 +1,7 @@
 """The call socket: an attached client's short way to the handlers. See calls.proto."""
 
 import asyncio
+import logging
 import socket
 import time
 from typing import Any
@@ -20,8 +21,11 @@ from tierd.v1 import wire
 from tierd.v1.frames import Frames, FrameTooLong, frame
 from tierd.workers import Workers
 
+log = logging.getLogger(__name__)
+
 MAX_CLIENT_CONNECTIONS = 128
-_OPEN_SECONDS = 30
+MAX_UNOPENED = 1024
+_FRAME_SECONDS = 30  # for the first frame, and for any other once it has begun
 _SEND_SECONDS = 30  # for an answer that is larger than the socket's buffer
 _GRACE_SECONDS = 0.5
 _READ_BYTES = 64 << 10  # More would make each read map and unmap memory.
@@ -35,6 +39,7 @@ class CallServer:
         self.calls, self.clients = calls, clients
         self.rings = Rings(copiers)
         self.connections: set[_Connection] = set()
+        self.unopened: dict[_Connection, None] = {}  # oldest first
         self._listener = Listener(path, socket.SOCK_STREAM, self._accept)
 
     async def stop(self) -> None:
@@ -46,7 +51,10 @@ class CallServer:
             each.close()
 
     def _accept(self, connection: socket.socket) -> None:
-        self.connections.add(_Connection(self, connection))
+        if len(self.unopened) >= MAX_UNOPENED:
+            next(iter(self.unopened)).close()
+        self.connections.add(accepted := _Connection(self, connection))
+        self.unopened[accepted] = None
 
 
 class _Connection:
@@ -63,7 +71,8 @@ class _Connection:
         self._ring: Ring | None = None
         self._late_slots = 0  # how many frames of the last ring call may still be on their way
         self._closed = False
-        self._unopened = self._loop.call_later(_OPEN_SECONDS, self.close)
+        self._overdue: asyncio.TimerHandle | None = None  # while a frame is due
+        self._expect_frame(True)
         self._loop.add_reader(self._fd, self._read)
 
     def hurry(self) -> asyncio.Task[None] | None:
@@ -78,7 +87,8 @@ class _Connection:
         """The descriptor stays open until the running call has ended, since a ring may use it."""
         if not self._closed:
             self._closed = True
-            self._unopened.cancel()
+            self._expect_frame(False)
+            self._server.unopened.pop(self, None)
             self._loop.remove_reader(self._fd)
             self._server.connections.discard(self)
             if self._client:
@@ -116,6 +126,15 @@ class _Connection:
                         self.close()
         except (DecodeError, FrameTooLong):
             self.close()
+        is_idle = not (self._closed or self._task)
+        self._expect_frame(is_idle and bool(self._frames.received or not self._client))
+
+    def _expect_frame(self, expected: bool) -> None:
+        if expected and not self._overdue:
+            self._overdue = self._loop.call_later(_FRAME_SECONDS, self.close)
+        elif self._overdue and not expected:
+            self._overdue.cancel()
+            self._overdue = None
 
     def _open(self, client_id: str) -> None:
         refusal: Refusal | None = None
@@ -125,7 +144,7 @@ class _Connection:
             refusal = OverLimit(f"a client may have {MAX_CLIENT_CONNECTIONS} connections")
         else:
             self._client = client
-            self._unopened.cancel()
+            del self._server.unopened[self]
             client.connections.add(self.close)
         self._tell(_refusal(refusal) if refusal else pb.DaemonFrame(response=b""))
         if refusal:
@@ -147,6 +166,9 @@ class _Connection:
             except Refusal as refusal:
                 count_refusal(refusal)
                 answer = _refusal(refusal)
+            except Exception as error:  # Hanging up would end the client's other calls too.
+                log.error("internal error", exc_info=error)
+                answer = _refusal(Refusal(f"internal error: {error!r}"))
             if not self._closed and (rest := self._send(frame(answer))):
                 self._loop.remove_reader(self._fd)
                 reads_again = True
@@ -154,9 +176,6 @@ class _Connection:
                     await self._loop.sock_sendall(self._socket, rest)
         except OSError:  # The client has gone, or does not read.
             self.close()
-        except BaseException:
-            self.close()
-            raise
         finally:
             self._task = None
             if method and method.timer:

@@ -13,7 +13,8 @@ from tierd.v1 import wire
 
 MAX_RUNNING_BYTES = 2 * wire.MAX_INLINE_BYTES
 MAX_UPLOADS = 2
-STALL_SECONDS = 4.0  # less than a client's default timeout
+STALL_SECONDS = 3.0  # less than a client's default timeout
+HURRIED_SECONDS = 0.5
 
 
 class Budget:
@@ -37,52 +38,51 @@ class Budget:
 class Uploads:
     """Lets a few Put messages arrive at once. gRPC's flow control keeps the rest at their senders.
 
-    A message's size is unknown until all of it is here, so each counts as the largest. If none has
-    arrived for STALL_SECONDS while others wait, the newest is refused. So senders that stall cannot
-    keep every place, and the oldest still arrives over a slow network.
+    A message's size is unknown until all of it is here, so each counts as the largest. Senders that
+    stall must not keep the others out. So once no place has come free for STALL_SECONDS, a message
+    may arrive without one, if it does so within HURRIED_SECONDS. That bounds its memory too.
     """
 
     def __init__(self) -> None:
         self._places_taken = 0
-        self._arriving: list[asyncio.Timeout] = []
         self._waiting = Turns[asyncio.Future[None]]()
-        self._last_began = 0.0
+        self._last_taken = 0.0
 
     async def receive(self, sender: Hashable, read: Callable[[], Awaitable[bytes]]) -> bytes:
-        await self._take_place(sender)
-        self._last_began = time.monotonic()
-        self._arriving.append(limit := asyncio.timeout(MAX_WAIT))
+        has_place = await self._take_place(sender)
         try:
-            async with limit:
+            async with asyncio.timeout(MAX_WAIT if has_place else HURRIED_SECONDS):
                 return await read()
         except TimeoutError:
             raise OverLimit("the message was slow to arrive: retry, or send less at once") from None
         finally:
-            self._arriving.remove(limit)
-            self._pass_place_on()
+            if has_place:
+                self._pass_place_on()
 
-    async def _take_place(self, sender: Hashable) -> None:
+    async def _take_place(self, sender: Hashable) -> bool:
+        """False if the places are stalled."""
         if self._places_taken < MAX_UPLOADS:
-            self._places_taken += 1
-            return
+            self._places_taken, self._last_taken = self._places_taken + 1, time.monotonic()
+            return True
+        if self._patience() <= 0:
+            return False
         self._waiting.put(sender, turn := asyncio.get_running_loop().create_future())
         try:
-            while not turn.done():
-                self._refuse_a_stalled_one()
-                await asyncio.wait([turn], timeout=STALL_SECONDS / 8)
+            while not turn.done() and (seconds := self._patience()) > 0:
+                await asyncio.wait([turn], timeout=seconds)
         except asyncio.CancelledError:
             if not turn.cancel():  # The place came first.
                 self._pass_place_on()
             raise
+        return not turn.cancel()
 
-    def _refuse_a_stalled_one(self) -> None:
-        stalled = time.monotonic() > self._last_began + STALL_SECONDS
-        if stalled and len(self._arriving) == MAX_UPLOADS and not self._arriving[-1].expired():
-            self._arriving[-1].reschedule(0)
+    def _patience(self) -> float:
+        return self._last_taken + STALL_SECONDS - time.monotonic()
 
     def _pass_place_on(self) -> None:
         while self._waiting:
             if not (turn := self._waiting.take()).done():
                 turn.set_result(None)
+                self._last_taken = time.monotonic()
                 return
         self._places_taken -= 1

@@ -9,9 +9,6 @@ from tierd.errors import Refusal
 from tierd.store.call import Call
 from tierd.transfer.base import Copied, Copy, Endpoint
 
-# A piece that may have to wait takes at most this fraction of a tenant's RAM. Two run at once.
-PIECES_IN_RAM = 8
-
 
 class _Piece(NamedTuple):
     start: int
@@ -30,6 +27,10 @@ class Copies:
         self._pieces: deque[_Piece] = deque()
         self._cut_short = False
         self._error: Exception | None = None
+
+    @property
+    def running(self) -> int:
+        return len(self._pieces)
 
     def start(self, count: int, copy: Copy, finish: Callable[[int], None]) -> None:
         """Copies the next `count` blocks. `finish` hears how many leading ones of them count."""

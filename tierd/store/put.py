@@ -11,7 +11,7 @@ from tierd.blocks import Extent, Handles, Mask, Tier, distinct, every, pair, run
 from tierd.errors import DiskBehind, NoRoom, Purged, Refusal
 from tierd.index.node import Namespace
 from tierd.store.call import Call
-from tierd.store.copies import PIECES_IN_RAM, Copies
+from tierd.store.copies import Copies
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Request, Step
 from tierd.tiers.places import Places
@@ -19,6 +19,8 @@ from tierd.transfer.base import Copy, Endpoint
 from tierd.units import format_size
 
 _PIECE_BLOCKS = 4096
+_PIECES_IN_RAM = 8  # A piece takes at most this fraction of a tenant's RAM, and of the index.
+_BEHIND_PIECE_BYTES = 8 << 20  # A put that waits for the disk needs only this much written.
 
 
 class Putter:
@@ -36,16 +38,20 @@ class Putter:
     ) -> int:
         """Returns how many leading blocks are stored: all, unless the source paused."""
         namespace.last_use = time.time()
-        (step, overlap), copies = self._piece_blocks(namespace, source), Copies(call, source)
+        copies, start = Copies(call, source), 0
+        room = self._room(namespace)
+        overlap = room // _PIECES_IN_RAM >= namespace.stride
         try:
             try:
-                for start in range(0, len(keys), step):
+                while start < len(keys):
                     if start:
                         await asyncio.sleep(0)
                         if not await copies.wait(overlap) or namespace.purged:
                             break
-                    before, piece = keys[start - 1] if start else parent, keys[start : start + step]
+                    piece = keys[start : start + self._piece_blocks(namespace, source, room)]
+                    before = keys[start - 1] if start else parent
                     await self._start_piece(call, namespace, piece, before, start, copies)
+                    start += len(piece)
             finally:
                 await copies.end()
             if namespace.purged:
@@ -55,8 +61,8 @@ class Putter:
             raise
         return copies.count
 
-    def _piece_blocks(self, namespace: Namespace, source: Endpoint) -> tuple[int, bool]:
-        """The blocks in a piece, and whether RAM is large enough for two pieces at once."""
+    def _room(self, namespace: Namespace) -> int:
+        """The RAM that the tenant can count on. Raises if not even one block fits."""
         limit, room = (
             self._ram.limit(namespace.id.tenant),
             self._tiers.pins.unpinned(namespace.id.tenant),
@@ -67,10 +73,14 @@ class Putter:
                 f"a block of {format_size(namespace.block_bytes)} does not fit in {what} of "
                 f"{format_size(limit)}, of which {format_size(limit - room)} is pinned"
             )
-        room = min(room, self._ram.shares.assured[namespace.tenant])
-        blocks = min(source.piece_bytes, room // PIECES_IN_RAM) // namespace.stride
-        blocks = min(blocks, _PIECE_BLOCKS, self._index.max_blocks // PIECES_IN_RAM)
-        return max(1, blocks), blocks > 0
+        return min(room, self._ram.shares.assured[namespace.tenant])
+
+    def _piece_blocks(self, namespace: Namespace, source: Endpoint, room: int) -> int:
+        size = min(source.piece_bytes(room), room // _PIECES_IN_RAM)
+        while size > _BEHIND_PIECE_BYTES and self._is_behind(namespace.tenant, size):
+            size //= 2
+        most = min(_PIECE_BLOCKS, self._index.max_blocks // _PIECES_IN_RAM)
+        return max(1, min(size // namespace.stride, most))
 
     async def _start_piece(
         self,
@@ -96,7 +106,8 @@ class Putter:
             if not every(missing := ~best.astype(bool)):
                 tiers.use(handles)
             missing &= distinct(handles)
-            places = await self._reserve(call, request, namespace, int(np.count_nonzero(missing)))
+            needed = int(np.count_nonzero(missing))
+            places = await self._reserve(call, request, namespace, needed, copies)
         except BaseException:
             index.release(entered)
             raise
@@ -134,7 +145,7 @@ class Putter:
             self._index.release(known)
 
     async def _reserve(
-        self, call: Call, request: Request, namespace: Namespace, count: int
+        self, call: Call, request: Request, namespace: Namespace, count: int, copies: Copies
     ) -> Places:
         if not count:
             return Places.over([], namespace.stride)
@@ -146,6 +157,9 @@ class Putter:
             if places is not None:
                 return places
             if await self._tiers.changed.wait(call.deadline):
+                continue
+            if copies.running:  # The time went on the last piece, whose end moves the deadline.
+                await copies.wait(0)
                 continue
             if behind:
                 tier = "disk" if self._tiers.disk.writable else "shared tier"

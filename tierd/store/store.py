@@ -18,7 +18,7 @@ from tierd.errors import OverLimit
 from tierd.index.engines import Engine
 from tierd.index.node import IN_RAM, Namespace
 from tierd.store.call import Call
-from tierd.store.copies import PIECES_IN_RAM, Copies
+from tierd.store.copies import Copies
 from tierd.store.demote import Demoter
 from tierd.store.lookups import Lookups
 from tierd.store.promoter import Promoter
@@ -58,19 +58,16 @@ class Store:
         if not run:
             return []
         namespace, size, copies = run.namespace, id.block_bytes, Copies(call, target)
-        piece_bytes, offset, sources = target.piece_bytes, 0, list[int]()
-        if target.waits_for_caller:
-            assured = self._ram.shares.assured[namespace.tenant]
-            piece_bytes = min(piece_bytes, assured // PIECES_IN_RAM)
+        room, offset, sources = self._ram.shares.assured[namespace.tenant], 0, list[int]()
 
         def finish(piece: Handles, count: int) -> None:
             sources.extend(self._served(call, namespace, piece[:count]))
             self._ram.release(piece)
 
         try:
-            while (
-                run.goes_on and await copies.wait(1) and len(piece := await run.next(piece_bytes))
-            ):
+            while run.goes_on and await copies.wait(1):
+                if not len(piece := await run.next(target.piece_bytes(room))):
+                    break
                 extents = self._ram.places(namespace, piece).payload(size)
                 moves = list(pair([(offset, len(piece) * size)], extents))
                 copy = Copy(moves, False, call.tenant, self.tiers.ram_reads)

@@ -37,9 +37,8 @@ class Copied(NamedTuple):
 class Endpoint(Protocol):
     """The caller's side of one put or get. Its blocks count as lying back to back from offset 0."""
 
-    # Whether a copy waits for the caller. The store then holds only a little RAM at a time.
-    waits_for_caller: bool
-    piece_bytes: int  # the most to give one copy
+    def piece_bytes(self, room: int) -> int:
+        """The most to give the next copy, if the caller's tenant has this much RAM."""
 
     def copy(self, start: int, stop: int, copy: Copy) -> asyncio.Future[Copied]:
         """Starts on blocks [start, stop), which follow those of the last copy.
@@ -143,11 +142,11 @@ class Window(ABC):
 class Span:
     """An endpoint whose blocks all lie in one window."""
 
-    waits_for_caller = False
-    piece_bytes = wire.SPAN_BYTES
-
     def __init__(self, window: Window, offset: int) -> None:
         self._window, self._offset = window, offset
+
+    def piece_bytes(self, room: int) -> int:
+        return wire.SPAN_BYTES
 
     def copy(self, start: int, stop: int, copy: Copy) -> asyncio.Future[Copied]:
         copied: asyncio.Future[Copied] = asyncio.get_running_loop().create_future()

@@ -32,6 +32,9 @@ from tierd.workers import Workers, settle
 # A call is paused, so that its RAM is free for others again, when its client has offered no slot
 # for this long, or has taken ten times as long over one piece.
 MAX_IDLE_SECONDS = 0.5
+# Each piece costs the event loop about half a millisecond, so it should last far longer.
+_PIECE_SECONDS = 0.025
+_FIRST_PIECE_BYTES, _MAX_PIECE_BYTES = 256 << 20, 1 << 30
 # A thread that no other job needs waits this long for the next slot. Waking it again costs more.
 _LINGER_MS = 1
 
@@ -87,9 +90,6 @@ class Rings:
 class Ring:
     """The endpoint of one ring call. It owns the call's connection until `close`."""
 
-    waits_for_caller = True
-    piece_bytes = 1 << 30  # Each piece costs the event loop about half a millisecond.
-
     def __init__(
         self,
         rings: Rings,
@@ -101,7 +101,8 @@ class Ring:
     ) -> None:
         """`on_broken` runs on the event loop if the client hangs up or breaks the framing."""
         self.paused = self.broken = False
-        self.client_waits_since = time.monotonic()  # or the client began to wait later
+        self._began = time.monotonic()
+        self.client_waits_since = self._began  # or the client began to wait later
         self._rings, self._connection, self._frames = rings, connection, frames
         self._find_window, self._block_bytes = find_window, block_bytes
         self._on_broken = on_broken
@@ -125,6 +126,12 @@ class Ring:
 
         self._watch = self._loop.call_later(MAX_IDLE_SECONDS, self._pause_if_stalled)
         self._take_frames()  # The first slots usually came with the request.
+
+    def piece_bytes(self, room: int) -> int:
+        """A piece takes RAM before its slots come, so only a quick client gets large ones."""
+        speed = self._moved * self._block_bytes / (time.monotonic() - self._began)
+        first = min(_FIRST_PIECE_BYTES, room // 32)
+        return min(max(first, int(speed * _PIECE_SECONDS)), _MAX_PIECE_BYTES, room // 8)
 
     def copy(self, start: int, stop: int, copy: Copy) -> asyncio.Future[Copied]:
         piece = _Piece(stop, copy, deque(copy.moves), self._loop.create_future())

@@ -19,7 +19,8 @@ def frame(message: Message) -> bytes:
 class Frames:
     """Cuts the bytes that were added to `received` into frames."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int = wire.MAX_FRAME_BYTES) -> None:
+        self._max_bytes = max_bytes
         self.received = bytearray()
 
     def next(self) -> bytes | None:
@@ -28,7 +29,7 @@ class Frames:
         if len(received) < _HEAD_BYTES:
             return None
         length = int.from_bytes(received[:_HEAD_BYTES], "little")
-        if length > wire.MAX_FRAME_BYTES:
+        if length > self._max_bytes:
             raise FrameTooLong
         if len(received) < (end := _HEAD_BYTES + length):
             return None

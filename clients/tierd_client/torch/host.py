@@ -1,6 +1,7 @@
 """Gathers and scatters CPU tensors. NumPy's indexing does it twice as fast as torch's."""
 
 import ctypes
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,8 +62,10 @@ class HostTensors:
             yield layer, ids, staged.view(layer.dtype).reshape(count, *layer.shape[1:])
 
 
-def _flat_view(rows: Rows) -> NDArray[np.uint8]:
+def _flat_view(rows: Rows) -> NDArray[np.uint8] | None:
     """A row at every word of the span. Only the layers' own rows may be indexed."""
-    first = np.frombuffer((ctypes.c_char * 1).from_address(rows.address), np.uint8)
-    shape = (rows.span - rows.row_bytes) // rows.word + 1, rows.row_bytes
-    return np.lib.stride_tricks.as_strided(first, shape, (rows.word, 1))
+    count = (rows.span - rows.row_bytes) // rows.word + 1
+    if count * rows.row_bytes > sys.maxsize:  # The layers lie too far apart for one array.
+        return None
+    first = np.ctypeslib.as_array((ctypes.c_uint8 * 1).from_address(rows.address))
+    return np.lib.stride_tricks.as_strided(first, (count, rows.row_bytes), (rows.word, 1))
