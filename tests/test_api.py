@@ -53,15 +53,15 @@ def test_repeated_key_fills_every_slot_and_is_stored_once(client):
 
 
 def test_two_clients_putting_the_same_keys_at_once_store_one_copy(start_faulty_daemon):
-    daemon, keys = start_faulty_daemon(ram_size="16Mi"), chain("a", 2)
-    both = [daemon.client().namespace("m", 256 * KI) for _ in range(2)]
+    daemon, keys = start_faulty_daemon(ram_size="32Mi"), chain("a", 2)
+    both = [daemon.client().namespace("m", 1536 * KI) for _ in range(2)]
     with ThreadPoolExecutor() as threads, daemon.fault("hung_copy"):
         puts = [threads.submit(put, blocks, keys) for blocks in both]
         eventually(lambda: daemon.metric("queue_depth", queue="calls") == 2)
     assert [each.result() for each in puts] == [None, None]
     assert get(both[0], keys) == 2
-    assert daemon.metric("used_bytes") == 512 * KI
-    put(daemon.client().namespace("m", 16 * KI * KI), keys[:1])  # no space has leaked
+    assert daemon.metric("used_bytes") == 3072 * KI
+    put(daemon.client().namespace("m", 32 * KI * KI), keys[:1])  # no space has leaked
 
 
 def test_awkward_names_keep_their_own_bytes(client):
@@ -187,8 +187,8 @@ def test_status_describes_the_callers_tenant_alone(client, roomy_daemon):
 
 def test_inline_calls_that_wait_are_bounded(start_faulty_daemon):
     daemon = start_faulty_daemon()
-    put(blocks := daemon.client().namespace("m", 512 * KI), keys := chain("a", 1))
-    keys += chain("absent", 511)
+    put(blocks := daemon.client().namespace("m", 4096 * KI), keys := chain("a", 1))
+    keys += chain("absent", 63)
     with Raw(daemon) as raw:
         with daemon.fault("hung_copy"):
             gets = [raw.send("Get", namespace=blocks.namespace, keys=keys) for _ in range(2)]

@@ -173,3 +173,25 @@ def test_transfers_that_outnumber_the_slots_all_finish(client):
         for _ in range(30):  # of 32
             borrowed.enter_context(blocks._staging.pipeline(MI).slots.borrow())
         assert list(threads.map(get, [blocks] * 4, [keys] * 4)) == [24] * 4
+
+
+def test_client_that_is_closed_while_the_interpreter_exits_does_not_hang(roomy_daemon):
+    script = """
+        import sys
+        from tierd_client import Client
+
+        class Engine:
+            def __init__(self):
+                self.client = Client(sys.argv[1])
+                self.client.window(4096)
+
+            def __del__(self):
+                self.client.close()
+
+        engine = Engine()
+    """
+    with python(script, roomy_daemon.address) as engine:
+        try:
+            assert engine.wait(30) == 0
+        finally:
+            engine.kill()

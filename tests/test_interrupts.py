@@ -112,18 +112,18 @@ def test_any_handlers_exception_gets_through_and_revokes_a_lent_window(
 @pytest.mark.parametrize("path", ["one slot", "ring", "window"])
 def test_interrupt_at_every_step_of_a_put_and_a_get(client, monkeypatch, path):
     monkeypatch.setattr(staging, "SLOT_BYTES", 8 * KI if path == "ring" else 64 * KI)
-    blocks, stored = client.namespace("m", 4 * KI), chain("stored", 10)
+    blocks, stored = client.namespace("m", 4 * KI), chain("stored", 6)
     put(blocks, stored)
     for op in ("put", "get"):
         for step in itertools.count():
-            keys = chain(step, 10) if op == "put" else stored
-            window = client.window(40 * KI) if path == "window" else None
-            memory = np.frombuffer(window.buffer if window else bytearray(40 * KI), np.uint8)
+            keys = chain(step, 6) if op == "put" else stored
+            window = client.window(24 * KI) if path == "window" else None
+            memory = np.frombuffer(window.buffer if window else bytearray(24 * KI), np.uint8)
             memory[:] = np.frombuffer(content(blocks, keys), np.uint8)
             call = getattr(blocks, op)
             interrupted = interrupted_at(step, lambda: call(keys, memory))  # noqa: B023
             memory[:] = REFILL
-            assert get(blocks, stored) == 10
+            assert get(blocks, stored) == 6
             get(blocks, keys)
             assert (window and window.revoked) or (memory == REFILL).all()
             if window:

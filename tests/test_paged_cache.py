@@ -6,8 +6,9 @@ import torch
 from tests.support.daemon import eventually
 from tests.support.data import chain
 from tierd_client import InvalidArgument, Unsupported
-from tierd_client.torch import PagedCache
+from tierd_client.torch import PagedCache, host
 from tierd_client.torch.layout import WORDS
+from tierd_client.torch.rows import find_rows
 
 BLOCKS = 24
 
@@ -149,3 +150,11 @@ def test_load_does_not_wait_behind_a_backlog_of_stores(client, device, mode):
     assert cache.load(keys, range(60, 64)).result() == 4
     assert not stores[-1].done()
     assert [store.result() for store in stores] == [32] * 10
+
+
+def test_cpu_layers_too_far_apart_for_one_array_still_move(client, monkeypatch):
+    """One layer on the heap and one in a mapping are 46 TB apart."""
+    monkeypatch.setattr(host, "find_rows", lambda layout: find_rows(layout)._replace(span=46 << 40))
+    cache = paged(client, layers := [noise(2, 2 << 20, device="cpu")])
+    assert cache.store(keys := chain("a", 1), [0]).result() == cache.load(keys, [1]).result() == 1
+    assert torch.equal(*raw(layers[0]))

@@ -13,7 +13,7 @@ from tests.support.daemon import eventually
 from tests.support.data import KI, MI, chain, content, get, put
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
-from tierd_client import TierdError, Window
+from tierd_client import Refused, TierdError, Window
 from tierd_client.pipeline import Pipeline
 from tierd_client.ways import Ring
 
@@ -216,3 +216,25 @@ def test_large_slots_are_shared_among_the_copy_threads_without_deadlock(start_da
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(round_trip, range(3))) == [True] * 3
+
+
+def test_slow_puts_take_little_ram_ahead_of_their_bytes(start_daemon):
+    daemon = start_daemon(ram_size="32Mi")
+    put(bystander := daemon.client().namespace("bystander", 64 * KI), kept := chain("a", 256))
+    with RawCalls(daemon, 64 * KI) as raw:
+        for number in range(4):
+            fields = {
+                "namespace": {"name": "m", "block_bytes": 64 * KI},
+                "keys": chain(number, 512),
+            }
+            (connection := raw.dial()).sendall(raw.request("Put", True, **fields) + raw.slot(1))
+            assert connection.next().moved == 1
+        assert get(bystander, kept) == 256
+
+
+def test_put_behind_the_disk_goes_on_in_small_pieces_while_there_is_room(start_faulty_daemon):
+    daemon = start_faulty_daemon(ram_size="256Mi", disk_size="512Mi")
+    blocks, keys = daemon.client(timeout=2).namespace("m", MI), chain("a", 140)
+    with daemon.fault("hung"), pytest.raises(Refused, match="behind") as raised:
+        put(blocks, keys)
+    assert raised.value.count == 128  # Half of RAM may wait for the disk.

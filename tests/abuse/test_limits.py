@@ -14,6 +14,7 @@ from pathlib import Path
 import grpc
 import pytest
 
+from tests.support.calls import RawCalls, packed
 from tests.support.daemon import eventually
 from tests.support.data import MI, chain, put
 from tests.support.faulty import FaultyDaemon
@@ -22,6 +23,7 @@ from tierd.index.events import MAX_WATCHERS
 from tierd.index.node import MAX_NAMESPACES
 from tierd.secret import _MAX_TOKEN_BYTES
 from tierd.server.attach import MAX_CONNECTIONS
+from tierd.server.call_socket import MAX_UNOPENED
 from tierd.server.calls import MAX_CALLS
 from tierd.server.service import MAX_BACKGROUND_CALLS
 from tierd.settings.fields import MAX_DRIVES
@@ -223,3 +225,15 @@ def test_token(start_daemon, tmp_path):
     (tmp_path / "token").write_text("x" * (_MAX_TOKEN_BYTES + 1))
     daemon = start_daemon(started=False, tenants=tenants(tmp_path / "token", 1))
     assert "tenants.t0.token_file" in daemon.refusal()
+
+
+def test_call_socket_connections_that_name_no_client(start_daemon):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with RawCalls(start_daemon(), 1) as raw:
+        silent = []
+        for _ in range(MAX_UNOPENED // 128):
+            silent += [raw.dial(opened=False) for _ in range(128)]
+            raw.dial()  # which waits until the daemon has accepted them
+        assert silent[0].next() is None
+        silent[1].sendall(packed(open=raw.id))
+        assert silent[1].next().HasField("response")

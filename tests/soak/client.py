@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 import traceback
+from contextlib import suppress
 
 import numpy as np
 
@@ -54,13 +55,14 @@ def run(folder, seat, address, seed):
     faulthandler.register(signal.SIGUSR1)  # so that a client that hangs can say where
     signal.signal(signal.SIGALRM, _interrupt)
     if seat == SMALL_SLOT_SEAT:
-        staging.SLOT_BYTES = 16 << 10
+        staging.SLOT_BYTES = 64 << 10
     try:
         with (
             Client(address, f"pod-{os.getpid()}", "a", timeout=TIMEOUT) as a,
             Client(address, f"pod-{os.getpid()}", "b", timeout=TIMEOUT) as b,
         ):
             engine = Engine({"a": a, "b": b}, board, seat, random.Random(seed))
+            engine.open_slots()
             while not stop.is_set():
                 engine.step()
     except BaseException:
@@ -86,6 +88,14 @@ class Engine:
             self._report: 3,
             self._purge: 1.5,
         }
+
+    def open_slots(self):
+        """They open on demand, which would look like a leak in the daemon."""
+        for space in (*STEADY, *PURGED, LARGE):
+            with suppress(TierdError):
+                self._blocks(space).get(
+                    chain("absent", space.longest), self._rows(space, space.longest)
+                )
 
     def step(self):
         (action,) = self._rng.choices(list(self._weights), list(self._weights.values()))

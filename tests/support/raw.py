@@ -12,11 +12,13 @@ import pytest
 from tierd.v1 import attach_pb2, wire
 from tierd.v1 import block_store_pb2 as pb
 
+_ANY_LENGTH = [("grpc.max_receive_message_length", -1)]
+
 
 class Raw(ExitStack):
     def __init__(self, daemon, tenant="default"):
         super().__init__()
-        self.channel = self.enter_context(grpc.insecure_channel(daemon.address))
+        self.channel = self.enter_context(grpc.insecure_channel(daemon.address, _ANY_LENGTH))
         self.tenant = tenant
         self._path = f"{daemon.settings['socket']}.attach"
 

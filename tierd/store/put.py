@@ -1,6 +1,7 @@
 """Stores blocks, piece by piece: make room, copy, and only then make them visible."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -76,9 +77,9 @@ class Putter:
         return min(room, self._ram.shares.assured[namespace.tenant])
 
     def _piece_blocks(self, namespace: Namespace, source: Endpoint, room: int) -> int:
-        size = min(source.piece_bytes(room), room // _PIECES_IN_RAM)
-        while size > _BEHIND_PIECE_BYTES and self._is_behind(namespace.tenant, size):
-            size //= 2
+        headroom = self._headroom(namespace.tenant)
+        fitting = headroom if headroom >= namespace.stride else _BEHIND_PIECE_BYTES
+        size = int(min(source.piece_bytes(room), room // _PIECES_IN_RAM, fitting))
         most = min(_PIECE_BLOCKS, self._index.max_blocks // _PIECES_IN_RAM)
         return max(1, min(size // namespace.stride, most))
 
@@ -150,7 +151,7 @@ class Putter:
         if not count:
             return Places.over([], namespace.stride)
         while True:
-            behind = self._is_behind(namespace.tenant, count * namespace.stride)
+            behind = count * namespace.stride > self._headroom(namespace.tenant)
             request.storing = True
             places = None if behind else self._ram.reserve(namespace, count)
             request.storing = False
@@ -166,15 +167,18 @@ class Putter:
                 raise DiskBehind(f"the {tier} is behind: half of RAM is waiting to be written")
             raise NoRoom("RAM is full of blocks that are pinned or in use")
 
-    def _is_behind(self, tenant: int, size: int) -> bool:
+    def _headroom(self, tenant: int) -> float:
+        """How many more bytes may wait to be written to the lower tiers."""
         tiers = self._tiers
-        if tiers.disk.writable and tiers.disk.settings.when_behind == "skip":
-            return False
+        if tiers.disk.writable:
+            if tiers.disk.settings.when_behind == "skip":
+                return math.inf
+        elif not tiers.shared.link.writable:
+            return math.inf
         unwritten = (
             tiers.writer.unwritten[tenant] + tiers.uploader.held[tenant] + self._copying[tenant]
         )
-        too_much = unwritten > 0 and unwritten + size > tiers.writer.max_unwritten(tenant)
-        return too_much and (tiers.disk.writable or tiers.shared.link.writable)
+        return tiers.writer.max_unwritten(tenant) - unwritten if unwritten else math.inf
 
 
 def _extents(offset: int, size: int, chosen: Mask) -> list[Extent]:

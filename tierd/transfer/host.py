@@ -19,7 +19,7 @@ from tierd.transfer.base import Copy, Done, Move, Window
 from tierd.v1 import wire
 from tierd.workers import Workers
 
-_INLINE_BYTES = 2 << 20  # copied on the loop: handing it to a thread would take longer
+_INLINE_BYTES = 2 << 20  # The loop copies this much itself: waking a thread would take longer.
 _SHARE_BYTES = 1 << 20  # the least that is worth another thread
 _SMALL_SLOT_BYTES = 8 << 20  # One thread copies such a slot, and leaves a core to the client.
 _CACHED_BYTES = 448 << 10  # From 512 KiB, the daemon's memmove writes past the processor's cache.
