@@ -6,12 +6,19 @@ paths use only plain locks and single steps, and its rare, delicate ones run on 
 """
 
 import _thread
+import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+_MAX_IDLE = 4
+# The inbox of each idle thread. A new thread for every errand would bring a new heap with it.
+_idle: list["SimpleQueue[Errand[Any]]"] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 class Errand(Generic[T]):
@@ -20,36 +27,63 @@ class Errand(Generic[T]):
     _result: T
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self._error: BaseException | None = None
+        self._work = work
+        self.error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
-        if sys.is_finalizing():  # A new thread would never run.
-            self._run(work)
-            return
-        try:
-            _thread.start_new_thread(self._run, (work,))
-        except RuntimeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # a signal handler's
-                raise
-            self._run(work)  # There are no threads left, or the interpreter is exiting.
+        if sys.is_finalizing():  # No other thread will run again.
+            self._run_here()
+        elif _idle:  # Neither a signal handler nor another thread runs between these three lines.
+            inbox = _idle[-1]
+            del _idle[-1]
+            inbox.put(self)
+        else:
+            self._start_thread()
 
     def result(self) -> T:
         with self._running:
             pass
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         return self._result
 
-    def _run(self, work: Callable[[], T]) -> None:
+    def _start_thread(self) -> None:
+        inbox: SimpleQueue[Errand[Any]] = SimpleQueue()
+        inbox.put(self)
         try:
-            self._result = work()
-        except BaseException as error:
-            self._error = error
+            _thread.start_new_thread(Errand._serve, (inbox,))
+        except RuntimeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # a signal handler's
+                raise
+            self._run_here()  # There are no threads left, or the interpreter is exiting.
+
+    @staticmethod
+    def _serve(inbox: "SimpleQueue[Errand[Any]]") -> None:
+        stays = True
+        while stays:
+            (errand := inbox.get())._work_to_end()
+            if stays := len(_idle) < _MAX_IDLE:
+                _idle.append(inbox)
+            errand._running.release()
+            del errand
+
+    def _run_here(self) -> None:
+        self._work_to_end()
         self._running.release()
+
+    def _work_to_end(self) -> None:
+        try:
+            self._result = self._work()
+        except BaseException as error:
+            self.error = error
 
 
 def shielded(work: Callable[[], T]) -> T:
     """Does the work where no signal handler can cut it short."""
-    if threading.get_ident() == threading.main_thread().ident:
-        return Errand(work).result()
-    return work()
+    if threading.get_ident() != threading.main_thread().ident:
+        return work()
+    errand = Errand(work)
+    try:
+        return errand.result()
+    finally:
+        errand.error = None  # It refers back to the errand, which would keep the work alive.
