@@ -1,7 +1,7 @@
 """How many GB a second of CPU can feed to GPUs, in the daemon and in the client.
 
 The GPU is a stand-in whose copies are free, and the client has no kernels to launch, so the bytes
-cannot be checked. RAM is full, so each put also evicts. The slots are those of `PagedCache`.
+cannot be checked. Puts go into empty RAM, and into full RAM. The slots are those of `PagedCache`.
 
 Run it from the checkout's root: python -m benchmarks.free_copies
 """
@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
@@ -44,22 +45,26 @@ def measure(daemon: Daemon, block_bytes: int) -> Iterator[Row]:
     blocks, count = daemon.client().namespace("bench", block_bytes), CHAIN_BYTES // block_bytes
     size, slots = slot_layout(block_bytes, None)
     windows = GpuWindows(blocks.connection, 0, "ipc", size, slots)
-    costs: dict[str, list[tuple[float, float]]] = {"put": [], "get": []}
+    costs: dict[str, list[tuple[float, float]]] = defaultdict(list)
     with closing(Pipeline(blocks.connection, windows.open, size, slots, True)) as pipeline:
 
         def start(move: Callable[..., Future[int]], keys: list[bytes]) -> Future[int]:
             return move(blocks.batch(keys, None, None), lambda *_: None)
 
         for _ in range(2 + ROUNDS):
-            keys = new_keys(count)
-            for op, move in (("put", pipeline.store), ("get", pipeline.load)):
-                costs[op].append(cost(daemon, partial(start, move, keys), count))
+            blocks.purge()
+            eventually(lambda: not daemon.metric("index_blocks"))
+            for op in ("put", "fill RAM", "put that evicts"):
+                keys = new_keys(count)
+                costs[op].append(cost(daemon, partial(start, pipeline.store, keys), count))
+            costs["get"].append(cost(daemon, partial(start, pipeline.load, keys), count))
             eventually(lambda: daemon.metric("page_locked_bytes") == RAM_BYTES, 60)
     eventually(lambda: not any(daemon.folder.glob("gpu-*")))
+    del costs["fill RAM"]
     for op, rounds in costs.items():
         for who, seconds in zip(("daemon", "client"), zip(*rounds[2:])):
             speed, target = CHAIN_BYTES / statistics.median(seconds) / 1e9, TARGETS[block_bytes]
-            path = f"{op}, {block_bytes >> 10} KiB blocks, the {who}'s CPU"
+            path = f"{op}, {block_bytes >> 10} KiB, {who}"
             yield Row(path, speed, "target", target, "GB/s", speed / target, 1)
 
 
