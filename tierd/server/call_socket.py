@@ -169,6 +169,8 @@ class _Connection:
             except Exception as error:  # Hanging up would end the client's other calls too.
                 log.error("internal error", exc_info=error)
                 answer = _refusal(Refusal(f"internal error: {error!r}"))
+            if method and method.timer:
+                method.timer.observe(time.monotonic() - start)
             if not self._closed and (rest := self._send(frame(answer))):
                 self._loop.remove_reader(self._fd)
                 reads_again = True
@@ -178,8 +180,6 @@ class _Connection:
             self.close()
         finally:
             self._task = None
-            if method and method.timer:
-                method.timer.observe(time.monotonic() - start)
             if self._closed:
                 self._socket.close()
             else:

@@ -9,6 +9,9 @@ from tierd.errors import Refusal
 from tierd.store.call import Call
 from tierd.transfer.base import Copied, Copy, Endpoint
 
+# Calls with more keys take turns at the event loop, so that a lookup waits for only one of them.
+FEW_KEYS = 512
+
 
 class _Piece(NamedTuple):
     start: int

@@ -35,8 +35,8 @@ class Lookups:
     async def lookup(self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> Found:
         each = await self._each(call, ids, keys)
         found = self._combine(ids, each)
-        for id in ids if keys else ():
-            self._tiers.uses.lookup(call.request_id, id, fingerprints(id, keys), found.prefix)
+        if keys:  # After the answer has gone, and still before the caller's next call.
+            asyncio.get_running_loop().call_soon(self._note, call, ids, keys, found.prefix)
         if keys and (skip := self._already_counted(call, ids[0], keys)) < len(keys):
             tiers, tenant = found.tiers[skip:].tobytes(), metrics.tenant_label(call.tenant)
             for tier in set(tiers):
@@ -53,6 +53,12 @@ class Lookups:
     ) -> Found:
         """Like `lookup`, but it counts as none."""
         return self._combine(ids, await self._each(call, ids, keys, peers))
+
+    def _note(
+        self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes], prefix: int
+    ) -> None:
+        for id in ids:
+            self._tiers.uses.lookup(call.request_id, id, fingerprints(id, keys), prefix)
 
     async def _each(
         self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes], peers: bool = True

@@ -120,12 +120,26 @@ class Promoter:
         namespace, run = await loadable_run(tiers, call, id, keys)
         if not (namespace and len(run)):
             return None
+        if step is Step.GET and every(self._index.has(run, IN_RAM)):
+            # Nothing will be evicted for it, so its copy need not wait for the policy. This still
+            # comes before the caller's next call.
+            self._index.retain(run)
+            asyncio.get_running_loop().call_soon(self._note_use_and_release, call, namespace, run)
+        else:
+            self._note_use(call, step, namespace, run)
+        return Run(self, tiers, call, namespace, run)
+
+    def _note_use(self, call: Call, step: Step, namespace: Namespace, run: Handles) -> None:
+        tiers = self._tiers
         namespace.last_use = time.time()
         tiers.learn(call, namespace, step, run)
         tiers.use(run)
         if tiers.shared.settings.url:
             tiers.uploader.used(namespace, run, force=not self._index.flags[run[-1]] & STORED)
-        return Run(self, tiers, call, namespace, run)
+
+    def _note_use_and_release(self, call: Call, namespace: Namespace, run: Handles) -> None:
+        self._note_use(call, Step.GET, namespace, run)
+        self._index.release(run)
 
     async def start_pieces(
         self, namespace: Namespace, rest: Handles, ahead: deque[Handles], most: int

@@ -1,6 +1,5 @@
 """Stores blocks, piece by piece: make room, copy, and only then make them visible."""
 
-import asyncio
 import math
 import time
 from collections import Counter
@@ -12,9 +11,10 @@ from tierd.blocks import Extent, Handles, Mask, Tier, distinct, every, pair, run
 from tierd.errors import DiskBehind, NoRoom, Purged, Refusal
 from tierd.index.node import Namespace
 from tierd.store.call import Call
-from tierd.store.copies import Copies
+from tierd.store.copies import FEW_KEYS, Copies
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Request, Step
+from tierd.tasks import pause
 from tierd.tiers.places import Places
 from tierd.transfer.base import Copy, Endpoint
 from tierd.units import format_size
@@ -45,10 +45,10 @@ class Putter:
         try:
             try:
                 while start < len(keys):
-                    if start:
-                        await asyncio.sleep(0)
-                        if not await copies.wait(overlap) or namespace.purged:
-                            break
+                    if start or len(keys) > FEW_KEYS:
+                        await pause()
+                    if not await copies.wait(overlap) or namespace.purged:
+                        break
                     piece = keys[start : start + self._piece_blocks(namespace, source, room)]
                     before = keys[start - 1] if start else parent
                     await self._start_piece(call, namespace, piece, before, start, copies)

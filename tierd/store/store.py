@@ -18,7 +18,7 @@ from tierd.errors import OverLimit
 from tierd.index.engines import Engine
 from tierd.index.node import IN_RAM, Namespace
 from tierd.store.call import Call
-from tierd.store.copies import Copies
+from tierd.store.copies import FEW_KEYS, Copies
 from tierd.store.demote import Demoter
 from tierd.store.lookups import Lookups
 from tierd.store.promoter import Promoter
@@ -26,6 +26,7 @@ from tierd.store.purge import Sweep
 from tierd.store.put import Putter
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
+from tierd.tasks import pause
 from tierd.transfer.base import Copy, Endpoint
 
 Keys = Sequence[bytes]
@@ -54,6 +55,8 @@ class Store:
 
     async def get(self, call: Call, id: NamespaceId, keys: Keys, target: Endpoint) -> list[Any]:
         """Copies the leading run into `target`, promoting as needed. Returns their sources."""
+        if len(keys) > FEW_KEYS:
+            await pause()
         run = await self._promoter.open(call, Step.GET, id, keys)
         if not run:
             return []

@@ -24,7 +24,7 @@ _SHARE_BYTES = 1 << 20  # the least that is worth another thread
 _SMALL_SLOT_BYTES = 8 << 20  # One thread copies such a slot, and leaves a core to the client.
 _CACHED_BYTES = 448 << 10  # From 512 KiB, the daemon's memmove writes past the processor's cache.
 # Between two looks at the revoked word and at the queue. Each look needs the interpreter.
-_STEP_BYTES, _BUSY_STEP_BYTES, _TENANT_STEP_BYTES = 32 << 20, 16 << 20, 4 << 20
+_STEP_BYTES, _BUSY_STEP_BYTES, _TENANT_STEP_BYTES = 32 << 20, 8 << 20, 4 << 20
 
 
 def default_threads() -> int:
