@@ -89,7 +89,8 @@ class SharedWriter:
             if self._link.writable and (self.queue or self.stamps.touches):
                 with suppress(OSError):  # the link has noted it
                     await self._touch()
-                    await self._write_next()
+                    while self.queue and not await self._write_next():
+                        await asyncio.sleep(0)
             else:
                 await self._work.wait(time.monotonic() + 0.1)
 
@@ -166,9 +167,8 @@ class SharedWriter:
                         "write", self._link.backend.touch(stamps[start : start + _TOUCH_KEYS])
                     )
 
-    async def _write_next(self) -> None:
-        if not self.queue:
-            return
+    async def _write_next(self) -> bool:
+        """False if the next batch had nothing left to write."""
         namespace, runs = self.queue[0].namespace, []
         room = self._batch_blocks(namespace)
         while room and self.queue and self.queue[0].namespace is namespace:
@@ -178,8 +178,12 @@ class SharedWriter:
             runs.append(run._replace(handles=run.handles[:room]))
             room -= len(runs[-1].handles)
         try:
-            if not namespace.purged:
-                await self._write(namespace, np.concatenate([run.handles for run in runs]))
+            handles = np.concatenate([run.handles for run in runs])
+            # Asking about blocks that have left this node would keep a backlog from ever ending.
+            if not namespace.purged and len(handles := handles[self._index.has(handles, STORED)]):
+                await self._write(namespace, handles)
+                return True
+            return False
         finally:
             for run in runs:
                 self._done(run)
