@@ -5,7 +5,8 @@ from html import escape
 from pathlib import Path
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/performance.md"
-LEFT, UNIT, ROW, WIDTH = 290, 230, 20, 780
+LEFT, UNIT, ROW, WIDTH = 330, 170, 20, 820
+_SPEEDS = ("GB/s", "µs")
 
 
 def rows() -> Iterator[tuple[str, str, float, float]]:
@@ -17,7 +18,7 @@ def rows() -> Iterator[tuple[str, str, float, float]]:
             section = line[3:]
         elif cells[0] == "Path":
             header = cells
-        elif "GB/s" in (row := dict(zip(header, cells))).get("Result", "") and row["Target"]:
+        elif (row := dict(zip(header, cells))).get("Target") and row["Result"].endswith(_SPEEDS):
             ratio = min(map(float, row["Ratio"].split("/")))
             yield section, row["Path"], ratio, float(row["Target"])
 
