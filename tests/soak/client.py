@@ -52,6 +52,7 @@ def _interrupt(_, frame):
 def run(folder, seat, address, seed):
     board, stop = open_board(folder), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # so that a client that hangs can say where
     signal.signal(signal.SIGALRM, _interrupt)
     if seat == SMALL_SLOT_SEAT:

@@ -101,5 +101,5 @@ class Node:
     def _check_alive(self):
         assert self.daemon.process.poll() is None, "the daemon died by itself"
         for seat, process in self.clients.items():
-            assert process.is_alive(), f"client {seat} failed: see above"
+            assert process.is_alive(), f"client {seat} ended with {process.exitcode}: see above"
         assert not self.board["failed"].any(), "a client failed: see above"
