@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE = 4096
+ONE = np.int32(1)  # For `np.add.at` on a column of counts, which is slow with any other type.
 _FEW = 64  # numbers, for which a set is quicker than NumPy
 
 # Blocks travel through the daemon in batches, as arrays of index handles. Handle 0 is no block.

@@ -190,7 +190,7 @@ class Session:
             self._methods[name] = kind(
                 f"/{wire.SERVICE}/{name}",
                 getattr(pb, method.input_type.name).SerializeToString,
-                getattr(pb, method.output_type.name).FromString,
+                _RESPONSES[name].FromString,
             )
         return self._methods[name]
 

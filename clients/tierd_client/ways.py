@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -65,10 +66,8 @@ class CallForEachSlot:
 
     def finish(self) -> None:
         while self._answers:
-            try:  # noqa: SIM105
+            with suppress(TierdError):  # It lies past the end of the transfer.
                 self.answer()
-            except TierdError:  # It lies past the end of the transfer.
-                pass
 
     def abandon(self) -> None:
         """Calls that are running end by themselves. They touch only their slots."""

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierd.blocks import (
+    ONE,
     Generation,
     Handles,
     Mask,
@@ -50,8 +51,6 @@ ON_SHARED = 128  # when this node last looked
 OWED_TO_SHARED, QUEUED_FOR_SHARED = 256, 512
 SKIPPED = 1024  # kept off the disk, to spare it
 ON_PEER = 4096  # when this node last looked
-
-_ONE = np.int32(1)
 
 
 @cache
@@ -184,7 +183,7 @@ class NodeIndex:
         if not every(chosen):
             handles, parents = handles[chosen], parents[chosen]
         self.parent[handles] = parents
-        np.add.at(self._children, parents, _ONE)
+        np.add.at(self._children, parents, ONE)
 
     def retain(self, handles: Handles) -> None:
         np.add.at(self._retains, handles, 1)
@@ -201,7 +200,7 @@ class NodeIndex:
         parents = self.parent[idle].astype(np.int64)
         parents = parents[parents != 0]
         self.parent[idle] = 0
-        np.subtract.at(self._children, parents, _ONE)
+        np.subtract.at(self._children, parents, ONE)
         gone = unique(np.concatenate((idle, self._idle(parents))))
         gone, keys = gone[self._children[gone] == 0], self._keys
         for namespace, mine in self.by_namespace(gone):

@@ -7,12 +7,11 @@ they were, so no block is scanned twice for one use.
 
 import numpy as np
 
-from tierd.blocks import Handles, Mask, distinct, integers, runs
+from tierd.blocks import ONE, Handles, Mask, distinct, integers, runs
 from tierd.policy.base import Facts, Use
 
 _ABSENT, _LISTED, _TRUNK, _HELD = range(4)
 _MAX_STEPS = 2048
-_ONE = np.int32(1)
 
 
 class Lru:
@@ -40,7 +39,7 @@ class Lru:
         return mask
 
     def add(self, handles: Handles, stranded: bool) -> None:
-        np.add.at(self.children, self._facts.parent[handles].astype(np.int64), _ONE)
+        np.add.at(self.children, self._facts.parent[handles].astype(np.int64), ONE)
         self._insert(handles, oldest=stranded)
 
     def use(self, handles: Handles) -> None:
@@ -51,7 +50,7 @@ class Lru:
         self._unlink(handles)
         self._state[handles] = _ABSENT
         parents = self._facts.parent[handles].astype(np.int64)
-        np.subtract.at(self.children, parents, _ONE)
+        np.subtract.at(self.children, parents, ONE)
         if _TRUNK in (states := self._state[parents]).tobytes():
             trunks = parents[states == _TRUNK]
             leaves = trunks[(self.children[trunks] == 0) & distinct(trunks)]

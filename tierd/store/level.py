@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierd import metrics
-from tierd.blocks import Extent, Handles, Tier, every, without_repeats
+from tierd.blocks import ONE, Extent, Handles, Tier, every, without_repeats
 from tierd.columns import column
 from tierd.index import node
 from tierd.index.events import Change, Event, Events
@@ -25,7 +25,6 @@ _BITS = {Tier.RAM: (node.IN_RAM, node.CUT_FROM_RAM), Tier.DISK: (node.ON_DISK, n
 _SLACK = 0.06  # of the tier may stay free so that holes can merge, instead of being shredded
 _MOST_FREE = 0.1  # of a full tier, counting the last victim, which may be larger than was needed
 _EVICT_SECONDS = 0.005  # before other calls get a turn
-_ONE = np.int32(1)
 
 
 class Level:
@@ -84,12 +83,12 @@ class Level:
 
     def hold(self, handles: Handles) -> None:
         """Keeps blocks on this tier, including those that have yet to arrive."""
-        np.add.at(self.holds, handles, _ONE)
+        np.add.at(self.holds, handles, ONE)
         self._index.retain(handles)
 
     def release(self, handles: Handles, quietly: bool = False) -> None:
         """`quietly` undoes a hold from this same turn, which gives waiters nothing new."""
-        np.subtract.at(self.holds, handles, _ONE)
+        np.subtract.at(self.holds, handles, ONE)
         for tenant, mine in self._index.by_tenant(handles):
             self.policies[tenant].released(mine)
         self._index.release(handles)
