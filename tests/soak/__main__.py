@@ -58,9 +58,10 @@ class Soak:
         while self._kills < until:
             self._round(self._rng.choice(victims))
             self._node.wait_for_hits()
+            with self._node.resting():
+                for growth in watched:
+                    growth.sample()
             time.sleep(self._rng.uniform(0, 0.1))
-            for growth in watched:
-                growth.sample()
             if self._kills % _KILLS_PER_REPORT == 0:
                 self._report()
         self._reported = self._node.board.copy()

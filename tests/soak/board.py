@@ -44,6 +44,8 @@ def content(space, key):
 _SEAT = np.dtype(
     [
         ("failed", "i8"),
+        ("rest_wanted", "i8"),  # the number of a rest, or 0; the soak writes it, not the client
+        ("resting", "i8"),  # the number of the last rest that the client began
         ("calls", "i8"),  # that ended, however they did
         ("hits", "i8"),  # gets that loaded something
         ("blocks", "i8"),
@@ -59,5 +61,5 @@ _SEAT = np.dtype(
 
 
 def open_board(folder, mode="r+"):
-    """A row for each seat. Only its client writes it, a word at a time, so a kill tears nothing."""
+    """A row for each seat. Each word has one writer, so a kill tears nothing."""
     return np.memmap(folder / "board", _SEAT, mode, shape=len(PATHS))

@@ -9,6 +9,7 @@ import time
 import traceback
 from contextlib import suppress
 
+import grpc
 import numpy as np
 
 from tests.soak.board import (
@@ -23,6 +24,7 @@ from tests.soak.board import (
     open_board,
 )
 from tests.support.data import chain
+from tierd.v1.block_store_pb2 import LookupRequest
 from tierd_client import Client, TierdError, Unavailable, staging
 
 TIMEOUT = 0.5
@@ -63,7 +65,6 @@ def run(folder, seat, address, seed):
             Client(address, f"pod-{os.getpid()}", "b", timeout=TIMEOUT) as b,
         ):
             engine = Engine({"a": a, "b": b}, board, seat, random.Random(seed))
-            engine.open_slots()
             while not stop.is_set():
                 engine.step()
     except BaseException:
@@ -90,18 +91,10 @@ class Engine:
             self._purge: 1.5,
         }
 
-    def open_slots(self):
-        """They open on demand, which would look like a leak in the daemon."""
-        for space in (*STEADY, *PURGED, LARGE):
-            with suppress(TierdError):
-                self._blocks(space).get(
-                    chain("absent", space.longest), self._rows(space, space.longest)
-                )
-
     def step(self):
         (action,) = self._rng.choices(list(self._weights), list(self._weights.values()))
         try:
-            action()
+            self._rest() if self._mine["rest_wanted"] else action()
         except Interrupt:
             self._mine["interrupts"] += 1
         except TierdError as error:
@@ -110,6 +103,22 @@ class Engine:
             if isinstance(error, Unavailable):
                 time.sleep(0.05)
         self._mine["calls"] += 1
+
+    def _rest(self):
+        """Opens all that opens on demand, then makes no call while the soak counts descriptors.
+
+        Slots come and go with interrupts, and an attached client first connects to gRPC after a
+        timeout. Counted at random moments, either would look like a leak.
+        """
+        number = int(self._mine["rest_wanted"])
+        for space in (*STEADY, *PURGED, LARGE):
+            blocks, count = self._blocks(space), space.longest
+            blocks.get(chain("absent", count), self._rows(space, count))
+            with suppress(grpc.RpcError):  # A refusal needs a connection too.
+                blocks.connection.session().method("Lookup")(LookupRequest(), TIMEOUT)
+        self._mine["resting"] = number
+        while number and self._mine["rest_wanted"] == number:
+            time.sleep(0.002)
 
     def _request(self):
         """What an engine does with a prompt."""

@@ -29,7 +29,7 @@ class Growth:
     def check(self):
         """Compares the last quarter of its life with the second: the first is a warm-up.
 
-        Calls in flight only add, so a leak shows in the low samples.
+        Background writes and late releases only add, so a leak shows in the low samples.
         """
         _, early, _, late = (
             np.percentile(part, 25, axis=0) for part in np.array_split(self._samples, 4)

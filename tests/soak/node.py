@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
+from contextlib import contextmanager
 
 from tests.soak import client
 from tests.soak.board import PATHS, TIERS, open_board
@@ -63,6 +64,17 @@ class Node:
                 time.sleep(1)
                 raise AssertionError(f"the {PATHS[seat]} client hangs: see its threads above")
             raise AssertionError(f"hits did not return: {self.board['hits'] - before['hits']}")
+
+    @contextmanager
+    def resting(self):
+        """While this lasts, every client has all its slots and connections open, and is idle."""
+        self.board["rest_wanted"] = number = self.board["resting"].max() + 1
+        try:
+            resting = self._wait(lambda: (self.board["resting"] == number).all())
+            assert resting, "a client could not open all its slots again"
+            yield
+        finally:
+            self.board["rest_wanted"] = 0
 
     def wait_for_tiers(self, since):
         """Until each tier has served blocks that `since`, a copy of the board, does not count."""
