@@ -160,6 +160,25 @@ def test_long_call_through_a_window_is_one_call_with_a_timeout_for_each_part(sta
             assert pb.PutResponse.FromString(connection.next().response).count == count
 
 
+@pytest.mark.parametrize(("in_reach", "calls"), [(True, 1), (False, 3)])
+def test_long_call_through_a_window_is_split_only_if_it_takes_grpc(
+    start_daemon, monkeypatch, in_reach, calls
+):
+    monkeypatch.setattr(wire, "SPAN_BYTES", 2 * MI)
+    daemon = start_daemon()
+    if not in_reach:
+        (daemon.folder / f"tierd.sock{wire.CALLS_SUFFIX}").unlink()
+    client, keys = daemon.client(), chain("a", 5)
+    blocks, memory = client.namespace("m", MI), client.window(6 * MI).buffer[MI:]
+    memory[:] = content(blocks, keys)
+    assert blocks.put(keys, memory) == 5
+    memory[:] = bytes(5 * MI)
+    assert blocks.get(keys, memory) == 5 and bytes(memory) == content(blocks, keys)
+    for op in ("put", "get"):
+        assert daemon.metric("call_seconds_count", op=op) == calls
+    assert blocks.get([*keys[:3], bytes(16), keys[4]], memory) == 3
+
+
 def test_answer_larger_than_any_request_arrives_whole(start_daemon):
     client = start_daemon().client()
     for number in range(2200):

@@ -1,11 +1,8 @@
 """Once a call has raised, tierd leaves the caller's memory alone, and the client still works."""
 
 import itertools
-import signal
 import sys
-import threading
 import time
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -13,31 +10,11 @@ import torch
 
 from tests.support.daemon import eventually
 from tests.support.data import KI, MI, chain, content, get, put
+from tests.support.interrupts import hanging, settle, signal_when
 from tierd_client import WindowRevoked, block_keys, staging
 from tierd_client.torch import BlockPool, PagedCache
 
 REFILL = 0xEE
-
-
-@contextmanager
-def signal_when(ready, kind=KeyboardInterrupt):
-    """Sends a real SIGINT, whose handler raises `kind`, as soon as `ready` is true."""
-
-    def handler(*_):
-        raise kind
-
-    def send():
-        eventually(ready, 30)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    previous, sender = signal.signal(signal.SIGINT, handler), threading.Thread(target=send)
-    try:
-        with pytest.raises(kind):
-            sender.start()
-            yield
-    finally:
-        sender.join()
-        signal.signal(signal.SIGINT, previous)
 
 
 def interrupted_at(step, call):
@@ -60,14 +37,6 @@ def interrupted_at(step, call):
     finally:
         sys.setprofile(None)
     return False
-
-
-def settle(daemon):
-    eventually(lambda: not daemon.metric("queue_depth"))
-
-
-def hanging(daemon):
-    return (daemon.folder / "hanging").exists
 
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache
 
+from tests.support.interrupts import hanging, settle, signal_when
 from tierd_client import InvalidArgument, Unsupported
 from tierd_client.transformers import PrefixCache
 from tierd_client.transformers.shapes import cache_argument
@@ -154,3 +155,21 @@ def test_absent_daemon_is_a_miss(start_daemon, device):
     cache = prefixes.restore(ids)
     assert torch.equal(generate(model, ids, cache=cache), generate(model, ids))
     assert prefixes.save(ids, cache) == 0
+
+
+def test_cache_refilled_after_an_interrupted_save_is_not_stored(start_faulty_daemon):
+    daemon = start_faulty_daemon(ram_size="128Mi")
+    model, ids = build("llama", "cpu", head_dim=4096), prompt("cpu", 257)
+    prefixes, computed = PrefixCache(daemon.client(), model, 16), DynamicCache()
+    with torch.no_grad():
+        model(ids, **{cache_argument(model): computed})
+    cache = copy.deepcopy(computed)  # of 32 MiB, so half of it waits for a slot
+    with daemon.fault("hung_copy"):
+        with signal_when(hanging(daemon)):
+            prefixes.save(ids, cache)
+        for layer in cache.layers:
+            layer.keys.zero_()
+    settle(daemon)
+    assert prefixes.save(ids, computed) == 256
+    for restored, right in zip(prefixes.restore(ids).layers, computed.layers, strict=True):
+        assert torch.equal(restored.keys, right.keys[:, :, :256])

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierd.v1 import block_store_pb2 as pb
+from tierd_client.call_socket import CallConnection
 from tierd_client.session import Session
 from tierd_client.window import Window
 
@@ -37,12 +38,12 @@ class Batch(NamedTuple):
     def put(self, session: Session, window: Window, offset: int = 0) -> int:
         if not session.lifeline:
             return self.put_inline(session, self._bytes(window, offset))
-        return self._through(session, window, offset, storing=True)
+        return self.through(session, window, offset, storing=True)
 
     def get(self, session: Session, window: Window, offset: int = 0) -> int:
         if not session.lifeline:
             return self.get_inline(session, self._bytes(window, offset))
-        return self._through(session, window, offset, storing=False)
+        return self.through(session, window, offset, storing=False)
 
     def put_inline(self, session: Session, data: Bytes) -> int:
         return int(session.call(*self.request(session, True, data=data.tobytes())).count)
@@ -53,9 +54,17 @@ class Batch(NamedTuple):
         out[: len(data)] = data
         return int(response.count)
 
-    def _through(self, session: Session, window: Window, offset: int, storing: bool) -> int:
+    def through(
+        self,
+        session: Session,
+        window: Window,
+        offset: int,
+        storing: bool,
+        connection: CallConnection | None = None,
+    ) -> int:
         span = pb.Span(window_id=window.attach(session), offset=offset)
-        return int(session.call(*self.request(session, storing, span=span), window.revoke).count)
+        method, request = self.request(session, storing, span=span)
+        return int(session.call(method, request, window.revoke, connection).count)
 
     def _bytes(self, window: Window, offset: int) -> Bytes:
         return np.frombuffer(

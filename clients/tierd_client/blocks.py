@@ -174,13 +174,17 @@ class Blocks:
     def _through_window(
         self, session: Session, batch: Batch, window: Window, offset: int, storing: bool
     ) -> int:
-        # On the call socket the daemon reports progress, so the timeout need not cover a call.
-        batch_bytes = wire.MAX_WINDOW_BYTES if session.has_call_socket else wire.SPAN_BYTES
-        move = Batch.put if storing else Batch.get
+        def move(part: Batch, start: int, stop: int) -> int:
+            # Only the call socket reports progress. On gRPC, one timeout covers a whole call.
+            connection = None
+            if stop - start > wire.SPAN_BYTES and not (connection := session.take_connection()):
+                return self._in_turn(
+                    part, wire.SPAN_BYTES, lambda piece, a, b: move(piece, start + a, start + b)
+                )
+            return part.through(session, window, offset + start, storing, connection)
+
         try:
-            return self._in_turn(
-                batch, batch_bytes, lambda part, a, _: move(part, session, window, offset + a)
-            )
+            return self._in_turn(batch, wire.MAX_WINDOW_BYTES, move)
         except TierdError:  # The session has revoked the window, unless the call is surely over.
             raise
         except BaseException:

@@ -100,12 +100,21 @@ class Session:
         except TimeoutError:
             raise self._timed_out() from None
 
-    def call(self, name: str, request: Any, revoke: Callable[[], None] | None = None) -> Any:
-        """Calls `revoke` before it raises, unless the daemon has surely finished with the call."""
+    def call(
+        self,
+        name: str,
+        request: Any,
+        revoke: Callable[[], None] | None = None,
+        connection: CallConnection | None = None,
+    ) -> Any:
+        """Calls `revoke` before it raises, unless the daemon has surely finished with the call.
+
+        `connection` is one from `take_connection`, for a call that must not fall back to gRPC.
+        """
         data = self.request_frame(name, request) if self.has_call_socket else b""
-        connection, finished = None, False
+        finished = False
         try:
-            if 0 < len(data) <= wire.MAX_FRAME_BYTES:
+            if not connection and 0 < len(data) <= wire.MAX_FRAME_BYTES:
                 connection = self.take_connection()
             if not connection:
                 # An interrupt inside gRPC can leave the channel's lock held for good.
