@@ -7,16 +7,14 @@ the process from exiting.
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import count
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from tierd.turns import TENANT, Turns
 
-A = TypeVar("A")
 T = TypeVar("T")
 
 # Gets a job's result or its error, on the thread that ran it.
@@ -38,23 +36,6 @@ class Workers:
         """Cancelling the future does not stop the job: whoever owns its memory must await it."""
         future = asyncio.get_running_loop().create_future()
         self.submit(TENANT.get(), partial(function, *args), partial(settle, future))
-        return future
-
-    def map(self, function: Callable[[A], T], items: Sequence[A]) -> asyncio.Future[list[T]]:
-        """Like `run`, with a job for each of one or more items. The future ends after the last."""
-        future = asyncio.get_running_loop().create_future()
-        results: list[Any] = [None] * len(items)
-        ended, errors = count(1), list[Exception]()
-
-        def then(at: int, result: T, error: Exception | None) -> None:
-            results[at] = result
-            if error:
-                errors.append(error)
-            if next(ended) == len(items):
-                settle(future, results, errors[0] if errors else None)
-
-        for at, item in enumerate(items):
-            self.submit(TENANT.get(), partial(function, item), partial(then, at))
         return future
 
     def submit(self, tenant: str, job: Callable[[], Any], then: Then) -> None:

@@ -27,10 +27,6 @@ from tierd.tiers.places import Places
 from tierd.tiers.space import Space
 from tierd.workers import Workers
 
-# A read is cut into jobs of this size. The drive then finishes reads in order, not in bunches, and
-# each job's hashing overlaps the other jobs' reading.
-_JOB_BYTES = 2 << 20
-
 
 class _Pools(NamedTuple):
     each: list[Workers]
@@ -65,6 +61,9 @@ class DiskTier:
         self.opened = False
         # Hears of a read into the arena that is left to a hung drive.
         self.on_abandoned: Callable[[Places, asyncio.Future[Any]], None] = lambda *_: None
+        # Apart from the readers: a drive would idle while they hash, since reads end in bunches.
+        threads = min(16, max(2, len(self.bays) * settings.read_threads // 2))
+        self._hashers = Workers("disk-hash", threads)
         self._readable = np.ones(len(self.bays), bool)
         self._index = index
 
@@ -142,25 +141,13 @@ class DiskTier:
         self, bay: Bay, namespace: Namespace, handles: Handles, source: Places, target: Places
     ) -> Mask | None:
         """None if the drive hung."""
-        step, source = max(1, _JOB_BYTES // namespace.stride), source.shifted(-bay.base)
-        seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
-        expected = self.checksums[handles].tolist()
-
-        def read(start: int) -> list[bool]:
-            part = slice(start, start + step)
-            places = target[part]
-            arrived = bay.drive.read(self.arena, source[part], places).tolist()
-            blocks = zip(arrived, keys[part], places.each(), expected[part])
-            return [
-                ok and checksum(seed, key, self.arena, extents) == right
-                for ok, key, extents, right in blocks
-            ]
-
-        reads = bay.readers.map(read, range(0, len(handles), step))
-        if not await bay.answers(reads):
-            self.on_abandoned(target, reads)
+        read = bay.readers.run(bay.drive.read, self.arena, source.shifted(-bay.base), target)
+        if not await bay.answers(read):
+            self.on_abandoned(target, read)
             return None
-        return np.array([intact for part in reads.result() for intact in part])
+        sums = await self._hashers.run(self.hasher(namespace, handles, self.arena, target))
+        intact: Mask = read.result() & (sums == self.checksums[handles])
+        return intact
 
     def hasher(
         self, namespace: Namespace, handles: Handles, memory: memoryview, places: Places
