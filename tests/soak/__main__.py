@@ -40,7 +40,7 @@ class Soak:
         node.daemon.start()
         self._start_clients()
         self._stretch(kills // 2, SEATS, [Growth("the daemon", node.daemon.process.pid)])
-        self._start_clients()
+        self._start_clients(watched=SURVIVORS)
         survivors = [Growth(f"{PATHS[s]} client", node.clients[s].pid) for s in SURVIVORS]
         self._stretch(kills, [*MORTALS, *[DAEMON] * 6], survivors)
         assert node.daemon.stop() == 0, "the daemon did not stop cleanly"
@@ -48,9 +48,9 @@ class Soak:
         assert node.board["purge_checks"].any(), "no purge was ever checked"
         assert node.board["interrupts"].all(), "a client was never interrupted"
 
-    def _start_clients(self):
+    def _start_clients(self, watched=()):
         for seat in SEATS:
-            self._node.start_client(seat)
+            self._node.start_client(seat, seat in watched)
         self._node.wait_for_hits()
         time.sleep(_WARM_UP_SECONDS)
 

@@ -34,10 +34,11 @@ class Node:
         self.clients = {}
         self._rng = rng
 
-    def start_client(self, seat):
+    def start_client(self, seat, watched=False):
+        """`watched` says that its memory will be checked for growth."""
         inline = PATHS[seat] == "inline"
         address = self.daemon.settings["grpc"] if inline else self.daemon.address
-        arguments = (self.daemon.folder, seat, address, self._rng.getrandbits(64))
+        arguments = (self.daemon.folder, seat, address, self._rng.getrandbits(64), watched)
         self.clients[seat] = _processes.Process(target=client.run, args=arguments)
         self.clients[seat].start()
 
