@@ -8,6 +8,7 @@ import numpy as np
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client.batch import Batch, Bytes
+from tierd_client.call_socket import CallConnection
 from tierd_client.connection import Connection
 from tierd_client.errors import InvalidArgument, TierdError
 from tierd_client.session import Session
@@ -174,14 +175,16 @@ class Blocks:
     def _through_window(
         self, session: Session, batch: Batch, window: Window, offset: int, storing: bool
     ) -> int:
-        def move(part: Batch, start: int, stop: int) -> int:
-            # Only the call socket reports progress. On gRPC, one timeout covers a whole call.
-            connection = None
-            if stop - start > wire.SPAN_BYTES and not (connection := session.take_connection()):
-                return self._in_turn(
-                    part, wire.SPAN_BYTES, lambda piece, a, b: move(piece, start + a, start + b)
-                )
+        def call(part: Batch, start: int, connection: CallConnection | None = None) -> int:
             return part.through(session, window, offset + start, storing, connection)
+
+        def move(part: Batch, start: int, stop: int) -> int:
+            if stop - start <= wire.SPAN_BYTES:
+                return call(part, start)
+            if connection := session.take_connection():
+                return call(part, start, connection)
+            # Only the call socket reports progress. On gRPC, one timeout covers a whole call.
+            return self._in_turn(part, wire.SPAN_BYTES, lambda each, a, _: call(each, start + a))
 
         try:
             return self._in_turn(batch, wire.MAX_WINDOW_BYTES, move)
