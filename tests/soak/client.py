@@ -1,5 +1,6 @@
 """One client process: random calls until it is told to stop, with every byte checked."""
 
+import ctypes
 import faulthandler
 import os
 import random
@@ -34,6 +35,7 @@ _EXPECTED = {
     *("no_room", "disk_behind", "over_limit", "tier_failed"),
 }
 _UNTOUCHED = 0xEE
+_M_ARENA_MAX = -8  # from malloc.h
 _CHAIN_SECONDS = 2  # new chains keep coming, so a table that forgets nothing would grow
 
 
@@ -53,6 +55,8 @@ def _interrupt(_, frame):
 
 
 def run(folder, seat, address, seed, watched):
+    if watched:  # Otherwise a new thread may get an arena of its own, which keeps what it frees.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     board, stop = open_board(folder), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     faulthandler.enable()
