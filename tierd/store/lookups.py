@@ -16,9 +16,6 @@ from tierd.store.call import Call
 from tierd.store.tiers import Tiers
 
 _REMEMBERED_REQUESTS = 16_384
-_LOOKED_UP = {
-    tier.value: metrics.LOOKUP_BLOCKS.labels(tier.label) for tier in Tier if tier is not Tier.GPU
-}
 
 
 class Found(NamedTuple):
@@ -40,7 +37,7 @@ class Lookups:
         if keys and (skip := self._already_counted(call, ids[0], keys)) < len(keys):
             tiers, tenant = found.tiers[skip:].tobytes(), metrics.tenant_label(call.tenant)
             for tier in set(tiers):
-                _LOOKED_UP[tier].inc(tiers.count(tier))
+                metrics.series(metrics.LOOKUP_BLOCKS, Tier(tier).label).inc(tiers.count(tier))
             misses = tiers.count(Tier.NONE)
             metrics.series(metrics.TENANT_LOOKUP_BLOCKS, tenant, "hit").inc(len(tiers) - misses)
             if misses:

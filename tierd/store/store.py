@@ -32,8 +32,6 @@ from tierd.transfer.base import Copy, Endpoint
 Keys = Sequence[bytes]
 Ids = Sequence[NamespaceId]
 
-_SERVED = {int(tier): metrics.SERVED_BLOCKS.labels(tier.label) for tier in Tier if tier >= Tier.RAM}
-
 
 class Store:
     def __init__(self, tiers: Tiers) -> None:
@@ -147,7 +145,7 @@ class Store:
         if sources.count(Tier.RAM) < len(sources):
             self.tiers.origin[piece] = Tier.RAM
         for tier in set(sources):
-            _SERVED[tier].inc(sources.count(tier))
+            metrics.series(metrics.SERVED_BLOCKS, Tier(tier).label).inc(sources.count(tier))
         return sources
 
     def _batches(self, ids: Ids, keys: Keys) -> list[tuple[Namespace, Handles]]:
