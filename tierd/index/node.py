@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from tierd.blocks import (
     ONE,
+    Fingerprints,
     Generation,
     Handles,
     Mask,
@@ -25,6 +26,7 @@ from tierd.blocks import (
     Tier,
     distinct,
     every,
+    fingerprints,
     integers,
     microseconds,
     padded,
@@ -84,8 +86,9 @@ class Namespace:
         shards, mask = self.shards, SHARDS - 1
         return integers([shards[hash(key) & mask].get(key, 0) for key in keys], len(keys))
 
-    def shards_of(self, hashes: NDArray[np.int64]) -> list[dict[bytes, int]]:
-        """The dict of each key that has one of these hashes."""
+    def shards_of(self, prints: Fingerprints) -> list[dict[bytes, int]]:
+        """The dict of each key that has one of these fingerprints."""
+        hashes = prints ^ hash(self.id)  # of the keys alone
         shards: list[dict[bytes, int]] = self._shard_array[hashes & (SHARDS - 1)].tolist()
         return shards
 
@@ -156,11 +159,11 @@ class NodeIndex:
 
     def enter(self, namespace: Namespace, keys: Sequence[bytes]) -> Handles:
         """Finds or adds the keys, and retains them. The caller has made room."""
-        offered, hashes = self._take(len(keys)), integers(map(hash, keys), len(keys))
+        offered, prints = self._take(len(keys)), fingerprints(namespace.id, keys)
         spares, known = offered.tolist(), self._keys
         for key, spare in zip(keys, spares):
             known[spare] = key
-        found = list(map(dict.setdefault, namespace.shards_of(hashes), keys, spares))
+        found = list(map(dict.setdefault, namespace.shards_of(prints), keys, spares))
         handles = new = offered
         if found != spares:
             handles = integers(found, len(found))
@@ -170,7 +173,7 @@ class NodeIndex:
             self._give_back(unused)
         self._number[new] = namespace.number
         self.stride[new] = namespace.stride
-        self.fingerprint[handles] = hashes ^ hash(namespace.id)
+        self.fingerprint[handles] = prints
         self.count += len(new)
         namespace.uses += len(new)
         self.retain(handles)
@@ -204,7 +207,7 @@ class NodeIndex:
         gone = unique(np.concatenate((idle, self._idle(parents))))
         gone, keys = gone[self._children[gone] == 0], self._keys
         for namespace, mine in self.by_namespace(gone):
-            shards = namespace.shards_of(self.fingerprint[mine] ^ hash(namespace.id))
+            shards = namespace.shards_of(self.fingerprint[mine])
             for handle, shard in zip(mine.tolist(), shards):
                 del shard[keys[handle]]
                 keys[handle] = b""
