@@ -16,11 +16,10 @@ from tierd.store.tiers import Tiers
 from tierd.store.uses import Request, Step
 from tierd.tasks import pause
 from tierd.tiers.places import Places
-from tierd.transfer.base import Copy, Endpoint
+from tierd.transfer.base import PIECES_IN_RAM, Copy, Endpoint
 from tierd.units import format_size
 
 _PIECE_BLOCKS = 4096
-_PIECES_IN_RAM = 8  # A piece takes at most this fraction of a tenant's RAM, and of the index.
 _BEHIND_PIECE_BYTES = 8 << 20  # A put that waits for the disk needs only this much written.
 
 
@@ -41,7 +40,7 @@ class Putter:
         namespace.last_use = time.time()
         copies, start = Copies(call, source), 0
         room = self._room(namespace)
-        overlap = room // _PIECES_IN_RAM >= namespace.stride
+        overlap = room // PIECES_IN_RAM >= namespace.stride
         try:
             try:
                 while start < len(keys):
@@ -79,8 +78,8 @@ class Putter:
     def _piece_blocks(self, namespace: Namespace, source: Endpoint, room: int) -> int:
         headroom = self._headroom(namespace.tenant)
         fitting = headroom if headroom >= namespace.stride else _BEHIND_PIECE_BYTES
-        size = int(min(source.piece_bytes(room), room // _PIECES_IN_RAM, fitting))
-        most = min(_PIECE_BLOCKS, self._index.max_blocks // _PIECES_IN_RAM)
+        size = int(min(source.piece_bytes(room), room // PIECES_IN_RAM, fitting))
+        most = min(_PIECE_BLOCKS, self._index.max_blocks // PIECES_IN_RAM)
         return max(1, min(size // namespace.stride, most))
 
     async def _start_piece(

@@ -11,6 +11,10 @@ from tierd.meter import Meter
 from tierd.v1 import wire
 from tierd.workers import Workers, settle
 
+# A piece of a put or a ring takes at most this fraction of a tenant's RAM. A put's also takes at
+# most this fraction of the index.
+PIECES_IN_RAM = 8
+
 # One contiguous copy: its offset on the caller's side, its offset in the arena, and its length.
 Move = tuple[int, int, int]
 

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from tierd.errors import Invalid, NotAttached, Refusal
-from tierd.transfer.base import Copied, Copy, Move, Window
+from tierd.transfer.base import PIECES_IN_RAM, Copied, Copy, Move, Window
 from tierd.turns import TENANT
 from tierd.v1 import calls_pb2 as pb
 from tierd.v1 import wire
@@ -131,7 +131,7 @@ class Ring:
         """A piece takes RAM before its slots come, so only a quick client gets large ones."""
         speed = self._moved * self._block_bytes / (time.monotonic() - self._began)
         first = min(_FIRST_PIECE_BYTES, room // 32)
-        return min(max(first, int(speed * _PIECE_SECONDS)), _MAX_PIECE_BYTES, room // 8)
+        return min(max(first, int(speed * _PIECE_SECONDS)), _MAX_PIECE_BYTES, room // PIECES_IN_RAM)
 
     def copy(self, start: int, stop: int, copy: Copy) -> asyncio.Future[Copied]:
         piece = _Piece(stop, copy, deque(copy.moves), self._loop.create_future())
