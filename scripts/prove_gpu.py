@@ -57,15 +57,19 @@ def output_of(*command: str) -> str:
     return "" if result.returncode else result.stdout.strip()
 
 
+def cards() -> list[str]:
+    query = "--query-gpu=name,memory.total,driver_version,pcie.link.gen.max"
+    return output_of("nvidia-smi", query, "--format=csv,noheader").splitlines()
+
+
 def describe_run() -> dict[str, Any]:
     """A copy of the tree may have no history, so the source's hash stands beside the commit."""
     source = hashlib.sha256()
     for path in sorted([*ROOT.glob("tierd/**/*.py"), *ROOT.glob("clients/**/*.py")]):
         source.update(path.read_bytes())
     commit = output_of("git", "describe", "--always", "--dirty")
-    query = "--query-gpu=name,memory.total,driver_version,pcie.link.gen.max"
     return {
-        "cards": output_of("nvidia-smi", query, "--format=csv,noheader").splitlines(),
+        "cards": cards(),
         "commit": os.environ.get("COMMIT") or commit or "unknown: set COMMIT",
         "source_sha256": source.hexdigest(),
         "cores": len(os.sched_getaffinity(0)),
@@ -125,7 +129,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    if not describe_run()["cards"]:
+    if not cards():
         parser.exit(1, "this needs an NVIDIA GPU, and nvidia-smi finds none\n")
     passed = prove(STEPS, folder, LIMIT_SECONDS)
     print(f"The results are in {folder}.")
