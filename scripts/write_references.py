@@ -96,11 +96,15 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Inline bytes in calls whose answer is not yet sent †": format_size(
                 inline.MAX_RUNNING_BYTES
             ),
-            "Namespaces that hold blocks †": node.MAX_NAMESPACES,
+            "Namespaces, with those that are pinned or being evicted †": (
+                node.MAX_NAMESPACES_AT_ONCE
+            ),
             "Pinned bytes": "`ram.pin_percent` of the tenant's share of RAM",
             "Pins †": pins.MAX_PINS,
             "Pairs of a pin's label and a namespace †": pins.MAX_GROUPS,
-            "`gpu` entries †": "Half of `index.max_blocks`",
+            "`gpu` entries, unless an engine with more of them can give up its oldest †": (
+                "Half of `index.max_blocks`"
+            ),
             "Watchers": events.MAX_WATCHERS,
             "Keys that a watcher may fall behind": events.MAX_QUEUED_KEYS,
             "Purges that wait for the shared tier": purges._MAX_PENDING,
@@ -123,6 +127,9 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
         "The daemon carries on past these.",
         {
             "Blocks before it evicts, unless `index.max_blocks` is set": memory.MAX_BLOCKS,
+            "Namespaces; past them, the one used longest ago goes unless it has pins †": (
+                node.MAX_NAMESPACES
+            ),
             "A call's wait before it answers with what it has": f"{call.MAX_WAIT:g} s",
             "gRPC `Put` messages that arrive at once; more wait": inline.MAX_UPLOADS,
             "A stall of those, after which the others arrive at once, or are refused": (

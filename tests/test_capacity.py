@@ -143,3 +143,50 @@ def test_index_takes_at_most_400_bytes_for_each_block(start_daemon):
 
     before = private_bytes(keys[:20_000])
     assert private_bytes(keys[20_000:]) - before <= 400 * 100_000
+
+
+CYCLES = {
+    "two puts": lambda a, b, c: [([a], b), ([b], a)],
+    "three puts": lambda a, b, c: [([b], a), ([a], c), ([c], b)],
+    "one put": lambda a, b, c: [([a, b, c], c)],
+    "a repeated key": lambda a, b, c: [([a, b, c, a], None)],
+}
+
+
+@both_policies
+def test_blocks_that_name_each_other_as_parent_are_evicted_in_their_turn(start_daemon, policy):
+    daemon = start_daemon(ram_size="1Mi", disk_size="4Mi", ram_policy=policy)
+    blocks = daemon.client().namespace("m", 32 * KI)
+    for name, puts in CYCLES.items():
+        for keys, parent in puts(*chain(name, 3)):
+            put(blocks, keys, parent)
+    for number in range(100):
+        put(blocks, chain(number, 4))
+    daemon.wait_until_written()
+    assert [name for name in CYCLES if any(blocks.lookup(chain(name, 3)).tiers)] == []
+
+
+def test_cycle_that_a_drive_holds_from_an_earlier_version_is_evicted_in_its_turn(start_daemon):
+    daemon, keys = start_daemon(disk_size="4Mi"), chain("cycle", 3)
+    put(daemon.client().namespace("m", 32 * KI), keys, parent := b"x" * 32)
+    assert daemon.stop() == 0
+    catalog = daemon.disk_path / "catalog.mdb"
+    assert parent in catalog.read_bytes()
+    catalog.write_bytes(catalog.read_bytes().replace(parent, keys[-1]))
+    blocks = daemon.start().client().namespace("m", 32 * KI)
+    assert blocks.lookup(keys).prefix == 3
+    for number in range(50):
+        put(blocks, chain(number, 4))
+    assert daemon.stop() == 0
+    assert not any(daemon.start().client().namespace("m", 32 * KI).lookup(keys).tiers)
+
+
+def test_head_that_comes_after_its_tail_still_outlasts_it(start_daemon):
+    blocks = start_daemon(ram_size="2Mi", ram_policy="lru").client().namespace("m", 64 * KI)
+    keys = chain("a", 24)
+    put(blocks, keys[:8])
+    put(blocks, keys[16:], keys[15])
+    put(blocks, keys[8:16], keys[7])
+    put(blocks, chain("b", 20))
+    found = blocks.lookup(keys)
+    assert 8 <= found.prefix < 16 and not any(found.tiers[found.prefix :])

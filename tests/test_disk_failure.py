@@ -112,3 +112,15 @@ def test_concurrent_loads_of_a_cold_block_cause_one_read(start_faulty_daemon):
         daemon.wait_until_hanging()
     assert get(blocks, keys) == 1
     assert daemon.metric("transfer_bytes_sum", op="read", tier="disk") == 64 * KI
+
+
+def test_unexpected_error_from_a_drive_fails_it_only_while_it_lasts(start_faulty_daemon):
+    daemon = start_faulty_daemon(disk_size="64Mi")
+    blocks, keys = (client := daemon.client()).namespace("m", 64 * KI), chain("a", 4)
+    for meet_it in lambda: put(blocks, keys), lambda: get(blocks, keys):
+        with daemon.fault("odd_disk"):
+            assert not meet_it()
+            eventually(lambda: "nobody expected this" in disk(client).error)
+        eventually(lambda: not disk(client).error)
+        assert blocks.demote(keys) == 4
+    assert get(blocks, keys) == 4 and daemon.http("/healthz")[0] == 200

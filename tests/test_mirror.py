@@ -84,3 +84,20 @@ def test_mirror_sees_every_gap_and_ends_equal_to_the_index(start_daemon):
     assert set(best_tiers().values()) == {"ram", "disk"}
     assert mirror.gaps == mirror.lost > 3 and len(mirror.boots) == 2
     mirror.stopping = late.stopping = True
+
+
+def test_mirror_lists_a_drives_blocks_only_while_they_can_be_read(start_faulty_daemon):
+    daemon = start_faulty_daemon(disk_size="16Mi", disk_timeout="300ms")
+    put(blocks := daemon.client().namespace("m", 32 * KI), keys := chain("a", 6))
+    assert blocks.demote(keys) == 6
+    early = Mirror(daemon.client(), loss=0)
+    eventually(lambda: len(early.blocks) == 6)
+    with daemon.fault("hung"):
+        put(blocks, new := chain("b", 1))
+        in_ram = {("m", pb.TIER_RAM, new[0])}
+        eventually(lambda: early.blocks == in_ram)
+        late = Mirror(daemon.client(), loss=0)
+        eventually(lambda: late.blocks == in_ram)
+    on_disk = {("m", pb.TIER_DISK, key) for key in keys + new}
+    eventually(lambda: early.blocks == late.blocks == in_ram | on_disk)
+    early.stopping = late.stopping = True

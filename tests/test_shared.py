@@ -1,4 +1,5 @@
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -259,3 +260,73 @@ def test_unusable_url_stops_the_start_and_shows_no_password(start_daemon, url, c
     assert result.returncode == 1 and cause in result.stderr
     assert "p%40ss" not in result.stderr and "Traceback" not in result.stderr
     assert not (daemon.folder / "blocks").exists()
+
+
+def test_unexpected_error_from_the_backend_fails_the_tier_only_while_it_lasts(volume):
+    daemon = volume.node(FaultyDaemon)
+    put(blocks := blocks_of(daemon), KEYS)
+    assert blocks.demote(KEYS) == 5
+    with daemon.fault("odd_mount"):
+        assert get(blocks, KEYS) == 0
+        put(blocks, later := chain("later", 3))
+        assert "ValueError('nobody expected this')" in tier(daemon).error
+        with pytest.raises(Refused, match="purge again"):
+            blocks_of(daemon, "other").purge()
+    eventually(lambda: len(volume.files()) == 8)
+    assert get(blocks, KEYS) == 5 and blocks.demote(later) == 3
+    assert blocks.purge() == 5 and not volume.files()
+
+
+def test_nothing_is_written_to_the_folder_that_an_unmounted_volume_leaves(volume):
+    daemon, away = volume.node(), volume.path.with_name("away")
+    put(blocks := blocks_of(daemon), KEYS)
+    put(doomed := blocks_of(daemon, "doomed"), KEYS)
+    assert blocks.demote(KEYS) == doomed.demote(KEYS) == 5
+    volume.path.rename(away)  # a stand-in for umount
+    volume.path.mkdir()
+    put(blocks, later := chain("later", 3))
+    with pytest.raises(Refused, match="purge again"):
+        doomed.purge()
+    eventually(lambda: "no longer on the volume" in tier(daemon).error)
+    assert daemon.metric("tier_failed", tier="shared") == 1 and not list(volume.path.iterdir())
+    away.replace(volume.path)
+    eventually(lambda: not tier(daemon).error and len(volume.files()) == 8)
+    other = volume.node()
+    assert get(blocks_of(other), KEYS + later) == 8 and get(blocks_of(other, "doomed"), KEYS) == 0
+
+
+@pytest.mark.parametrize("what", ["its files", "its folder"])
+def test_volume_that_is_cleared_by_hand_is_set_up_again(volume, what):
+    put(blocks := blocks_of(daemon := volume.node()), KEYS)
+    assert blocks.demote(KEYS) == 5
+    with daemon.frozen():
+        for path in list(volume.path.iterdir()) if what == "its files" else [volume.path]:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    put(blocks, KEYS)
+    eventually(lambda: len(volume.files()) == 5)
+
+
+@pytest.mark.parametrize("restart", [True, False])
+def test_new_blocks_are_kept_after_a_purge_and_a_step_back_of_the_clock(volume, restart):
+    daemon = volume.node(FaultyDaemon, clock=0, shared_size="8Mi")
+    blocks_of(daemon).purge()
+    for number in range(16):  # fills the volume
+        put(old := blocks_of(daemon, "old"), keys := chain(number, 5))
+        assert old.demote(keys) == 5
+    daemon.set_clock(-3600)
+    if restart:
+        daemon.crash_and_restart()
+    blocks, chains = blocks_of(daemon), [chain(f"new{number}", 5) for number in range(6)]
+    for keys in chains:
+        put(blocks, keys)
+        assert blocks.demote(keys) == 5
+    assert [get(blocks, keys) for keys in chains] == [5] * 6
+
+
+def test_purge_holds_for_a_node_whose_clock_went_back_while_it_could_not_ask(volume):
+    deaf = volume.node(FaultyDaemon, fault="odd_mount", clock=3600)
+    put(blocks := blocks_of(deaf), KEYS)
+    deaf.set_clock(0)
+    blocks_of(volume.node()).purge()
+    deaf.set_fault("")
+    eventually(lambda: get(blocks, KEYS) == 0)

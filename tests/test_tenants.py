@@ -214,3 +214,17 @@ def test_tenants_take_turns_and_each_keeps_its_order():
     assert turns.others_wait("a")
     assert [turns.take() for _ in range(len(turns))] == ["b1", "c1", "a1", "b2", "a2", "a3"]
     assert not turns.others_wait("a")
+
+
+def test_padding_on_disk_carries_nothing_that_ram_held_before(start_daemon):
+    daemon, keys = start_daemon(ram_size="1Mi", disk_size="16Mi"), chain("a", 64)
+    theirs = daemon.client(tenant="theirs").namespace("m", 16 * KI)
+    theirs.put(keys, b"\xaa" * (64 * 16 * KI))
+    assert theirs.demote(keys) == 64
+    size = (file := daemon.disk_path / "blocks-0000").stat().st_size
+    for block_bytes in 1, 5000:
+        ours = daemon.client(tenant="ours").namespace("m", block_bytes)
+        ours.put(keys, b"\xbb" * (64 * block_bytes))
+        assert ours.demote(keys) == 64
+        assert ours.get(keys, out := bytearray(64 * block_bytes)) == 64 and set(out) == {0xBB}
+    assert set(file.read_bytes()[size:]) == {0, 0xBB}

@@ -5,7 +5,7 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -17,6 +17,10 @@ log = logging.getLogger(__name__)
 _REST_SECONDS = 3.0
 _running: set[asyncio.Task[Any]] = set()
 _turn = asyncio.Lock()
+KEYS_PER_TURN = 8192  # Looking up this many takes about a millisecond.
+_NAMESPACE_KEYS = 256  # The fixed cost of a namespace, in keys.
+
+deaths: list[str] = []  # Why vital tasks ended. The daemon needs a restart once there is one.
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -27,10 +31,39 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
+def spawn_vital(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Starts a task that the daemon cannot do without. If it fails, so does /healthz."""
+
+    name = getattr(work, "__qualname__", "a task")
+
+    def ended(task: asyncio.Task[T]) -> None:
+        if not task.cancelling() and (task.cancelled() or task.exception()):
+            cause = "it was cancelled" if task.cancelled() else repr(task.exception())
+            deaths[:] = deaths or [f"{name} has stopped: {cause}"]
+
+    task = spawn(work)
+    task.add_done_callback(ended)
+    return task
+
+
 async def pause() -> None:
     """Between the steps of a long job. However many there are, the loop runs after each step."""
     async with _turn:
         await asyncio.sleep(0)
+
+
+def per_turn(keys: int) -> int:
+    """How many namespaces one step of a call with so many keys may take."""
+    return max(1, KEYS_PER_TURN // (keys + _NAMESPACE_KEYS))
+
+
+async def paced(namespaces: Iterable[T], keys: int) -> AsyncIterator[T]:
+    """Goes through a call's namespaces, and pauses between steps. A short call never pauses."""
+    step = per_turn(keys)
+    for at, each in enumerate(namespaces):
+        if at and not at % step:
+            await pause()
+        yield each
 
 
 def _ended(task: asyncio.Task[Any]) -> None:
@@ -42,6 +75,23 @@ def _ended(task: asyncio.Task[Any]) -> None:
 async def wait_until(task: asyncio.Task[Any], deadline: float) -> None:
     """Past the monotonic `deadline`, the task runs on alone."""
     await asyncio.wait([task], timeout=max(0, deadline - time.monotonic()))
+
+
+async def answer_by(question: Awaitable[T], deadline: float) -> T:
+    """Raises TimeoutError at the monotonic `deadline`. The question then runs on alone."""
+
+    async def ask() -> T | OSError:
+        try:
+            return await question
+        except OSError as error:
+            return error
+
+    await wait_until(task := spawn(ask()), deadline)
+    if not task.done():
+        raise TimeoutError
+    if isinstance(answer := task.result(), OSError):
+        raise answer
+    return answer
 
 
 async def until_ready(connection: socket.socket, writing: bool = False) -> None:

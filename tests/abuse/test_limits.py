@@ -8,6 +8,7 @@ import re
 import resource
 import runpy
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,11 +17,11 @@ import pytest
 
 from tests.support.calls import RawCalls, packed
 from tests.support.daemon import eventually
-from tests.support.data import MI, chain, put
+from tests.support.data import MI, chain, get, put
 from tests.support.faulty import FaultyDaemon
 from tests.support.raw import Raw, ask
 from tierd.index.events import MAX_WATCHERS
-from tierd.index.node import MAX_NAMESPACES
+from tierd.index.node import MAX_NAMESPACES, MAX_NAMESPACES_AT_ONCE
 from tierd.secret import _MAX_TOKEN_BYTES
 from tierd.server.attach import MAX_CONNECTIONS
 from tierd.server.call_socket import MAX_UNOPENED
@@ -74,16 +75,64 @@ def test_page_states_every_limit_that_a_call_can_be_refused_for():
                 assert f"{path.stem}.{name}" in script, f"add {name} to LIMITS in {SCRIPT.name}"
 
 
-def test_namespaces(crowded):
+def test_stalest_namespace_gives_way_unless_it_is_pinned_or_the_put_is_refused(crowded):
     client, limit = client_of(crowded, "t0"), MAX_NAMESPACES // MAX_TENANTS
-    *allowed, extra = (client.namespace(f"m{number}", 1) for number in range(limit + 1))
-    for blocks in allowed:
+    put(neighbour := client_of(crowded, "t1").namespace("m", 1), KEYS)
+    pinned, used, stalest, *rest = (client.namespace(f"m{number}", 1) for number in range(limit))
+    put(pinned, KEYS)
+    assert pinned.pin(KEYS) == 1
+    for blocks in used, stalest, *rest:
         put(blocks, KEYS)
-    with pytest.raises(Refused, match=f"limit of {limit} namespaces"):
-        put(extra, KEYS)
-    put(client_of(crowded, "t1").namespace("m", 1), KEYS)
-    allowed[0].purge()
-    put(extra, KEYS)
+    assert get(used, KEYS) == 1
+    for number in range(3):
+        with pytest.raises(Refused, match="does not fit"):
+            client.namespace(f"huge{number}", 65 * MI).put(KEYS, bytes(65 * MI))
+    assert len(client.status().namespaces) == limit
+    for blocks in (new := [client.namespace(f"new{number}", 1) for number in range(2)]):
+        put(blocks, KEYS)
+    eventually(lambda: stalest.lookup(KEYS).prefix == 0)
+    assert all(get(blocks, KEYS) for blocks in (neighbour, pinned, used, *rest, *new))
+
+
+def test_new_model_stores_after_months_of_rollouts_and_a_restart(start_daemon):
+    daemon = start_daemon(disk_size="64Mi")
+    client = daemon.client()
+    old = [client.namespace(f"m{number}", 100) for number in range(MAX_NAMESPACES)]
+    for blocks in old[-2:]:
+        put(blocks, KEYS)
+    time.sleep(1.1)  # A drive records the second in which a block was written.
+    for blocks in old[:-2]:
+        put(blocks, KEYS)
+    daemon.wait_until_written()
+    daemon.crash_and_restart()
+    client = daemon.client()
+    for blocks in (new := [client.namespace(f"new{number}", 100) for number in range(2)]):
+        put(blocks, KEYS)
+        assert blocks.demote(KEYS) == 1
+    kept = {blocks.name for blocks in (*old[:-2], *new)}
+    eventually(lambda: {each.namespace.name for each in client.status().namespaces} == kept)
+    assert daemon.stop() == 0
+    client = daemon.start().client()
+    assert {each.namespace.name for each in client.status().namespaces} == kept
+    assert get(client.namespace("new1", 100), KEYS) == 1
+
+
+def test_namespaces_at_once(start_faulty_daemon, tmp_path):
+    (tmp_path / "token").write_text("secret")
+    settings = {"tenants": tenants(tmp_path / "token", MAX_TENANTS), "ram_size": "512Mi"}
+    daemon = start_faulty_daemon(disk_size="256Mi", disk_timeout="60s", **settings)
+    client, limit = (
+        daemon.client(tenant="t0", token="secret"),
+        MAX_NAMESPACES_AT_ONCE // MAX_TENANTS,
+    )
+    *allowed, extra = (client.namespace(f"m{number}", 1) for number in range(limit + 1))
+    with daemon.fault("hung"):  # so none of them can be evicted
+        for blocks in allowed:
+            put(blocks, KEYS)
+        with pytest.raises(Refused, match=f"limit of {limit} namespaces"):
+            put(extra, KEYS)
+        put(daemon.client(tenant="t1", token="secret").namespace("m", 1), KEYS)
+    eventually(lambda: not refused(lambda: put(extra, KEYS)))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +159,24 @@ def test_gpu_entries(crowded):
         blocks.report("holds", [extra])
     blocks.report("dropped", allowed[:1])
     blocks.report("holds", [extra])
+
+
+def test_refused_report_changes_nothing_and_a_new_engine_is_not_locked_out(crowded):
+    limit, old, new = 65_536 // 2 // MAX_TENANTS, client_of(crowded, "t6"), client_of(crowded, "t6")
+    first, second, keys = old.namespace("a", 1), old.namespace("b", 1), chain("a", limit)
+
+    def entries():
+        return [each.gpu_blocks for each in old.status().clients if each.gpu_blocks]
+
+    first.report("holds", keys[:-10])
+    with pytest.raises(Refused, match="half of the index"):
+        first.report("holds", keys[-10:], also=[second])
+    with pytest.raises(Refused, match="half of the index"):
+        new.namespace("c", 1).report("holds", keys)
+    assert entries() == [limit - 10]
+    new.namespace("c", 1).report("holds", keys[:100])
+    assert sorted(entries()) == [100, limit - 100]
+    assert not first.locate(keys[89:]) and first.locate(keys[90:])[0].prefix == limit - 100
 
 
 def test_watchers(crowded):

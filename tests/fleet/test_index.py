@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.daemon import eventually, free_port
 from tests.support.data import KI, chain, get, put
+from tests.support.faulty import FaultyDaemon
 from tests.support.fleet import Fleet, blocks_of, hold, holders, listed_blocks, wait_for_peer
 from tests.support.valkey import join_cluster
 from tierd.index.fleet.server import IndexServer, Written
@@ -306,3 +307,16 @@ def test_damaged_entries_are_misses(fleet):
                 if len(field) == 16:
                     client.hset(name, field, junk)
         assert holders(on_b, KEYS) == [] and get(on_b, KEYS) == 0
+
+
+def test_blocks_of_a_failed_drive_are_unlisted_until_it_works_again(fleet):
+    a = fleet.node("a", FaultyDaemon, disk_size="64Mi", disk_timeout="300ms")
+    on_a, on_b = blocks_of(a), blocks_of(fleet.node("b"))
+    put(on_a, KEYS)
+    assert on_a.demote(KEYS[4:]) == 8
+    eventually(lambda: [each[2:] for each in holders(on_b, KEYS)] == [("disk", 12)])
+    with a.fault("hung"):
+        assert get(on_a, KEYS) == 4
+        eventually(lambda: [each[2:] for each in holders(on_b, KEYS)] == [("ram", 4)])
+        assert listed_blocks(fleet.index) == 4
+    eventually(lambda: [each[3] for each in holders(on_b, KEYS)] == [12])

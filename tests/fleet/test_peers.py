@@ -8,7 +8,7 @@ import pytest
 from tests.support.daemon import eventually, free_port
 from tests.support.data import KI, MI, chain, content, get, put
 from tests.support.faulty import FaultyDaemon
-from tests.support.fleet import blocks_of, wait_for_peer
+from tests.support.fleet import blocks_of, holders, listed_blocks, wait_for_peer
 from tests.support.valkey import make_certificate
 
 KEYS = chain("a", 12)
@@ -179,3 +179,26 @@ def test_node_without_a_listener_reads_but_is_not_read(fleet):
     put(on_b, KEYS[6:])
     eventually(lambda: on_a.locate(KEYS[6:]) and get(on_b, KEYS) == 12)
     assert get(on_a, KEYS) == 6
+
+
+@pytest.mark.parametrize("holder", ["peer", "shared"])
+def test_long_call_finds_all_that_short_ones_would(fleet, volume, holder):
+    """The whole call takes longer than the timeout, which bounds only each answer."""
+    if holder == "peer":
+        a, b = fleet.node("a", ram_size="320Mi"), fleet.node("b", cluster_lookup_timeout="250ms")
+    else:
+        a, b = volume.node(ram_size="320Mi"), volume.node(shared_lookup_timeout="250ms")
+    keys = chain("a", 8192)
+    stored = keys if holder == "peer" else keys[-64:]  # Files are slow to write.
+    for number in range(8):
+        blocks_of(a, 1, f"m{number}").put(stored, bytes(len(stored)))
+    if holder == "peer":
+        eventually(lambda: listed_blocks(fleet.index) == 8 * 8192, 60)
+    else:
+        a.wait_until_written()
+    first, *also = (blocks_of(b, 1, f"m{number}") for number in range(8))
+    # A loaded test machine can make even one answer late.
+    eventually(lambda: first.lookup(keys, also=also).tiers.count(holder) == len(stored))
+    if holder == "peer":
+        eventually(lambda: [each[3] for each in holders(first, keys, also=also)] == [2048])
+        eventually(lambda: first.get(keys, bytearray(8192)) == 8192)

@@ -158,3 +158,34 @@ def test_damaged_file_of_generations_is_ignored(fleet):
         assert a.stop() == 0
         (a.disk_path / "generations").write_bytes(junk)
         assert get(blocks_of(a.start()), KEYS) == 12
+
+
+def test_purge_whose_generations_cannot_be_saved_says_so_until_they_are(fleet):
+    a = fleet.node("a", disk_size="64Mi")
+    (obstacle := a.disk_path / "generations.new").mkdir()
+    with pytest.raises(Refused, match=r"cannot write .*generations.* purge again"):
+        blocks_of(a).purge()
+    assert "generations" in a.client().status().tiers[2].error
+    obstacle.rmdir()
+    eventually(lambda: not a.client().status().tiers[2].error)
+    assert scopes(NamespaceId("default", "m", 65_536))[1] in obstacle.with_suffix("").read_text()
+    blocks_of(a).purge()
+
+
+def test_generations_are_not_written_to_the_folder_that_an_unmounted_drive_leaves(fleet):
+    a, b = fleet.node("a", disk_size="64Mi"), fleet.node("b")
+    a.disk_path.rename(a.folder / "away")  # a stand-in for umount
+    a.disk_path.mkdir()
+    blocks_of(b).purge()
+    eventually(lambda: "cannot write" in a.log)
+    assert not list(a.disk_path.iterdir())
+
+
+def test_purge_of_many_namespaces_unlists_them_before_it_returns(fleet):
+    a, b = fleet.node("a"), fleet.node("b")
+    client = b.client()
+    for number in range(300):
+        put(client.namespace(f"m{number}", 1), KEYS)
+    eventually(lambda: listed_blocks(fleet.index) == 3600)
+    a.client().purge_tenant()
+    assert listed_blocks(fleet.index) == 0

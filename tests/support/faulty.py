@@ -10,9 +10,15 @@ _COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("stand_in.py")))
 
 
 class FaultyDaemon(Daemon):
-    def __init__(self, folder, fault="", **settings):
+    def __init__(self, folder, fault="", clock=None, **settings):
         super().__init__(folder, _COMMAND, {"STAND_IN_FOLDER": str(folder)}, **settings)
         self.set_fault(fault)
+        if clock is not None:
+            self.set_clock(clock)
+
+    def set_clock(self, seconds_off):
+        (self.folder / "next").write_text(str(seconds_off))
+        (self.folder / "next").replace(self.folder / "clock")
 
     def set_fault(self, name):
         (self.folder / "hanging").unlink(missing_ok=True)

@@ -2,7 +2,8 @@
 
 The file $STAND_IN_FOLDER/fault names the fault of the moment. A call that hangs creates the file
 `hanging` beside it, and goes on once the fault has changed. A drive's fault may go on with a space
-and the name of the only folder that has it.
+and the name of the only folder that has it. If the file `clock` is there at the start, the wall
+clock is off by the seconds that it holds.
 """
 
 import ctypes
@@ -11,13 +12,14 @@ import io
 import os
 import sys
 import time
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 
 import lmdb
 
 from tierd.cli.main import main
 from tierd.settings import memory
+from tierd.store.leases import Leases
 
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
 
@@ -41,7 +43,22 @@ def fail_if(name, code, file=None):
         raise OSError(code, os.strerror(code))
 
 
+def odd_error_if(name, file=None):
+    if fault(file) == name:
+        raise ValueError("nobody expected this")
+
+
+def shifted(real, unit):
+    return real() + int((FOLDER / "clock").read_text()) * unit
+
+
+def expire(leases, real):
+    odd_error_if("odd_bug")
+    return real(leases)
+
+
 def delay(fd):
+    odd_error_if("odd_disk", fd)
     hang_while("hung", fd)
     if fault(fd) == "slow":
         time.sleep(0.2)
@@ -94,6 +111,7 @@ class Environment:
 def on_volume(real, path, *arguments, **options):
     if "/volume" in str(path):
         hang_while("hung_mount")
+        odd_error_if("odd_mount")
         if "/incoming/" in str(path):
             hang_while("hung_mount_writes")
             fail_if("full_mount", errno.ENOSPC)
@@ -118,6 +136,10 @@ if __name__ == "__main__":
     os.posix_fallocate = partial(posix_fallocate, os.posix_fallocate)
     lmdb.open = partial(Environment, lmdb.open)
     ctypes.memmove = partial(memmove, ctypes.memmove)
+    Leases.expire = partialmethod(expire, Leases.expire)
+    if (FOLDER / "clock").exists():
+        time.time = partial(shifted, time.time, 1)
+        time.time_ns = partial(shifted, time.time_ns, 10**9)
     if (FOLDER / "proc").exists():
         memory.cgroup_limit = partial(memory.cgroup_limit, FOLDER)
     sys.exit(main())

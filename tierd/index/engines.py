@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse, islice
 
 from tierd.blocks import NamespaceId, Tier, microseconds
 from tierd.index.events import Change, Event, Events
@@ -11,8 +12,13 @@ from tierd.index.events import Change, Event, Events
 class Engine:
     tenant: str
     pod: str
-    blocks: dict[NamespaceId, set[bytes]] = field(default_factory=dict)
+    # Oldest first: the keys by when they came, and the namespaces by when they last got one.
+    blocks: dict[NamespaceId, dict[bytes, None]] = field(default_factory=dict)
+    count: int = 0
     joined: int = field(default_factory=microseconds)
+
+    def lacks(self, id: NamespaceId, keys: Sequence[bytes]) -> dict[bytes, None]:
+        return dict.fromkeys(filterfalse(self.blocks.get(id, {}).__contains__, keys))
 
     def prefix(self, id: NamespaceId, keys: Sequence[bytes]) -> int:
         held = self.blocks.get(id, ())
@@ -39,17 +45,26 @@ class Engines:
         del self._engines[engine]
 
     def add(self, engine: Engine, id: NamespaceId, keys: Sequence[bytes]) -> None:
-        new = set(keys).difference(engine.blocks.get(id, set()))
+        new = engine.lacks(id, keys)
         if new and engine in self._engines:  # it may have left while its report waited
-            engine.blocks.setdefault(id, set()).update(new)
+            held = engine.blocks[id] = engine.blocks.pop(id, {})
+            held.update(new)
             self._changed(Change.STORED, engine, id, list(new))
 
     def remove(self, engine: Engine, id: NamespaceId, keys: Sequence[bytes]) -> None:
-        if gone := engine.blocks.get(id, set()).intersection(keys):
-            engine.blocks[id] -= gone
-            if not engine.blocks[id]:
+        held = engine.blocks.get(id, {})
+        if gone := list(dict.fromkeys(filter(held.__contains__, keys))):
+            for key in gone:
+                del held[key]
+            if not held:
                 del engine.blocks[id]
-            self._changed(Change.REMOVED, engine, id, list(gone))
+            self._changed(Change.REMOVED, engine, id, gone)
+
+    def remove_oldest(self, engine: Engine, count: int) -> None:
+        while count:
+            id, held = next(iter(engine.blocks.items()))
+            self.remove(engine, id, keys := list(islice(held, count)))
+            count -= len(keys)
 
     def clear(self, engine: Engine, id: NamespaceId) -> None:
         self._changed(Change.REMOVED, engine, id, list(engine.blocks.pop(id, ())))
@@ -57,6 +72,7 @@ class Engines:
     def _changed(self, change: Change, engine: Engine, id: NamespaceId, keys: list[bytes]) -> None:
         step = len(keys) if change is Change.STORED else -len(keys)
         self.count += step
+        engine.count += step
         self.used_bytes += step * id.block_bytes
         for start in range(0, len(keys), 2048):
             self._events.publish(

@@ -9,7 +9,7 @@ handle that the caller retains, and the parent of a stored block, are never reus
 
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
@@ -30,6 +30,7 @@ from tierd.blocks import (
     integers,
     microseconds,
     padded,
+    runs,
     unique,
 )
 from tierd.columns import column
@@ -37,10 +38,12 @@ from tierd.errors import OverLimit
 from tierd.index.owners import Owners
 from tierd.v1 import wire
 
-MAX_NAMESPACES = 4096
+MAX_NAMESPACES = 4096  # Past this, those that were used longest ago are evicted.
+MAX_NAMESPACES_AT_ONCE = 16_384  # This also counts those that are pinned or on their way out.
 SHARDS = 64
 _SCAN_KEYS = 1024
 _SCAN_HANDLES = 1 << 18
+_MAX_ANCESTORS = 1 << 17  # One `link` follows this many parents at most, which takes about 5 ms.
 
 # Bits of NodeIndex.flags.
 IN_RAM, ON_DISK = 1, 2
@@ -73,7 +76,7 @@ class Namespace:
         self.block_bytes = id.block_bytes
         self.stride = padded(id.block_bytes)
         self.model = self.key_scheme = ""
-        self.last_use = time.time()
+        self.used_at = time.monotonic()
         self.purged = False
         self.born = microseconds()
         self.generation: Generation | None = None  # of its blocks, once the shared tier has said
@@ -93,12 +96,8 @@ class Namespace:
         return shards
 
     def scan(self) -> Iterator[list[bytes]]:
-        """All keys, in batches that may be empty. The index may change between two of them.
-
-        They come by handle, which keeps blocks that were stored together together. A purge in hash
-        order would shred the free space, and rewrite each page of a catalog many times.
-        """
-        return self._index.scan(self)
+        """All keys, in the batches of `NodeIndex.scan`."""
+        return (self._index.keys(handles) for _, handles in self._index.scan([self]))
 
 
 class NodeIndex:
@@ -115,6 +114,10 @@ class NodeIndex:
         self.owners = Owners(length)
         self.namespaces: dict[NamespaceId, Namespace] = {}
         self._numbered: dict[int, Namespace] = {}  # purged ones too, until they are empty
+        # Hears of a tenant that has just added a namespace, and has more than its part of them.
+        self.on_crowded: Callable[[int], None] = lambda _: None
+        self._tenant_namespaces = [0] * (len(tenants) + 1)  # how many of `_numbered` each has
+        self._free_numbers: list[int] = []
         self._number = column(np.uint16, length)  # of its namespace, or 0 if it is free
         self._retains = column(np.int64, length)
         self._children = column(np.int32, length)
@@ -125,20 +128,17 @@ class NodeIndex:
     @contextmanager
     def open(self, id: NamespaceId, salt: int | None = None) -> Iterator[Namespace]:
         """The namespace, created if need be. It lasts while it is open or has entries."""
-        namespace = self.namespaces.get(id)
-        if namespace is None:
-            tenant, limit = self.tenant_number(id.tenant), self.per_tenant(MAX_NAMESPACES)
-            own = sum(each.tenant == tenant for each in self._numbered.values())
-            if len(self._numbered) >= MAX_NAMESPACES or (own >= limit and salt is None):
-                raise OverLimit(f"the limit of {limit} namespaces is reached: purge some")
-            number = next(n for n in range(1, MAX_NAMESPACES + 1) if n not in self._numbered)
-            namespace = Namespace(self, id, number, secrets.randbits(64) if salt is None else salt)
-            self.namespaces[id] = self._numbered[number] = namespace
+        known = self.namespaces.get(id)
+        namespace = known or self._create(id, salt)
         namespace.uses += 1
         try:
             yield namespace
         finally:
             self._leave(namespace, 1)
+            if not known and salt is None and namespace.uses:
+                count = self._tenant_namespaces[namespace.tenant]
+                if count > self.per_tenant(MAX_NAMESPACES):
+                    self.on_crowded(namespace.tenant)
 
     def tenant_number(self, name: str) -> int:
         """0 for every tenant that the settings do not list."""
@@ -179,14 +179,33 @@ class NodeIndex:
         self.retain(handles)
         return handles
 
-    def link(self, handles: Handles, parents: Handles) -> None:
-        """Gives parents to blocks that have none. A stored block's is fixed: policies count it."""
+    def link(self, handles: Handles, parents: Handles, checked: bool = True) -> None:
+        """Gives parents to blocks that have none. A stored block's is fixed: policies count it.
+
+        A link that would close a cycle is left out: a cycle has no leaf for eviction to start at.
+        Unless `checked`, the caller must call `cut_cycles` before it stores the blocks.
+        """
         taken = self.parent[handles].astype(bool) | self.has(handles, STORED)
         chosen = ~taken & distinct(handles) & (handles != parents)
         if not every(chosen):
             handles, parents = handles[chosen], parents[chosen]
         self.parent[handles] = parents
         np.add.at(self._children, parents, ONE)
+        # Blocks whose only children are the blocks right after them cannot be in a cycle.
+        follows = parents[1:] == handles[:-1]
+        if checked and self._children[handles].sum() > np.count_nonzero(follows):
+            self._cut_links_back(handles[np.append(True, ~follows)])
+
+    def cut_cycles(self) -> None:
+        """Unlinks each block that is in a cycle and not stored yet. It blocks."""
+        far = self.parent[: len(self._keys)]
+        for _ in range(len(far).bit_length()):  # Each round doubles the distance.
+            if not (far := far[far]).any():
+                return
+        members = unique(far[far != 0])
+        members = members[~self.has(members, STORED)]
+        np.subtract.at(self._children, self.parent[members], ONE)
+        self.parent[members] = 0
 
     def retain(self, handles: Handles) -> None:
         np.add.at(self._retains, handles, 1)
@@ -231,15 +250,26 @@ class NodeIndex:
         keys = self._keys
         return [keys[handle] for handle in handles.tolist()]
 
-    def scan(self, namespace: Namespace) -> Iterator[list[bytes]]:
-        for first in range(0, len(self._keys), _SCAN_HANDLES):
+    def scan(self, namespaces: Iterable[Namespace]) -> Iterator[tuple[Namespace, Handles]]:
+        """All their entries, in batches that may be empty. The index may change between two.
+
+        They come by handle, which keeps blocks that were stored together together. A purge in hash
+        order would shred the free space, and rewrite each page of a catalog many times.
+        """
+        wanted = {each.number: each for each in namespaces if each.uses}
+        for first in range(0, len(self._keys) * bool(wanted), _SCAN_HANDLES):
             numbers = self._number[first : min(first + _SCAN_HANDLES, len(self._keys))]
-            handles = first + np.flatnonzero(numbers == namespace.number)
-            for start in range(0, len(handles) or 1, _SCAN_KEYS):
-                if not namespace.uses:  # so its number may be another's
-                    return
-                batch = handles[start : start + _SCAN_KEYS]
-                yield self.keys(batch[self._number[batch] == namespace.number])
+            found = np.flatnonzero(np.isin(numbers, list(wanted)))
+            found = found[np.argsort(numbers[found], kind="stable")]
+            numbers, handles = numbers[found], first + found
+            if not len(found):
+                yield next(iter(wanted.values())), handles
+            for start, stop in runs(numbers[1:] == numbers[:-1]) if len(found) else ():
+                namespace = wanted[numbers.item(start)]
+                for at in range(start, stop, _SCAN_KEYS):
+                    if namespace.uses:  # Otherwise its number may be another's by now.
+                        batch = handles[at : min(stop, at + _SCAN_KEYS)]
+                        yield namespace, batch[self._number[batch] == namespace.number]
 
     def by_namespace(self, handles: Handles) -> list[tuple[Namespace, Handles]]:
         numbers = self._number[handles]
@@ -252,6 +282,32 @@ class NodeIndex:
             return ((0, handles),)
         return [(each.tenant, mine) for each, mine in self.by_namespace(handles[handles != 0])]
 
+    def _create(self, id: NamespaceId, salt: int | None) -> Namespace:
+        """A `salt` comes from a drive, whose namespaces all count as within the limit."""
+        tenant, limit = self.tenant_number(id.tenant), self.per_tenant(MAX_NAMESPACES_AT_ONCE)
+        if self._tenant_namespaces[tenant] >= limit and salt is None:
+            self.on_crowded(tenant)
+            raise OverLimit(f"the limit of {limit} namespaces at once is reached: try again")
+        number = self._free_numbers.pop() if self._free_numbers else len(self._numbered) + 1
+        namespace = Namespace(self, id, number, secrets.randbits(64) if salt is None else salt)
+        self.namespaces[id] = self._numbered[number] = namespace
+        self._tenant_namespaces[tenant] += 1
+        return namespace
+
+    def _cut_links_back(self, heads: Handles) -> None:
+        """Takes the new parent from each of these blocks that would be its own ancestor."""
+        parent_of, steps = self.parent.data, _MAX_ANCESTORS
+        parents = self.parent[heads].tolist()
+        self.parent[heads] = 0  # Every cycle has one of them, so each walk below now ends.
+        for head, parent in zip(heads.tolist(), parents):
+            root = parent
+            while steps and (above := parent_of[root]):
+                root, steps = above, steps - 1
+            if root == head or parent_of[root]:  # A walk that was cut short proves nothing.
+                self._children[parent] -= 1
+            else:
+                parent_of[head] = parent
+
     def _idle(self, handles: Handles) -> Handles:
         """Those that are neither stored nor retained."""
         needed: Mask = self.has(handles, STORED) | self._retains[handles].astype(bool)
@@ -261,6 +317,8 @@ class NodeIndex:
         namespace.uses -= uses
         if not namespace.uses:
             del self._numbered[namespace.number]
+            self._free_numbers.append(namespace.number)
+            self._tenant_namespaces[namespace.tenant] -= 1
             if not namespace.purged:
                 del self.namespaces[namespace.id]
 

@@ -122,7 +122,7 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
 async def _join_fleet(tiers: Tiers, peers: PeerServer | None) -> None:
     tiers.node.peer_address = str(peers.address) if peers else ""
     if tiers.fleet:
-        await tiers.fleet.start(tiers.disk.folders)
+        await tiers.fleet.start(tiers.disk.bays)
     if peers:
         spawn(peers.run())
 

@@ -95,27 +95,26 @@ class Service:
 
     async def unpin(self, call: Call, request: pb.UnpinRequest) -> pb.UnpinResponse:
         ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
-        return pb.UnpinResponse(count=self._store.unpin(ids, keys, request.label or call.pod))
+        return pb.UnpinResponse(count=await self._store.unpin(ids, keys, request.label or call.pod))
 
     async def purge(self, call: Call, request: pb.PurgeRequest) -> pb.PurgeResponse:
         if request.whole_tenant and (request.HasField("namespace") or request.also):
             raise Invalid("name namespaces or set whole_tenant, not both")
-        ids = None if request.whole_tenant else requests.group(call.tenant, request)
+        ids = None if request.whole_tenant else set(requests.group(call.tenant, request))
         count, behind = await purge(self._store.tiers, call, ids)
         return pb.PurgeResponse(count=count, nodes_behind=behind)
 
     async def report(self, call: Call, request: pb.ReportRequest) -> pb.ReportResponse:
         ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
         engine = self._clients.find(call.tenant, request.caller.client_id).engine
-        engines = self._store.tiers.engines
+        engines, reports = self._store.tiers.engines, self._store.reports
         match request.kind:
             case pb.ReportRequest.KIND_HOLDS:
-                await self._store.report_held(call, engine, ids, keys)
+                await reports.holds(call, engine, ids, keys)
             case pb.ReportRequest.KIND_USES:
-                self._store.report_used(call, ids, keys)
+                await reports.uses(call, ids, keys)
             case pb.ReportRequest.KIND_DROPPED:
-                for id in ids:
-                    engines.remove(engine, id, keys)
+                await reports.dropped(engine, ids, keys)
             case pb.ReportRequest.KIND_CLEARED:
                 for id in ids:
                     engines.clear(engine, id)

@@ -16,6 +16,7 @@ from tierd.v1 import wire
 
 
 def describe(tiers: Tiers, clients: Clients, call: Call) -> pb.StatusResponse:
+    epoch = time.time() - time.monotonic()
     namespaces = [
         pb.NamespaceStatus(
             namespace=pb.Namespace(
@@ -27,7 +28,7 @@ def describe(tiers: Tiers, clients: Clients, call: Call) -> pb.StatusResponse:
             tenant=id.tenant,
             ram_bytes=each.blocks[Tier.RAM] * each.stride,
             disk_bytes=each.blocks[Tier.DISK] * each.stride,
-            last_use=each.last_use,
+            last_use=epoch + each.used_at,
         )
         for id, each in tiers.index.namespaces.items()
         if call.admin or id.tenant == call.tenant
@@ -48,7 +49,7 @@ def describe(tiers: Tiers, clients: Clients, call: Call) -> pb.StatusResponse:
                 tenant=client.engine.tenant,
                 windows=len(client.windows),
                 window_bytes=sum(window.size for window in client.windows.values()),
-                gpu_blocks=sum(map(len, client.engine.blocks.values())),
+                gpu_blocks=client.engine.count,
             )
             for client in clients.attached.values()
             if call.admin or client.engine.tenant == call.tenant
@@ -93,7 +94,7 @@ def _tiers(tiers: Tiers) -> list[pb.TierStatus]:
                 capacity_bytes=disk.settings.size,
                 used_bytes=disk.level.used_bytes,
                 blocks=disk.level.blocks,
-                error=disk.health.error,
+                error=disk.health.error or (tiers.fleet and tiers.fleet.memo.error) or "",
                 detail=disk.detail,
                 unwritten_bytes=tiers.writer.unwritten_bytes,
             )

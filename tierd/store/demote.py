@@ -19,6 +19,7 @@ from tierd.index.node import (
 )
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
+from tierd.tasks import paced
 
 
 class Demoter:
@@ -40,16 +41,18 @@ class Demoter:
     async def demote(self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> int:
         tiers, index, safe = self._tiers, self._index, np.ones(len(keys), bool)
         with ExitStack() as stack:
-            batches = [(index.namespaces.get(id), index.find(id, keys)) for id in ids]
-            for namespace, found in batches:
+            batches = []
+            async for id in paced(ids, len(keys)):
+                namespace, found = index.namespaces.get(id), index.find(id, keys)
+                batches.append((namespace, found))
                 if namespace and len(handles := found[found != 0]):
                     index.retain(handles)
                     stack.callback(index.release, handles)
                     tiers.save(namespace, handles, demanded=True)
-            for namespace, handles in batches:
+            async for namespace, handles in paced(batches, len(keys)):
                 if namespace:
                     await self._leave_ram(call, namespace, handles)
-            for id, (_, handles) in zip(ids, batches):
+            async for id, (_, handles) in paced(zip(ids, batches), len(keys)):
                 # Of a block that has left this node, only the shared tier knows.
                 below, gone = np.zeros(len(keys), bool), ~index.has(handles, STORED)
                 below[gone] = await tiers.shared.find(id, list(compress(keys, gone)), call.deadline)

@@ -6,7 +6,6 @@ they stored under a lower one. Otherwise they would serve and upload them again.
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from tierd.blocks import MAX_SCOPES, Generation, NamespaceId, microseconds
 from tierd.index.engines import Engines
@@ -14,27 +13,19 @@ from tierd.index.node import Namespace, NodeIndex
 from tierd.tiers.scopes import scopes
 
 
-class _Seen(NamedTuple):
-    number: int
-    at: int  # when this node first heard of it
-
-
-_NEVER = _Seen(0, 0)
-
-
 class Generations:
     def __init__(self, index: NodeIndex, engines: Engines) -> None:
-        self.on_outdated: Callable[[Namespace], object] = lambda _: None
+        self.on_outdated: Callable[[list[Namespace]], object] = lambda _: None
         self.on_risen: list[Callable[[str], object]] = []
         self._index = index
         self._engines = engines
-        self._highest: dict[str, _Seen] = {}  # by scope; the one that rose longest ago first
+        self._highest: dict[str, int] = {}  # by scope; the one that rose longest ago first
 
     def all(self) -> dict[str, int]:
-        return {scope: seen.number for scope, seen in self._highest.items()}
+        return dict(self._highest)
 
     def number(self, scope: str) -> int:
-        return self._highest.get(scope, _NEVER).number
+        return self._highest.get(scope, 0)
 
     def raise_all(self, purged: Iterable[str]) -> dict[str, int]:
         """For a purge that starts on this node."""
@@ -48,7 +39,7 @@ class Generations:
         for scope, number in heard:
             if number > self.number(scope):
                 self._highest.pop(scope, None)
-                self._highest[scope] = _Seen(number, microseconds())
+                self._highest[scope] = number
                 risen.add(scope)
         if risen:
             self._drop_outdated(risen)
@@ -76,17 +67,20 @@ class Generations:
         return generation
 
     def _drop_outdated(self, risen: set[str]) -> None:
-        for id, namespace in list(self._index.namespaces.items()):
-            if not risen.isdisjoint(scopes(id)) and self._is_outdated(namespace):
-                self.on_outdated(namespace)
+        namespaces = self._index.namespaces.values()
+        touched = [each for each in namespaces if not risen.isdisjoint(scopes(each.id))]
+        if outdated := [each for each in touched if self._is_outdated(each, risen)]:
+            self.on_outdated(outdated)
         for engine in self._engines.of(None):
             for id in list(engine.blocks):
                 if any(self.number(scope) > engine.joined for scope in risen & set(scopes(id))):
                     self._engines.clear(engine, id)
 
-    def _is_outdated(self, namespace: Namespace) -> bool:
-        seen = [self._highest.get(scope, _NEVER) for scope in scopes(namespace.id)]
+    def _is_outdated(self, namespace: Namespace, risen: set[str]) -> bool:
+        own = scopes(namespace.id)
         if namespace.generation:
-            return any(new.number > old for new, old in zip(seen, namespace.generation))
-        # Its blocks came before this node could ask. A generation is also the time of its purge.
-        return any(min(each) > namespace.born for each in seen)
+            return any(map(int.__gt__, map(self.number, own), namespace.generation))
+        # Its blocks came before this node could ask. A generation is also the time of its purge,
+        # but that says nothing if this node's clock has gone back since.
+        newest = max(self.number(scope) for scope in own if scope in risen)
+        return not newest <= namespace.born <= microseconds()

@@ -25,6 +25,7 @@ _BITS = {Tier.RAM: (node.IN_RAM, node.CUT_FROM_RAM), Tier.DISK: (node.ON_DISK, n
 _SLACK = 0.06  # of the tier may stay free so that holes can merge, instead of being shredded
 _MOST_FREE = 0.1  # of a full tier, counting the last victim, which may be larger than was needed
 _EVICT_SECONDS = 0.005  # before other calls get a turn
+_FEW_NAMESPACES = 256  # Each one among an eviction's victims has a fixed cost.
 
 
 class Level:
@@ -188,8 +189,9 @@ class Level:
             if not needed:  # Merging holes is no reason to take what another tenant is assured of.
                 used, assured = self.shares.used, self.shares.assured
                 donors = [each for each in donors if each == tenant or used[each] > assured[each]]
+            most = sys.maxsize if len(self._index.namespaces) < _FEW_NAMESPACES else _FEW_NAMESPACES
             if not any(
-                self.evict(wanted, sys.maxsize, "quota" if over else "full", donor) is not None
+                self.evict(wanted, most, "quota" if over else "full", donor) is not None
                 or (needed and self.on_all_held(donor))
                 for donor in donors
             ):

@@ -1,9 +1,9 @@
 """Says who holds the start of a chain: this node from its own index, others from the fleet's."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,9 @@ from tierd.index.fleet.holdings import Run
 from tierd.index.fleet.layout import NodeRecord, fields, pod_number
 from tierd.index.node import STORED
 from tierd.store.call import Call
-from tierd.store.fleet.link import Link
 from tierd.store.lookups import Lookups
 from tierd.store.tiers import Tiers
-from tierd.tasks import spawn, wait_until
+from tierd.tasks import paced
 from tierd.v1 import wire
 
 MAX_HOLDERS = 64
@@ -48,10 +47,10 @@ async def _here(
 ) -> list[Holder]:
     engines, index = list(tiers.engines.of(call.tenant)), tiers.index
     node = tiers.node.name, tiers.node.address, sorted({each.pod for each in engines} - {""})
-    holders = [
-        Holder(*node, engine.pod, Tier.GPU, min(engine.prefix(id, keys) for id in ids), 0.0)
-        for engine in engines
-    ]
+    prefixes = {each: len(keys) for each in engines if ids[0] in each.blocks}
+    async for engine, id in paced(product(prefixes, ids), len(keys)):
+        prefixes[engine] = min(prefixes[engine], engine.prefix(id, keys))
+    holders = [Holder(*node, each.pod, Tier.GPU, prefix, 0.0) for each, prefix in prefixes.items()]
     sources, prefix, seconds = await lookups.find(call, ids, keys, peers=False)
     if prefix:
         last = index.find(ids[0], [keys[prefix - 1]])
@@ -63,19 +62,15 @@ async def _here(
 async def _elsewhere(
     tiers: Tiers, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]
 ) -> list[Holder]:
+    """Two round trips for up to 4,096 keys, whatever the fleet's size."""
     if not (keys and (fleet := tiers.fleet) and fleet.link.answers):
         return []
-    asking = spawn(_ask(fleet.link, ids, keys[: wire.MAX_KEYS // len(ids)]))
-    await wait_until(asking, min(call.deadline, time.monotonic() + fleet.settings.lookup_timeout))
-    return asking.result() if asking.done() else []
-
-
-async def _ask(link: Link, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> list[Holder]:
-    """Two round trips for up to 4,096 keys, whatever the fleet's size."""
+    link, keys = fleet.link, keys[: wire.MAX_KEYS // len(ids)]
     with suppress(OSError):
         asked = np.concatenate([fields(id, keys) for id in ids])
-        runs = (await link.ask(link.server.holdings(asked))).without(link.life).runs(len(ids))
-        records = await link.ask(link.server.records(list({run.life for run in runs})))
+        runs = (await link.holdings(asked, call.deadline)).runs(len(ids))
+        lives = list({run.life for run in runs})
+        records = await link.ask(link.server.records(lives), call.deadline)
         return [_holder(run, records[run.life], ids) for run in runs if run.life in records]
     return []
 

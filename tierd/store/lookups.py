@@ -1,7 +1,6 @@
 """Answers where blocks are. Nothing here moves or holds one."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from tierd.blocks import NamespaceId, Tier, every, fingerprints, leading
 from tierd.index.node import ON_DISK
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
+from tierd.tasks import paced, pause, per_turn
 
 _REMEMBERED_REQUESTS = 16_384
 
@@ -32,7 +32,10 @@ class Lookups:
     async def lookup(self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> Found:
         each = await self._each(call, ids, keys)
         found = self._combine(ids, each)
-        if keys:  # After the answer has gone, and still before the caller's next call.
+        if len(ids) > per_turn(len(keys)):
+            async for id in paced(ids if keys else (), len(keys)):
+                self._note(call, [id], keys, found.prefix)
+        elif keys:  # After the answer has gone, and still before the caller's next call.
             asyncio.get_running_loop().call_soon(self._note, call, ids, keys, found.prefix)
         if keys and (skip := self._already_counted(call, ids[0], keys)) < len(keys):
             tiers, tenant = found.tiers[skip:].tobytes(), metrics.tenant_label(call.tenant)
@@ -62,14 +65,18 @@ class Lookups:
     ) -> NDArray[np.uint8]:
         """A row of tiers for each namespace."""
         each = np.empty((len(ids), len(keys)), np.uint8)
-        for row, id in enumerate(ids):
-            if row:
-                await asyncio.sleep(0)
-            each[row] = self._tiers.best(self._index.find(id, keys))
-        if not every(each) and self._tiers.can_ask_elsewhere:
-            await asyncio.gather(
-                *(self._add_others(call, *row, keys, peers) for row in zip(ids, each))
-            )
+        step = per_turn(len(keys))
+        for start in range(0, len(ids), step):
+            if start:
+                await pause()
+            some, rows = ids[start : start + step], each[start : start + step]
+            for at, id in enumerate(some):
+                rows[at] = self._tiers.best(self._index.find(id, keys))
+            # More questions at once would wait for each other, and pass for a silent tier.
+            if not every(rows) and self._tiers.can_ask_elsewhere:
+                await asyncio.gather(
+                    *(self._add_others(call, *row, keys, peers) for row in zip(some, rows))
+                )
         # A lower tier may hold blocks that are larger than RAM, and a get goes through RAM.
         for row, id in enumerate(ids):
             if id.block_bytes > self._tiers.ram.limit(id.tenant):
@@ -90,8 +97,7 @@ class Lookups:
             lives = await tiers.peers.find(id, list(compress(keys, missing)), call.deadline)
             row[missing] = (lives != 0) * Tier.PEER
         missing = row == Tier.NONE
-        deadline = min(call.deadline, time.monotonic() + tiers.shared.settings.lookup_timeout)
-        there = await tiers.shared.find(id, list(compress(keys, missing)), deadline)
+        there = await tiers.shared.find(id, list(compress(keys, missing)), call.deadline)
         if namespace and namespace.purged:  # asking can bring news of another node's purge
             row[:] = Tier.NONE
         row[missing] = there * Tier.SHARED

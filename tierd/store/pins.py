@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tierd.columns import column
 from tierd.errors import OverLimit
 from tierd.index.node import Namespace, NodeIndex
 from tierd.store.level import Level
+from tierd.tasks import pause
 from tierd.units import format_size
 
 MAX_GROUPS = 4096  # of label and namespace
@@ -36,6 +38,11 @@ class Pins:
     @property
     def pinned_bytes(self) -> int:
         return sum(self.by_tenant)
+
+    @property
+    def namespaces(self) -> set[Namespace]:
+        """Those that have a pinned block."""
+        return {namespace for namespace, _ in self._groups}
 
     def unpinned(self, tenant: str) -> int:
         """How much RAM the tenant's other blocks can have."""
@@ -87,10 +94,13 @@ class Pins:
             return np.zeros(len(handles), bool)
         return np.isin(handles, self._end(namespace, label, np.isin(group.handles, handles)))
 
-    def remove_all(self, namespace: Namespace) -> None:
-        for (owner, label), group in list(self._groups.items()):
-            if owner is namespace:
+    async def remove_all(self, namespaces: Iterable[Namespace]) -> None:
+        """For retired namespaces, which can get no new pins."""
+        doomed = set(namespaces)
+        for namespace, label in [each for each in self._groups if each[0] in doomed]:
+            if group := self._groups.get((namespace, label)):
                 self._end(namespace, label, np.ones(len(group.handles), bool))
+                await pause()
 
     def expire(self) -> None:
         if (now := time.monotonic()) >= self._next_expiry:

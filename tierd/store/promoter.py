@@ -5,7 +5,6 @@ longer than RAM works.
 """
 
 import asyncio
-import time
 from collections import Counter, deque
 from collections.abc import Sequence
 
@@ -28,7 +27,7 @@ from tierd.store.call import Call
 from tierd.store.runs import loadable_run
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
-from tierd.tasks import spawn
+from tierd.tasks import spawn_vital
 from tierd.tiers.peer.segments import MAX_READ_BYTES
 from tierd.tiers.places import Places
 
@@ -131,7 +130,6 @@ class Promoter:
 
     def _note_use(self, call: Call, step: Step, namespace: Namespace, run: Handles) -> None:
         tiers = self._tiers
-        namespace.last_use = time.time()
         tiers.learn(call, namespace, step, run)
         tiers.use(run)
         if tiers.shared.settings.url:
@@ -192,7 +190,7 @@ class Promoter:
         self._index.retain(cold)
         if source is Tier.DISK:
             self._tiers.disk.level.hold(cold)
-        spawn(self._read(namespace, cold, places, source))
+        spawn_vital(self._read(namespace, cold, places, source))
         return True
 
     async def _read(

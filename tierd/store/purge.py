@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from tierd.index.events import Change, Event
 from tierd.index.node import STORED, Namespace
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
-from tierd.tasks import pause, spawn
+from tierd.tasks import pause, spawn_vital
 from tierd.tiers.scopes import scopes, tenant_scope
 
 
@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     nodes_behind: int
 
 
-async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -> Outcome:
+async def purge(tiers: Tiers, call: Call, ids: Set[NamespaceId] | None) -> Outcome:
     """Purges `ids`, or the whole tenant. None of it is served once this starts."""
 
     def doomed(id: NamespaceId) -> bool:
@@ -38,7 +38,7 @@ async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -
         for id in list(filter(doomed, engine.blocks)):
             tiers.engines.clear(engine, id)
     namespaces = [each for id, each in tiers.index.namespaces.items() if doomed(id)]
-    sweeps = [Sweep(tiers, namespace) for namespace in namespaces]
+    sweep = Sweep(tiers, namespaces)
     tiers.writer.ledger.purge(call.tenant, ids)
     _tell_others(tiers, call.tenant, covered)
     await _until_durable(tiers, call)
@@ -46,10 +46,10 @@ async def purge(tiers: Tiers, call: Call, ids: Collection[NamespaceId] | None) -
     if fleet := tiers.fleet:
         patience = time.monotonic() + fleet.settings.timeout
         behind = await fleet.purges.until_all_have_acted(min(call.deadline, patience))
-    while call.tenant in tiers.shared.purges.deleting or not all(sweep.done for sweep in sweeps):
+    while call.tenant in tiers.shared.purges.deleting or not sweep.done:
         if not await tiers.changed.wait(call.deadline):
             break
-    return Outcome(sum(sweep.count for sweep in sweeps), behind)
+    return Outcome(sweep.count, behind)
 
 
 def _tell_others(tiers: Tiers, tenant: str, covered: Mapping[str, NamespaceId | None]) -> None:
@@ -70,7 +70,7 @@ async def _until_durable(tiers: Tiers, call: Call) -> None:
         elif tiers.shared.purges.is_pending(call.tenant):
             tier, error = "shared tier", tiers.shared.health.error
         elif tiers.fleet and not tiers.fleet.memo.settled:
-            tier, error = "disk", ""
+            tier, error = "disk", tiers.fleet.memo.error
         elif tiers.fleet and not tiers.fleet.purges.settled:
             tier, error = "fleet index", tiers.fleet.link.health.error
         else:
@@ -83,40 +83,44 @@ async def _until_durable(tiers: Tiers, call: Call) -> None:
 
 
 class Sweep:
-    """Retires a namespace, then frees its space a little at a time. Blocks in use go later."""
+    """Retires namespaces, then frees their space a little at a time. Blocks in use go later."""
 
-    def __init__(self, tiers: Tiers, namespace: Namespace) -> None:
-        tiers.index.retire(namespace)
-        tiers.events.publish(Event(Change.PURGED, namespace.id))
-        tiers.pins.remove_all(namespace)
-        if tiers.disk.opened:
-            tiers.writer.ledger.purged(namespace)
+    def __init__(self, tiers: Tiers, namespaces: Collection[Namespace]) -> None:
         self.count = 0
-        self.done = False
-        if tiers.fleet:
-            tiers.fleet.changes.purged(namespace)
-        spawn(self._run(tiers, namespace))
+        self.done = not namespaces
+        for namespace in namespaces:
+            tiers.index.retire(namespace)
+            tiers.events.publish(Event(Change.PURGED, namespace.id))
+        if namespaces:
+            if tiers.fleet:
+                tiers.fleet.changes.begin_purge(namespaces)
+            spawn_vital(self._run(tiers, namespaces))
 
-    async def _run(self, tiers: Tiers, namespace: Namespace) -> None:
-        self.count = await _drop_all(tiers, namespace)
-        while any(namespace.blocks.values()):
+    async def _run(self, tiers: Tiers, namespaces: Collection[Namespace]) -> None:
+        await pause()
+        await tiers.pins.remove_all(namespaces)
+        for namespace, handles in tiers.index.scan(namespaces):
+            self.count += int(np.count_nonzero(tiers.index.has(handles, STORED)))
+            if tiers.fleet:  # A retired namespace's blocks leave without events.
+                tiers.fleet.changes.note(namespace.id, tiers.index.keys(handles))
+            tiers.drop(handles, "purged")
+            await pause()
+        if tiers.fleet:
+            tiers.fleet.changes.end_purge()
+            tiers.fleet.work.fire()
+        while namespaces := [each for each in namespaces if any(each.blocks.values())]:
             await asyncio.sleep(0.02)
-            await _drop_all(tiers, namespace)
+            for _, handles in tiers.index.scan(namespaces):
+                tiers.drop(handles, "purged")
+                await pause()
         if tiers.disk.writable:
             tiers.writer.catch_up()
         self.done = True
         tiers.changed.fire()
 
 
-async def _drop_all(tiers: Tiers, namespace: Namespace) -> int:
-    """Drops the blocks that are not held. Returns how many it found, held or not."""
-    count = 0
-    await pause()
-    for keys in namespace.scan():
-        handles = namespace.find(keys)
-        count += int(np.sum(tiers.index.has(handles, STORED)))
-        tiers.leases.end(handles)
-        tiers.ram.drop(handles, "purged")
-        tiers.disk.level.drop(handles, "purged")
-        await pause()
-    return count
+def purge_outdated(tiers: Tiers, namespaces: Collection[Namespace]) -> None:
+    """Follows a purge that another node made."""
+    Sweep(tiers, namespaces)
+    if tiers.disk.opened:
+        tiers.writer.ledger.purged(namespaces)

@@ -1,7 +1,6 @@
 """Stores blocks, piece by piece: make room, copy, and only then make them visible."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Sequence
 
@@ -37,7 +36,6 @@ class Putter:
         source: Endpoint,
     ) -> int:
         """Returns how many leading blocks are stored: all, unless the source paused."""
-        namespace.last_use = time.time()
         copies, start = Copies(call, source), 0
         room = self._room(namespace)
         overlap = room // PIECES_IN_RAM >= namespace.stride

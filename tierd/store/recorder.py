@@ -20,7 +20,7 @@ from tierd.blocks import Fingerprints
 from tierd.errors import StartError
 from tierd.settings.schema import RecordSettings
 from tierd.store.uses import Request
-from tierd.tasks import spawn
+from tierd.tasks import spawn_vital
 from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Recorder:
         self._queue.append((request.started, request.pieces))
         self._queued += weight
         if not self._writing:
-            self._writing = spawn(self._drain())
+            self._writing = spawn_vital(self._drain())
 
     async def flush(self, seconds: float) -> None:
         if self._writing:

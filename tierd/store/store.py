@@ -14,7 +14,6 @@ import numpy as np
 
 from tierd import metrics
 from tierd.blocks import Handles, NamespaceId, Tier, leading, padded, pair
-from tierd.errors import OverLimit
 from tierd.index.engines import Engine
 from tierd.index.node import IN_RAM, Namespace
 from tierd.store.call import Call
@@ -22,11 +21,13 @@ from tierd.store.copies import FEW_KEYS, Copies
 from tierd.store.demote import Demoter
 from tierd.store.lookups import Lookups
 from tierd.store.promoter import Promoter
-from tierd.store.purge import Sweep
+from tierd.store.purge import purge_outdated
 from tierd.store.put import Putter
+from tierd.store.reports import Reports
+from tierd.store.stale import StaleNamespaces
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
-from tierd.tasks import pause
+from tierd.tasks import paced, pause
 from tierd.transfer.base import Copy, Endpoint
 
 Keys = Sequence[bytes]
@@ -38,15 +39,21 @@ class Store:
         self.tiers = tiers
         self.lookups = Lookups(tiers)
         self.demoter = Demoter(tiers)
+        self.reports = Reports(tiers)
         self._index, self._ram = tiers.index, tiers.ram
         self._putter = Putter(tiers)
         self._promoter = Promoter(tiers)
-        tiers.generations.on_outdated = partial(Sweep, tiers)
+        tiers.generations.on_outdated = partial(purge_outdated, tiers)
+        tiers.index.on_crowded = StaleNamespaces(tiers).evict_some
 
     async def put(
         self, call: Call, id: NamespaceId, keys: Keys, parent: bytes, source: Endpoint
     ) -> int:
+        is_new = id not in self._index.namespaces
+        up_to_date = is_new and await self.tiers.shared.ask_generation(id, call.deadline)
         with self._index.open(id) as namespace:
+            if up_to_date:
+                self.tiers.generations.confirm(id)
             namespace.model = call.model or namespace.model
             namespace.key_scheme = call.key_scheme or namespace.key_scheme
             return await self._putter.put(call, namespace, keys, parent, source)
@@ -83,54 +90,37 @@ class Store:
         # More than RAM holds would only push out the head.
         tenant = self._index.tenant_number(call.tenant)
         room = self._ram.shares.within_reach(tenant) - self.tiers.pins.by_tenant[tenant]
-        keys = keys[: self._fitting(ids, keys, room)]
+        keys = keys[: await self._fitting(ids, keys, room)]
         if len(ids) > 1:  # or the promoter stops at the first miss by itself
             keys = keys[: (await self.lookups.find(call, ids, keys)).prefix]
-        for id in ids:
+        async for id in paced(ids, len(keys)):
             if run := await self._promoter.open(call, Step.PREPARE, id, keys):
                 with closing(run):
                     while len(piece := await run.next(room)):
                         self.tiers.leases.add(run.namespace, piece, call.engine)
                         self._ram.release(piece)
-        return self._in_ram(ids, keys)
+        return await self._in_ram(ids, keys)
 
     async def pin(self, call: Call, ids: Ids, keys: Keys, label: str, ttl: float) -> int:
         pins = self.tiers.pins
         keys = keys[: (await self.lookups.find(call, ids, keys)).prefix]
         pins.check_room(label, self._batches(ids, keys))
         batches = self._batches(ids, keys[: await self.promote(call, ids, keys)])
+        # A long promote pauses between namespaces, in which blocks may have been evicted.
+        count = min((leading(self._index.has(each, IN_RAM)) for _, each in batches), default=0)
+        batches = [(namespace, handles[:count]) for namespace, handles in batches]
         pins.check_room(label, batches)  # again, since others may have pinned meanwhile
         for namespace, handles in batches:
             pins.add(namespace, label, handles, ttl or math.inf)
             self.tiers.leases.end(handles)
-        return len(batches[0][1]) if batches else 0
+        return count
 
-    def unpin(self, ids: Ids, keys: Keys, label: str) -> int:
+    async def unpin(self, ids: Ids, keys: Keys, label: str) -> int:
         unpinned = np.zeros(len(keys), bool)
-        for namespace, handles in self._batches(ids, keys):
-            unpinned |= self.tiers.pins.remove(namespace, label, handles)
+        async for id in paced(ids, len(keys)):
+            if namespace := self._index.namespaces.get(id):
+                unpinned |= self.tiers.pins.remove(namespace, label, namespace.find(keys))
         return int(unpinned.sum())
-
-    async def report_held(self, call: Call, engine: Engine, ids: Ids, keys: Keys) -> None:
-        engines = self.tiers.engines
-        for id in ids:
-            new = len(set(keys).difference(engine.blocks.get(id, set())))
-            own = sum(
-                len(held) for each in engines.of(call.tenant) for held in each.blocks.values()
-            )
-            limit = self._index.max_blocks // 2
-            fits = engines.count + new <= limit and own + new <= self._index.per_tenant(limit)
-            if not (fits and await self.tiers.make_index_room(new, call.deadline)):
-                raise OverLimit("gpu entries may take half of the index: raise index.max_blocks")
-            engines.add(engine, id, keys)
-
-    def report_used(self, call: Call, ids: Ids, keys: Keys) -> None:
-        for namespace, handles in self._batches(ids, keys):
-            if len(handles := handles[handles != 0]):
-                in_ram = self._index.has(handles, IN_RAM)
-                self.tiers.learn(call, namespace, Step.PREPARE, handles, in_ram)
-                self.tiers.use(handles)
-                self.tiers.uploader.used(namespace, handles)
 
     def detach(self, engine: Engine) -> None:
         self.tiers.leases.end_all_of(engine)
@@ -152,12 +142,14 @@ class Store:
         namespaces = filter(None, map(self._index.namespaces.get, ids))
         return [(namespace, namespace.find(keys)) for namespace in namespaces]
 
-    def _fitting(self, ids: Ids, keys: Keys, room: int) -> int:
+    async def _fitting(self, ids: Ids, keys: Keys, room: int) -> int:
         """How many leading keys fit in `room`, beside the pinned ones."""
         sizes = np.zeros(len(keys), np.int64)
-        for id in ids:
+        async for id in paced(ids, len(keys)):
             sizes += ~self.tiers.pins.has(self._index.find(id, keys)) * padded(id.block_bytes)
         return leading(sizes.cumsum() <= room)
 
-    def _in_ram(self, ids: Ids, keys: Keys) -> int:
-        return min(leading(self._index.has(self._index.find(id, keys), IN_RAM)) for id in ids)
+    async def _in_ram(self, ids: Ids, keys: Keys) -> int:
+        async for id in paced(ids, len(keys)):
+            keys = keys[: leading(self._index.has(self._index.find(id, keys), IN_RAM))]
+        return len(keys)

@@ -23,6 +23,7 @@ from tierd.store.call import Call
 from tierd.store.disk.opening import open_disk
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.writer import DiskWriter
+from tierd.store.fleet.changes import Changes
 from tierd.store.fleet.fleet import Fleet
 from tierd.store.generations import Generations
 from tierd.store.leases import Leases
@@ -32,7 +33,7 @@ from tierd.store.recorder import Recorder
 from tierd.store.shared.tier import SharedTier
 from tierd.store.shared.writer import SharedWriter
 from tierd.store.uses import Request, Step, Uses
-from tierd.tasks import Signal, spawn
+from tierd.tasks import Signal, spawn_vital
 from tierd.tiers.peer.handshake import Handshake
 from tierd.tiers.places import Places
 from tierd.tiers.ram import Arena
@@ -88,6 +89,7 @@ class Tiers:
                 self.handshake,
                 generations,
                 index,
+                Changes(index, self.engines, self.best, settings.cluster.lease),
                 self.engines,
                 meters,
                 arena.view,
@@ -115,11 +117,11 @@ class Tiers:
             self.generations.learn_from_disk()
         if self.shared.settings.url:
             await self.shared.start()
-            spawn(self.uploader.run())
-            spawn(self.uploader.catch_up())
+            spawn_vital(self.uploader.run())
+            spawn_vital(self.uploader.catch_up())
         if self.handshake:
-            spawn(keep_fresh([self.handshake.secret]))
-        spawn(self._expire())
+            spawn_vital(keep_fresh([self.handshake.secret]))
+        spawn_vital(self._expire())
 
     async def flush(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -166,7 +168,7 @@ class Tiers:
         for_ram: Mask | None = None,
     ) -> Request:
         """Adds a call to its request. The policy hears of the blocks that RAM has or will get."""
-        known_as = self.index.fingerprint
+        namespace.used_at, known_as = time.monotonic(), self.index.fingerprint
         parent = known_as.item(self.index.parent.item(chain.item(0)))
         request = self.uses.join(call.request_id, namespace.id, step, known_as[chain], parent)
         if self.fleet:
@@ -185,6 +187,12 @@ class Tiers:
         self.ram.use(handles)
         if self.disk.level.blocks:
             self.disk.level.use(handles)
+
+    def drop(self, handles: Handles, reason: str) -> None:
+        """Drops blocks from RAM and disk, except those that are pinned or being copied."""
+        self.leases.end(handles)
+        self.ram.drop(handles, reason)
+        self.disk.level.drop(handles, reason)
 
     async def make_index_room(self, count: int, deadline: float) -> bool:
         """Evicts whole blocks, from the bottom, until `count` more entries fit."""

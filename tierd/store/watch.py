@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Collection, Iterator
 
 from tierd.blocks import NamespaceId, Tier
 from tierd.index.events import Change, Event, Watcher
+from tierd.index.node import IN_RAM
 from tierd.store.tiers import Tiers
 from tierd.tasks import pause
 
@@ -24,12 +25,12 @@ async def watch(
 
 def _snapshot(tiers: Tiers, tenant: str | None, watcher: Watcher) -> Iterator[Event]:
     index = tiers.index
-    for namespace in [each for id, each in index.namespaces.items() if watcher.wants(id)]:
-        for keys in namespace.scan():
-            for level in (tiers.ram, tiers.disk.level):
-                handles = namespace.find(keys)
-                stored = index.keys(handles[index.has(handles, level.bit)])
-                yield Event(Change.STORED, namespace.id, level.tier, stored)
+    wanted = [each for id, each in index.namespaces.items() if watcher.wants(id)]
+    for namespace, handles in index.scan(wanted):
+        in_ram = index.keys(handles[index.has(handles, IN_RAM)])
+        on_disk = index.keys(handles[tiers.disk.loadable(handles)])
+        yield Event(Change.STORED, namespace.id, Tier.RAM, in_ram)
+        yield Event(Change.STORED, namespace.id, Tier.DISK, on_disk)
     for engine in tiers.engines.of(tenant):
         for id in list(filter(watcher.wants, engine.blocks)):
             keys = list(engine.blocks.get(id, ()))

@@ -1,6 +1,7 @@
 """What the fleet index says about a list of blocks."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -47,6 +48,14 @@ class Holdings(NamedTuple):
         at = places.repeat([len(value) // HOLDER.itemsize for _, value in found])
         known = (holders["tier"] >= Tier.GPU) & (holders["tier"] <= Tier.DISK)
         return cls(flags, holders[known], at[known])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Holdings"]) -> Self:
+        """Of lists of blocks that follow one another."""
+        flags, holders, at = zip(*parts)
+        starts = accumulate(map(len, flags), initial=0)
+        at = tuple(each + start for each, start in zip(at, starts))
+        return cls(np.concatenate(flags), np.concatenate(holders), np.concatenate(at))
 
     def without(self, life: int) -> Self:
         others = self.holders["life"] != life

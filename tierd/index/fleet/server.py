@@ -16,7 +16,6 @@ from tierd.index.fleet.layout import PARTS, NodeRecord, by_part, name
 from tierd.valkey_client import as_os_error, check_url, connect
 
 PURGES_PAGE = 1024
-_ASK_FIELDS = 4096
 _KEPT_LEASES = 3  # a dead node's entries stay so long, lest a short outage rebuild the whole index
 _SCRIPTS = [files(__package__).joinpath(each).read_bytes() for each in ("write.lua", "purges.lua")]
 _WRITE, _PURGES = (sha1(each, usedforsecurity=False).hexdigest() for each in _SCRIPTS)
@@ -59,16 +58,12 @@ class IndexServer:
                 await self._client.script_load(script)
 
     async def holdings(self, fields: NDArray[Any]) -> Holdings:
-        """A round trip for each 4,096, between which the event loop serves others."""
-        positions, replies, raw = [], [], fields.view("V16")
-        for start in range(0, len(fields), _ASK_FIELDS):
-            parts = by_part(fields[start : start + _ASK_FIELDS])
-            positions += [start + at for at in parts.values()]
-            replies += await self._send(
-                ("HMGET", name("blocks", part), *raw[start + at].tolist())
-                for part, at in parts.items()
-            )
-        return Holdings.parse(len(fields), positions, replies)
+        """One round trip."""
+        parts, raw = by_part(fields), fields.view("V16")
+        replies = await self._send(
+            ("HMGET", name("blocks", part), *raw[at].tolist()) for part, at in parts.items()
+        )
+        return Holdings.parse(len(fields), parts.values(), replies)
 
     async def records(self, lives: Sequence[int]) -> dict[int, NodeRecord]:
         """Of those that are alive, in order. One round trip."""

@@ -33,6 +33,7 @@ class Bay:
         self.busy = False  # a task is changing the drive, so no other may
         self.error = ""  # while set, nothing is written
         self.readable = True  # a full or read-only drive still serves what it has
+        self.readable_changed = asyncio.Event()
         self.failed_write: list[Extent] = []
         self._timeout = settings.timeout
         self._changed = changed
@@ -46,6 +47,8 @@ class Bay:
         return max(self.readers.longest_job(), self.writers.longest_job()) > self._timeout
 
     def fail(self, error: str, readable: bool) -> None:
+        if readable != self.readable:
+            self.readable_changed.set()
         self.error, self.readable = error, readable
         for waiter in () if readable else self._waiting:
             _wake(waiter)
@@ -63,8 +66,7 @@ class Bay:
         self.fail(f"cannot use {self.path}: {cause}; restart tierd once it is fixed", False)
 
     def recover(self) -> None:
-        self.error, self.readable = "", True
-        self._changed()
+        self.fail("", readable=True)
 
     async def answers(self, job: asyncio.Future[Any]) -> bool:
         """Waits for the job, but not once the drive is marked unreadable."""

@@ -66,11 +66,11 @@ class Ledger:
             )
         self._disk.work.fire()
 
-    def purged(self, namespace: Namespace) -> None:
-        self.purges.add(namespace.id)
+    def purged(self, namespaces: Collection[Namespace]) -> None:
+        for namespace in namespaces:
+            self.purges.add(namespace.id)
         for account in self.accounts.values():
-            if namespace.salt in account.namespaces:
-                account.dead.add(namespace.salt)
+            account.dead |= account.namespaces.keys() & {each.salt for each in namespaces}
         self._disk.work.fire()
 
     def removed(self, namespace: Namespace, places: Places) -> None:

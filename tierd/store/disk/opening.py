@@ -13,7 +13,7 @@ from tierd.store.disk.recovery import Recovery
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.upkeep import Upkeep
 from tierd.store.disk.writer import DiskWriter
-from tierd.tasks import spawn
+from tierd.tasks import spawn_vital
 from tierd.tiers.disk.drive import DiskError, Drive
 from tierd.tiers.disk.folder import Unusable
 from tierd.tiers.ram import Arena
@@ -42,9 +42,9 @@ async def open_disk(disk: DiskTier, writer: DiskWriter, index: NodeIndex, arena:
     await Recovery(disk, writer.ledger, index).run()
     await asyncio.to_thread(trim_heap)
     disk.opened = any(bay.opened for bay in opened)
-    spawn(writer.run())
+    spawn_vital(writer.run())
     for bay in opened:
-        spawn(Upkeep(bay, disk, writer).run())
+        spawn_vital(Upkeep(bay, disk, writer).run())
 
 
 def _mistake(bay: Bay, error: Exception | None) -> str:

@@ -4,7 +4,9 @@ It reads no block: the checksum catches a row that lies. Long steps run in the d
 """
 
 import asyncio
+import math
 import sys
+import time
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from numpy.typing import NDArray
 
 from tierd import metrics
 from tierd.blocks import Handles, NamespaceId, distinct, runs
-from tierd.index.node import MAX_NAMESPACES, ON_DISK, Namespace, NodeIndex
+from tierd.index.node import MAX_NAMESPACES_AT_ONCE, ON_DISK, Namespace, NodeIndex
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.ledger import Ledger
 from tierd.store.disk.shrink import shrink
@@ -58,6 +60,7 @@ class Recovery:
                 namespace = stack.enter_context(self._index.open(row.id, row.salt))
                 namespace.model, namespace.key_scheme = row.model, row.key_scheme
                 namespace.born, namespace.generation = row.born, row.generation
+                namespace.used_at = -math.inf  # until its blocks say when they were written
                 self._namespaces[row.salt] = namespace
             for bay in self._bays:
                 await self._load(bay)
@@ -85,7 +88,7 @@ class Recovery:
                     account.dead.add(row.salt)
                 else:
                     latest[row.id] = max(row, latest.get(row.id, row), key=_age)
-        live = {row.salt: row for row in list(latest.values())[:MAX_NAMESPACES]}
+        live = {row.salt: row for row in list(latest.values())[:MAX_NAMESPACES_AT_ONCE]}
         for account in self._ledger.accounts.values():
             account.dead |= account.namespaces.keys() - live.keys()
         return list(live.values())
@@ -154,7 +157,7 @@ class Recovery:
         parents = np.roll(handles, 1)
         parents[apart] = 0
         parents[named] = index.enter(namespace, [parent_keys[at] for at in named])
-        index.link(handles[parents != 0], parents[parents != 0])
+        index.link(handles[parents != 0], parents[parents != 0], checked=False)
         index.release(parents[named])
         for owner, positions in rows.owners(chosen).items():
             index.owners.set(handles[positions], owner)
@@ -163,7 +166,10 @@ class Recovery:
     async def _admit(self, bay: Bay, batches: list[_Batch]) -> None:
         all_places = [batch.places for batch in batches]
         clear = await bay.at_start(survey.clear_of_others, all_places, size=bay.drive.catalog_bytes)
+        await asyncio.to_thread(self._index.cut_cycles)
+        now, epoch = time.monotonic(), time.time() - time.monotonic()
         for (namespace, handles, places, sums, written), good in zip(batches, clear):
+            namespace.used_at = max(namespace.used_at, min(now, int(written.max()) - epoch))
             good &= distinct(handles) & ~self._index.has(handles, ON_DISK)
             self._ledger.accounts[bay].add_stale(places.offsets[~good])
             self._disk.checksums[handles[good]] = sums[good]

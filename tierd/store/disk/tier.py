@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from tierd import metrics
 from tierd.blocks import Handles, Mask, Tier, unique
 from tierd.columns import column
-from tierd.index.events import Events
+from tierd.index.events import Change, Event, Events
 from tierd.index.node import ON_DISK, Namespace, NodeIndex
 from tierd.meter import Meter
 from tierd.policy.lru import Lru
@@ -19,7 +18,7 @@ from tierd.settings.schema import DiskSettings
 from tierd.store.disk.bay import Bay
 from tierd.store.health import Health
 from tierd.store.level import Level
-from tierd.tasks import Signal
+from tierd.tasks import Signal, pause
 from tierd.tiers.checksum import checksum, namespace_seed
 from tierd.tiers.disk.files import PLACE_BITS
 from tierd.tiers.disk.spread import Spread
@@ -65,7 +64,7 @@ class DiskTier:
         threads = min(16, max(2, len(self.bays) * settings.read_threads // 2))
         self._hashers = Workers("disk-hash", threads)
         self._readable = np.ones(len(self.bays), bool)
-        self._index = index
+        self._index, self._events = index, events
 
     @property
     def writable(self) -> bool:
@@ -79,11 +78,6 @@ class DiskTier:
             return f"{bay.path}{io}"
 
         return "; ".join(map(describe, self.bays))
-
-    @property
-    def folders(self) -> list[Path]:
-        """Those that this daemon has locked."""
-        return [bay.path for bay in self.bays if bay.opened]
 
     def loadable(self, handles: Handles) -> Mask:
         """Which blocks are on a drive that can be read."""
@@ -127,23 +121,39 @@ class DiskTier:
         left = True
         while left:
             left = False
-            for namespace in list(self._index.namespaces.values()):
-                for keys in namespace.scan():
-                    handles = namespace.find(keys)
-                    here = self.level.offsets(handles) >> PLACE_BITS == bay.number
-                    handles = handles[here & self._index.has(handles, ON_DISK)]
-                    left |= bool(self.level.holds[handles].any())
-                    self.level.drop(handles, "damaged")
-                    await asyncio.sleep(0)
+            for _, handles in self._blocks_on(bay):
+                left |= bool(self.level.holds[handles].any())
+                self.level.drop(handles, "damaged")
+                await pause()
             await asyncio.sleep(0.05 * left)
+
+    async def announce(self, bay: Bay) -> None:
+        """Tells watchers and the fleet index whether the drive's blocks can be loaded."""
+        for namespace, handles in self._blocks_on(bay) if self._events.watchers else ():
+            if len(handles) and not namespace.purged:
+                change, keys = (
+                    Change.STORED if bay.readable else Change.REMOVED,
+                    self._index.keys(handles),
+                )
+                self._events.publish(Event(change, namespace.id, Tier.DISK, keys))
+            await pause()
+
+    def _blocks_on(self, bay: Bay) -> Iterator[tuple[Namespace, Handles]]:
+        for namespace, handles in self._index.scan(list(self._index.namespaces.values())):
+            here = self.level.offsets(handles) >> PLACE_BITS == bay.number
+            yield namespace, handles[here & self._index.has(handles, ON_DISK)]
 
     async def _read(
         self, bay: Bay, namespace: Namespace, handles: Handles, source: Places, target: Places
     ) -> Mask | None:
-        """None if the drive hung."""
+        """None if the drive hung or failed."""
         read = bay.readers.run(bay.drive.read, self.arena, source.shifted(-bay.base), target)
         if not await bay.answers(read):
             self.on_abandoned(target, read)
+            return None
+        if error := read.exception():
+            if bay.opened:
+                bay.fail(f"cannot read from {bay.path}: {error!r}", readable=False)
             return None
         sums = await self._hashers.run(self.hasher(namespace, handles, self.arena, target))
         intact: Mask = read.result() & (sums == self.checksums[handles])

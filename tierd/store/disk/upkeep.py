@@ -1,11 +1,12 @@
-"""Notices that a drive has hung or gone, and brings a failed one back."""
+"""Notices that a drive has hung or gone, tells the routers, and brings a failed one back."""
 
 import asyncio
+from contextlib import suppress
 
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.writer import DiskWriter
-from tierd.tasks import spawn
+from tierd.tasks import spawn_vital
 from tierd.tiers.disk.drive import DiskError, Gone
 
 _CHECK_SECONDS = 1.0
@@ -19,21 +20,23 @@ class Upkeep:
 
     async def run(self) -> None:
         bay = self._bay
-        spawn(self._watch())
+        spawn_vital(self._watch())
+        spawn_vital(self._announce())
         while bay.opened:
             await asyncio.sleep(_CHECK_SECONDS)
             if not bay.is_stuck() and await self._check() and bay.error and not bay.busy:
                 bay.busy = True
                 try:
                     await self._probe()
-                except DiskError as error:
+                except Exception as error:
                     bay.write_failed(error)
                 bay.busy = False
         await self._disk.drop_all_on(bay)
         self._writer.catch_up()
         while bay.busy or bay.readers.pending or bay.writers.pending:
             await asyncio.sleep(_CHECK_SECONDS)
-        await bay.writers.run(self._drive.close)
+        with suppress(*DiskError):
+            await bay.writers.run(self._drive.close)
 
     async def _watch(self) -> None:
         bay, timeout = self._bay, self._disk.settings.timeout
@@ -42,6 +45,13 @@ class Upkeep:
                 bay.fail(f"{bay.path} has not answered for {timeout:g}s", readable=False)
             await asyncio.sleep(timeout / 10)
 
+    async def _announce(self) -> None:
+        """A drive that cannot be read keeps its blocks, but nobody should be sent to them."""
+        while self._bay.opened:
+            await self._bay.readable_changed.wait()
+            self._bay.readable_changed.clear()
+            await self._disk.announce(self._bay)
+
     async def _check(self) -> bool:
         """Whether the drive is there and can be read."""
         bay = self._bay
@@ -49,7 +59,7 @@ class Upkeep:
             await bay.writers.run(self._drive.check)
         except Gone as error:
             bay.lose(error)
-        except OSError as error:
+        except Exception as error:
             if bay.opened:
                 bay.fail(f"cannot read from {bay.path}: {error}", readable=False)
         else:

@@ -20,8 +20,7 @@ from tierd.store.disk.ledger import Ledger
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.wear import Wear
 from tierd.store.level import Level
-from tierd.tasks import Signal, spawn
-from tierd.tiers.disk.drive import DiskError
+from tierd.tasks import Signal, spawn_vital
 from tierd.tiers.places import Places
 from tierd.turns import Turns
 
@@ -92,7 +91,7 @@ class DiskWriter:
         """Starts to write what is only in RAM, as far as the disk has free room for it."""
         if self._catching_up:
             self._catching_up.cancel()
-        self._catching_up = spawn(self._catch_up())
+        self._catching_up = spawn_vital(self._catch_up())
 
     async def run(self) -> None:
         while True:
@@ -151,7 +150,7 @@ class DiskWriter:
         for bay, jobs in batch.items():
             if jobs or not self.ledger.is_settled(bay):
                 bay.busy, self._writing[bay] = True, jobs
-                writes.append(spawn(self._write_to(bay, jobs)))
+                writes.append(spawn_vital(self._write_to(bay, jobs)))
         if writes:
             await asyncio.wait(writes, timeout=min(_PATIENCE_SECONDS, self._disk.settings.timeout))
         else:  # eviction needs another turn, or reads hold every block
@@ -191,7 +190,7 @@ class DiskWriter:
             if jobs and not bay.error:
                 with self._meter.moving(sum(job.target.size for job in jobs)):
                     await self._write(bay, jobs)
-        except DiskError as error:
+        except Exception as error:
             bay.write_failed(error)
         if bay.error:
             bay.failed_write = [
@@ -223,6 +222,11 @@ class DiskWriter:
 
     def _start(self, bay: Bay, job: _Job) -> asyncio.Future[NDArray[np.uint64]]:
         arena, source = self._disk.arena, self._ram.places(job.namespace, job.handles)
+        # Padding still has what the arena held before, of any tenant. It is cleared here and not
+        # by the thread, which may run after a hung drive's blocks have been given up.
+        zeros = bytes(job.namespace.stride - job.namespace.block_bytes)
+        for *_, (start, length) in source.each() if zeros else ():
+            arena[start + length - len(zeros) : start + length] = zeros
         checksums = self._disk.hasher(job.namespace, job.handles, arena, source)
 
         def write() -> NDArray[np.uint64]:

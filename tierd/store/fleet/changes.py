@@ -5,7 +5,7 @@ written to disk and evicted within a moment costs one write, and the order does 
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -17,7 +17,7 @@ from tierd.columns import column
 from tierd.index.engines import Engines
 from tierd.index.events import Event
 from tierd.index.fleet.layout import CHANGE, fields, pod_number
-from tierd.index.node import IN_RAM, STORED, Namespace, NodeIndex
+from tierd.index.node import STORED, Namespace, NodeIndex
 
 MAX_BACKLOG = 262_144  # keys; past that the node starts over
 _BATCH_KEYS = 4096
@@ -28,19 +28,32 @@ Group = tuple[NamespaceId, str | None]
 
 
 class Changes:
-    def __init__(self, index: NodeIndex, engines: Engines, lease: float) -> None:
+    def __init__(
+        self,
+        index: NodeIndex,
+        engines: Engines,
+        best: Callable[[Handles], NDArray[np.uint8]],
+        lease: float,
+    ) -> None:
+        """`best` gives the fastest local tier that can load each block now, or none."""
         self.backlog = 0
         self.overflowed = True  # then nothing is noted until `restart`
         self._said_at = column(np.uint32, index.length)  # monotonic seconds
         self._repeat_seconds = _REPEAT_LEASES * lease
         self._index = index
         self._engines = engines
+        self._best = best
+        self._purges = 0  # that have keys yet to note
         self._noted: dict[Group, set[bytes]] = {}
         self._snapshot: Iterator[tuple[Group, list[bytes]]] | None = None
 
     @property
     def fill_a_batch(self) -> bool:
         return self.backlog >= _BATCH_KEYS or bool(self._snapshot)
+
+    @property
+    def all_taken(self) -> bool:
+        return not (self.backlog or self.overflowed or self._purges)
 
     def offer(self, event: Event) -> None:
         assert event.namespace
@@ -60,13 +73,14 @@ class Changes:
         old = self._said_at[handles] < time.monotonic() - self._repeat_seconds
         self.note(id, self._index.keys(handles[old & self._index.has(handles, STORED)]))
 
-    def purged(self, namespace: Namespace) -> None:
-        """Its blocks leave without events. If they are many, the node starts over instead."""
-        if namespace.uses > MAX_BACKLOG // 4:
+    def begin_purge(self, namespaces: Collection[Namespace]) -> None:
+        """The caller notes their keys, then calls `end_purge`. If many, the node starts over."""
+        self._purges += 1
+        if sum(each.uses for each in namespaces) > MAX_BACKLOG // 4:
             self._overflow()
-        else:
-            for keys in namespace.scan():
-                self.note(namespace.id, keys)
+
+    def end_purge(self) -> None:
+        self._purges -= 1
 
     def restart(self) -> None:
         """Everything is to be said again."""
@@ -114,8 +128,9 @@ class Changes:
         if pod is None:
             handles = self._index.find(id, keys)
             self._said_at[handles] = time.monotonic()
-            changes["held"] = self._index.has(handles, STORED)
-            holders["tier"] = np.where(self._index.has(handles, IN_RAM), Tier.RAM, Tier.DISK)
+            tiers = self._best(handles)
+            changes["held"] = tiers != Tier.NONE
+            holders["tier"] = np.where(tiers == Tier.RAM, Tier.RAM, Tier.DISK)
             holders["pod"] = self._index.owners.numbered(handles, pod_number)
         else:
             holders["tier"], holders["pod"], changes["held"] = Tier.GPU, pod_number(pod), False

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from tierd.index.engines import Engines
 from tierd.index.fleet.layout import NodeRecord
@@ -13,6 +12,7 @@ from tierd.index.identity import Node
 from tierd.index.node import NodeIndex
 from tierd.meter import Meter
 from tierd.settings.cluster import ClusterSettings
+from tierd.store.disk.bay import Bay
 from tierd.store.fleet.changes import Changes
 from tierd.store.fleet.link import Link
 from tierd.store.fleet.memo import Memo
@@ -20,7 +20,7 @@ from tierd.store.fleet.peers import PeerTier
 from tierd.store.fleet.publisher import Publisher
 from tierd.store.fleet.purges import FleetPurges
 from tierd.store.generations import Generations
-from tierd.tasks import Signal, spawn, wait_until
+from tierd.tasks import Signal, spawn_vital, wait_until
 from tierd.tiers.peer.handshake import Handshake
 
 _TICK_SECONDS = 0.2
@@ -40,6 +40,7 @@ class Fleet:
         handshake: Handshake | None,
         generations: Generations,
         index: NodeIndex,
+        changes: Changes,
         engines: Engines,
         meters: Sequence[Meter],
         arena: memoryview,
@@ -48,7 +49,7 @@ class Fleet:
         """`meters` are those of reads from RAM and from disk."""
         self.settings = settings
         self.link = link = Link(settings, changed)
-        self.changes = Changes(index, engines, settings.lease)
+        self.changes = changes
         self.purges = FleetPurges(link, generations, index)
         self.peers: PeerTier | None = None
         if handshake:
@@ -59,12 +60,12 @@ class Fleet:
         self._node, self._meters, self._changed = node, meters, changed
         self._publisher = Publisher(link, self.changes, self._describe, settings.lease)
 
-    async def start(self, folders: Sequence[Path]) -> None:
+    async def start(self, bays: Sequence[Bay]) -> None:
         """Learns of the purges that this node missed, but a hung index does not hold it up."""
-        self.memo = Memo(self._generations, folders, self._changed)
-        self._running = spawn(self._run())
+        self.memo = Memo(self._generations, bays, self._changed)
+        self._running = spawn_vital(self._run())
         if self.peers:
-            spawn(self.peers.tidy())
+            spawn_vital(self.peers.tidy())
         deadline = time.monotonic() + _START_SECONDS
         while not ((self.link.life and self.purges.settled) or self.link.health.error):
             if not await self._changed.wait(deadline):

@@ -1,18 +1,23 @@
 """The connection to the fleet index, and its health."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
 
 from tierd.blocks import Tier
+from tierd.index.fleet.holdings import Holdings
 from tierd.index.fleet.server import IndexServer
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.health import Health
-from tierd.tasks import Patience, Signal
+from tierd.tasks import Patience, Signal, answer_by
 from tierd.tiers.shared.base import without_secrets
 
 T = TypeVar("T")
 
+ASK_KEYS = 4096  # in one question to the index or a peer
 _ASKS_AT_ONCE = 8
 _MAX_ASKS = 512
 
@@ -24,6 +29,7 @@ class Link:
         self.name = without_secrets(settings.index)
         self.health = Health(Tier.PEER, changed)
         self.life = 0  # this node's, once it has one
+        self._lookup_timeout = settings.lookup_timeout
         self._patience = Patience(settings.lookup_timeout)
         self._turns = asyncio.Semaphore(_ASKS_AT_ONCE)
         self._asking = 0
@@ -34,8 +40,23 @@ class Link:
         is_up = bool(self.life) and self.health.readable
         return is_up and self._patience.lasts and self._asking < _MAX_ASKS
 
-    async def ask(self, question: Awaitable[T]) -> T:
+    def limit(self, deadline: float) -> float:
+        """Until when a call with this deadline waits for one answer, of the index or a peer."""
+        return min(deadline, time.monotonic() + self._lookup_timeout)
+
+    async def ask(self, question: Awaitable[T], deadline: float) -> T:
         """On behalf of a call. Raises OSError."""
+        return await answer_by(self._in_turn(question), self.limit(deadline))
+
+    async def holdings(self, fields: NDArray[Any], deadline: float) -> Holdings:
+        """What other nodes hold. Each round trip gets its own time. Raises OSError."""
+        parts = [
+            await self.ask(self.server.holdings(fields[start : start + ASK_KEYS]), deadline)
+            for start in range(0, len(fields), ASK_KEYS)
+        ]
+        return Holdings.joined(parts).without(self.life)
+
+    async def _in_turn(self, question: Awaitable[T]) -> T:
         self._asking += 1
         try:
             async with self._turns:

@@ -2,31 +2,34 @@
 
 import json
 import logging
+import time
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
 from tierd.blocks import MAX_GENERATION
+from tierd.store.disk.bay import Bay
 from tierd.store.generations import Generations
-from tierd.tasks import Signal, spawn
-from tierd.tiers.disk.folder import replacing
+from tierd.tasks import Signal, spawn_vital
 from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 
 _FILE_NAME = "generations"
+_RETRY_SECONDS = 1.0
 _KEPT = 1024  # the latest, which fit in the room that a drive keeps for metadata
 
 
 class Memo:
-    def __init__(self, generations: Generations, folders: Sequence[Path], changed: Signal) -> None:
+    def __init__(self, generations: Generations, bays: Sequence[Bay], changed: Signal) -> None:
         self._generations, self._changed = generations, changed
         self._risen = Signal()
         self._version = 0
-        self._saved = dict.fromkeys((folder / _FILE_NAME for folder in folders), 0)
-        for path in self._saved:
-            generations.learn(_load(path).items())
-            spawn(self._keep(path))
+        self._saved = dict.fromkeys((bay for bay in bays if bay.opened), 0)  # a version
+        self._failed: dict[Bay, tuple[int, str]] = {}  # the version last tried, and its error
+        for bay in self._saved:
+            generations.learn(_load(bay.path / _FILE_NAME).items())
+            spawn_vital(self._keep(bay))
         generations.on_risen.append(self._note)
 
     @property
@@ -34,22 +37,38 @@ class Memo:
         """One drive is enough."""
         return not self._saved or self._version in self._saved.values()
 
+    @property
+    def error(self) -> str:
+        """Why the latest generations are on no drive, once every drive has failed to take them."""
+        errors = [error for version, error in self._failed.values() if version == self._version]
+        return "; ".join(errors) if len(errors) == len(self._saved) else ""
+
     def _note(self, _: str) -> None:
         self._version += 1
         self._risen.fire()
 
-    async def _keep(self, path: Path) -> None:
+    async def _keep(self, bay: Bay) -> None:
         writer = Workers("generations", 1)
         while True:
-            while self._saved[path] == (version := self._version):
+            while self._saved[bay] == (version := self._version):
                 await self._risen.wait()
             latest = list(islice(reversed(self._generations.all().items()), _KEPT))
             try:
-                await writer.run(_save, path, dict(reversed(latest)))
+                if not bay.opened:
+                    raise OSError("the drive is lost")
+                content = json.dumps(dict(reversed(latest))).encode()
+                await writer.run(bay.drive.record, _FILE_NAME, content)
             except OSError as error:
-                log.warning("cannot write %s: %s", path, error)
-            self._saved[path] = version
+                problem = f"cannot write {bay.path / _FILE_NAME}: {error}"
+                if bay not in self._failed:
+                    log.error("%s", problem)
+                self._failed[bay] = version, problem
+            else:
+                self._saved[bay] = version
+                self._failed.pop(bay, None)
             self._changed.fire()
+            if bay in self._failed and version == self._version:
+                await self._risen.wait(time.monotonic() + _RETRY_SECONDS)
 
 
 def _load(path: Path) -> dict[str, int]:
@@ -61,8 +80,3 @@ def _load(path: Path) -> dict[str, int]:
     except (OSError, ValueError, AttributeError, RecursionError) as error:
         log.warning("ignoring the damaged file %s: %s", path, error)
         return {}
-
-
-def _save(path: Path, numbers: dict[str, int]) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(numbers).encode())

@@ -20,9 +20,9 @@ from tierd.index.fleet.layout import fields
 from tierd.index.node import ON_PEER, Namespace, NodeIndex
 from tierd.meter import Meter
 from tierd.settings.cluster import ClusterSettings
-from tierd.store.fleet.link import Link
+from tierd.store.fleet.link import ASK_KEYS, Link
 from tierd.store.generations import Generations
-from tierd.tasks import spawn, wait_until
+from tierd.tasks import answer_by
 from tierd.tiers.peer.channel import Channel, ProtocolError
 from tierd.tiers.peer.handshake import Handshake
 from tierd.tiers.peer.peer import Peer
@@ -35,7 +35,7 @@ from tierd.workers import Workers
 Lives = NDArray[np.uint32]
 
 _CANDIDATES = 32
-_ASKED_PEERS = 4  # for one call and namespace
+_ASKED_PEERS = 4  # about each ASK_KEYS of a namespace
 _MAX_FINDS = 512
 _FORGET_SECONDS = 60
 
@@ -60,13 +60,19 @@ class PeerTier:
         self._finds = 0
 
     async def find(self, id: NamespaceId, keys: Sequence[bytes], deadline: float) -> Lives:
-        """The life of a node that has each key, or 0. No answer by the deadline is a miss."""
+        """The life of a node that has each key, or 0. The first late answer ends the search."""
         found = np.zeros(len(keys), np.uint32)
         if keys and self._link.answers and self._finds < _MAX_FINDS:
-            deadline = min(deadline, time.monotonic() + self._settings.lookup_timeout)
             self._finds += 1
-            await wait_until(spawn(self._find(id, keys, found, deadline)), deadline)
-        return found.copy()
+            try:
+                for start in range(0, len(keys), ASK_KEYS):
+                    part = slice(start, start + ASK_KEYS)
+                    await self._find(id, keys[part], found[part], deadline)
+            except OSError:
+                pass  # If the index has failed, its next write will show that.
+            finally:
+                self._finds -= 1
+        return found
 
     def remember(self, handles: Handles, lives: Lives) -> None:
         """Where `read` is to go for these blocks."""
@@ -96,26 +102,23 @@ class PeerTier:
         self, id: NamespaceId, keys: Sequence[bytes], found: Lives, deadline: float
     ) -> None:
         link, asked = self._link, set[int]()
-        try:
-            holdings = (await link.ask(link.server.holdings(fields(id, keys)))).without(link.life)
-            while len(asked) < _ASKED_PEERS and time.monotonic() < deadline:
-                missing = found == 0
-                lives = [life for life in holdings.stores(missing) if life not in asked]
-                if not (life := await self._first_usable(lives[:_CANDIDATES])):
-                    return
-                asked.add(life)
-                there = await self._has(self._peers[life], id, list(compress(keys, missing)))
-                found[missing] = there * np.uint32(life)
-        except OSError:
-            pass  # the index failed, which its next write will show
-        finally:
-            self._finds -= 1
+        holdings = await link.holdings(fields(id, keys), deadline)
+        while len(asked) < _ASKED_PEERS:
+            missing = found == 0
+            lives = [life for life in holdings.stores(missing) if life not in asked]
+            if not (life := await self._first_usable(lives[:_CANDIDATES], deadline)):
+                return
+            asked.add(life)
+            question = self._has(self._peers[life], id, list(compress(keys, missing)))
+            found[missing] = await answer_by(question, link.limit(deadline)) * np.uint32(life)
 
-    async def _first_usable(self, lives: list[int]) -> int:
-        if lives and (best := self._peers.get(lives[0])) and best.is_usable and not best.suspect:
+    async def _first_usable(self, lives: list[int], deadline: float) -> int:
+        if not lives:
+            return 0
+        if (best := self._peers.get(lives[0])) and best.is_usable and not best.suspect:
             return lives[0]
         # The index knows where a new peer is, and whether one that failed is still alive.
-        records = await self._link.ask(self._link.server.records(lives))
+        records = await self._link.ask(self._link.server.records(lives), deadline)
         for life, record in records.items():
             with suppress(ValueError):  # it serves no peers
                 if life not in self._peers:

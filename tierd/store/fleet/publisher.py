@@ -59,7 +59,7 @@ class Publisher:
         beat = now > self._beat_at + self._beat_seconds
         is_repeat = bool(self._unsure)
         self._unsure = self._unsure or self._next_writes(beat)
-        was_all = not (is_repeat or self._changes.backlog or self._changes.overflowed)
+        was_all = self._changes.all_taken and not is_repeat
         pods = record.attached, record.owners
         is_news = beat or pods != self._said_pods
         results = await self._link.server.write(

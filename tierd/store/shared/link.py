@@ -39,17 +39,22 @@ class Link:
         return self._opened and not self.health.error
 
     async def call(self, kind: Kind, work: Awaitable[T]) -> T:
-        """Marks the tier failed, and raises OSError, if the backend does."""
+        """Marks the tier failed, and raises OSError, whatever the backend raises."""
         try:
             with self.calls[kind].one():
                 return await work
-        except OSError as error:
+        except (Exception, asyncio.CancelledError) as error:  # The daemon cancels none of these.
+            cause = str(error) if isinstance(error, OSError | StartError) else repr(error)
             readable = kind == "write" and self.health.readable  # a full volume still serves
-            self.health.fail(f"cannot use {self.name}: {error}", readable)
-            raise
+            self.health.fail(f"cannot use {self.name}: {cause}", readable)
+            raise OSError(cause) from error
 
     async def open(self) -> None:
-        await self.call("look", self.backend.open())
+        """Raises StartError if the settings are to blame, and otherwise OSError."""
+        try:
+            await self.call("look", self.backend.open())
+        except OSError as error:
+            raise error.__cause__ if isinstance(error.__cause__, StartError) else error from None
         self._opened = True
 
     async def watch(self) -> None:

@@ -104,7 +104,7 @@ class SharedPurges:
 
     async def _delete(self, tenant: str, prefix: str) -> None:
         """Whatever this misses is never used again, so eviction takes it in its turn."""
-        with suppress(OSError):
+        with suppress(Exception):
             await self._link.backend.delete_prefix(prefix)
         self.deleting.remove(tenant)
         self._changed.fire()

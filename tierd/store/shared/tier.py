@@ -20,7 +20,8 @@ from tierd.settings.schema import SharedSettings
 from tierd.store.generations import Generations
 from tierd.store.shared.link import Link
 from tierd.store.shared.purges import SharedPurges
-from tierd.tasks import Signal, spawn
+from tierd.store.shared.stamps import Stamps
+from tierd.tasks import Signal, answer_by, spawn, spawn_vital
 from tierd.tiers.places import Places
 from tierd.tiers.shared.objects import TRAILER_BYTES, Objects, views
 from tierd.workers import Workers
@@ -29,6 +30,8 @@ _ASK_KEYS = 32
 _ASKS_AT_ONCE = 8  # for one call
 _MAX_ASKS = 512  # for all
 _START_SECONDS = 2
+_FIRST_PUT_SECONDS = 0.25
+_MAX_STAMP = 1 << 52  # in the year 2112; a later one is damage
 
 
 class SharedTier:
@@ -44,16 +47,18 @@ class SharedTier:
         self.link = Link(settings, changed)
         self.health = self.link.health
         self.purges = SharedPurges(self.link, generations, index, changed)
+        self.stamps = Stamps(index)
         self.meter = Meter("read", Tier.SHARED, guess=0.5e9)
         self.hashers = Workers("shared-hash", 2)
         self.used_bytes = 0
         self.arena = arena
         self._index = index
+        self._has_newest_stamp = False
 
     async def start(self) -> None:
         """Learns of the purges that this node missed, but a hung mount does not hold it up."""
         for work in (self.link.watch, self.link.probe, self.purges.run, self._measure):
-            spawn(work())
+            spawn_vital(work())
         done, _ = await asyncio.wait([spawn(self._open())], timeout=_START_SECONDS)
         for task in done:
             if problem := task.result():
@@ -63,9 +68,8 @@ class SharedTier:
         self, id: NamespaceId, keys: Sequence[bytes], deadline: float, to_first_miss: bool = False
     ) -> Mask:
         """Which keys it has. No answer by the deadline, or after a silence, is a miss."""
-        found, link, silence = np.zeros(len(keys), bool), self.link, self.settings.lookup_timeout
-        busy = len(link.calls["look"]) > _MAX_ASKS or link.calls["look"].longest > silence
-        if len(keys) and link.readable and not busy:
+        found, silence = np.zeros(len(keys), bool), self.settings.lookup_timeout
+        if len(keys) and self._answers(silence):
             starts, progress = list(range(0, len(keys), _ASK_KEYS))[::-1], Signal()
             asking = spawn(self._ask(id, keys, starts, found, to_first_miss, progress))
             asking.add_done_callback(lambda _: progress.fire())
@@ -75,6 +79,19 @@ class SharedTier:
                     break
             starts.clear()
         return found.copy()
+
+    async def ask_generation(self, id: NamespaceId, deadline: float) -> bool:
+        """Says whether this node now knows of every purge of the namespace so far.
+
+        A namespace's first put asks. Otherwise only the clocks could say whether its blocks came
+        before a purge or after it, and a clock that is behind would cost them.
+        """
+        silence = min(self.settings.lookup_timeout, _FIRST_PUT_SECONDS)
+        if self._answers(silence):
+            with suppress(OSError):
+                deadline = min(deadline, time.monotonic() + silence)
+                return (await answer_by(self.purges.current([id]), deadline))[0] is not None
+        return False
 
     async def read(self, namespace: Namespace, handles: Handles, target: Places) -> Mask:
         """Reads blocks into the arena, and says which arrived intact."""
@@ -88,10 +105,15 @@ class SharedTier:
         self._index.link(handles[known != 0], known[known != 0])
         return np.array([parent is not None for parent in parents])
 
+    def _answers(self, silence: float) -> bool:
+        looks = self.link.calls["look"]
+        return self.link.readable and len(looks) <= _MAX_ASKS and looks.longest <= silence
+
     async def _open(self) -> StartError | None:
         try:
             await self.link.open()
             await self.purges.refresh()
+            await self._ask_newest_stamp()
         except StartError as error:
             self.health.fail(str(error), readable=False)  # in case the daemon has started
             return error
@@ -105,6 +127,14 @@ class SharedTier:
             if self.link.readable:
                 with suppress(OSError):
                     self.used_bytes = await self.link.call("look", self.link.backend.used_bytes())
+                    await self._ask_newest_stamp()
+
+    async def _ask_newest_stamp(self) -> None:
+        """Once for each start, in case the clock has gone back since the last."""
+        if not self._has_newest_stamp:
+            newest = await self.link.call("look", self.link.backend.newest_stamp())
+            self.stamps.go_on_from(newest if newest < _MAX_STAMP else 0)
+            self._has_newest_stamp = True
 
     async def _ask(
         self,

@@ -27,7 +27,6 @@ from tierd.meter import Meter
 from tierd.store.borrow import borrow
 from tierd.store.disk.tier import DiskTier
 from tierd.store.level import Level
-from tierd.store.shared.stamps import Stamps
 from tierd.store.shared.tier import SharedTier
 from tierd.tasks import Signal
 from tierd.tiers.shared.base import Object
@@ -49,7 +48,7 @@ class SharedWriter:
     def __init__(
         self, shared: SharedTier, ram: Level, disk: DiskTier, index: NodeIndex, changed: Signal
     ) -> None:
-        self.stamps = Stamps(index)
+        self.stamps = shared.stamps
         self.queue: deque[_Run] = deque()
         self.unwritten_bytes = 0
         self.held = Counter[int]()  # bytes of RAM, by tenant

@@ -74,10 +74,14 @@ class Drive:
         self.check_folder()
         self.catalog.add(namespaces, blocks)
 
-    def record_purges(self, encoded: bytes) -> None:
+    def record(self, name: str, content: bytes) -> None:
+        """Replaces a small file in the folder, durably."""
         self.check_folder()
-        with folder.replacing(self._purges) as file:
-            file.write(encoded)
+        with folder.replacing(self.path / name) as file:
+            file.write(content)
+
+    def record_purges(self, encoded: bytes) -> None:
+        self.record(self._purges.name, encoded)
 
     def read(self, memory: memoryview, source: Places, target: Places) -> Mask:
         """Says which blocks could be read. Their bytes are not checked yet."""

@@ -25,7 +25,8 @@ class Backend(ABC):
     """Several calls run at once, and other nodes use the same store at the same time.
 
     No method may block the event loop, or touch a buffer after it has returned or raised. They are
-    never cancelled. A failure is an OSError. The daemon checks the bytes, so a backend need not.
+    never cancelled. A failure is an OSError; any other exception counts as one too. The daemon
+    checks the bytes, so a backend need not.
     """
 
     def __init__(self, url: str, size: int) -> None:
@@ -75,6 +76,10 @@ class Backend(ABC):
     @abstractmethod
     async def used_bytes(self) -> int:
         """By all nodes."""
+
+    async def newest_stamp(self) -> int:
+        """About the highest stamp in the store, or 0. New stamps then stay above the old ones."""
+        return 0
 
     async def close(self) -> None:  # noqa: B027
         """Lets go of connections. The daemon exits without it."""

@@ -11,6 +11,7 @@ import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from tierd.errors import StartError
@@ -19,6 +20,8 @@ from tierd.tiers.shared.file import layout, usage
 from tierd.tiers.shared.file.layout import Layout, charge, regular
 from tierd.tiers.shared.file.room import Room
 from tierd.workers import Workers
+
+T = TypeVar("T")
 
 _MAX_BUFFERS = 1024  # in one system call
 
@@ -53,33 +56,45 @@ class FileBackend(Backend):
 
     async def write(self, objects: Sequence[Object]) -> int:
         charges = [charge(sum(map(len, each.buffers))) for each in objects]
-        folder, evicted = await self._reserver.run(self._room.reserve, sum(charges))
+        folder, evicted = await self._run(self._reserver, self._room.reserve, sum(charges))
         writes = (self._writers.run(self._write, folder, each) for each in objects)
         results = await asyncio.gather(*writes, return_exceptions=True)
         unused = sum(size for size, result in zip(charges, results) if result is not True)
-        await self._writers.run(self._room.finish, folder, unused)
+        await self._run(self._writers, self._room.finish, folder, unused)
         for result in results:
             if isinstance(result, BaseException):
                 raise result
         return evicted
 
     async def touch(self, stamps: Sequence[tuple[str, int]]) -> None:
-        await self._writers.run(self._touch, stamps)
+        await self._run(self._writers, self._touch, stamps)
 
     async def delete(self, name: str) -> None:
-        await self._writers.run(self._room.delete, [self._layout.path(name)])
+        await self._run(self._writers, self._room.delete, [self._layout.path(name)])
 
     async def delete_prefix(self, prefix: str) -> None:
-        await self._cleaner.run(self._delete_prefix, prefix)
+        await self._run(self._cleaner, self._delete_prefix, prefix)
 
     async def generations(self, scopes: Sequence[str]) -> list[int]:
-        return await self._lookers.run(lambda: list(map(self._generation, scopes)))
+        return await self._run(self._lookers, lambda: list(map(self._generation, scopes)))
 
     async def raise_generation(self, scope: str, at_least: int) -> None:
-        await self._lookers.run(self._raise_generation, scope, at_least)
+        await self._run(self._lookers, self._raise_generation, scope, at_least)
 
     async def used_bytes(self) -> int:
-        return (await self._lookers.run(usage.peek, self._layout.usage)).used
+        return (await self._run(self._lookers, usage.peek, self._layout.usage)).used
+
+    async def newest_stamp(self) -> int:
+        return await self._run(self._lookers, self._room.newest_stamp)
+
+    async def _run(self, workers: Workers, function: Callable[..., T], *args: Any) -> T:
+        """Runs a job only while the volume is mounted. Reads of blocks need no such check."""
+
+        def job() -> T:
+            self._layout.check()
+            return function(*args)
+
+        return await workers.run(job)
 
     def _read(self, path: str, buffers: Sequence[memoryview]) -> int:
         try:

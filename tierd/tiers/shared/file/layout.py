@@ -18,6 +18,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from tierd.blocks import PAGE, padded
 from tierd.errors import StartError
@@ -61,21 +62,55 @@ def lock(path: Path) -> Iterator[int]:
         os.close(fd)
 
 
+class _Volume(NamedTuple):
+    """What tells the volume from the folder that is left behind when it is unmounted."""
+
+    root: tuple[int, int]  # device and inode
+    parent: tuple[int, int]
+    made: int  # when FORMAT was written, which stays the same when the volume is mounted again
+
+    def has(self, marker: os.stat_result) -> bool:
+        """Another node may have written FORMAT anew, after the volume was emptied."""
+        return marker.st_mtime_ns == self.made or marker.st_dev == self.root[0]
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        found = path.stat()
+        return found.st_dev, found.st_ino
+    return None
+
+
 class Layout:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.usage, self.blocks = root / "usage", root / "blocks"
         self.incoming, self.purges = root / "incoming", root / "purges"
+        self._marker = root / "FORMAT"
+        self._volume: _Volume | None = None
 
     def path(self, name: str) -> str:
         return f"{self.blocks}/{zlib.crc32(name.encode()) & 255:02x}/{name}"
 
+    def check(self) -> None:
+        """Raises unless the folder is still on the volume that `create` last saw."""
+        with suppress(FileNotFoundError):
+            if self._volume and self._volume.has(self._marker.stat()):
+                return
+        raise OSError(errno.ENODEV, "its folder was unmounted, emptied or replaced")
+
     def create(self) -> None:
+        if self._volume and not self._is_on(self._volume):
+            raise OSError(
+                errno.ENODEV,
+                f"{self.root} is no longer on the volume that tierd opened: mount that again, "
+                "or restart tierd to use what is there now",
+            )
         if not self.root.parent.is_dir():
             raise StartError(
                 f"shared.url is in {self.root.parent}, which is not a folder: is it mounted?"
             )
-        marker = self.root / "FORMAT"
+        marker = self._marker
         if marker.exists() and (found := marker.read_text(errors="replace").strip()) != FORMAT:
             raise StartError(
                 f"shared.url {self.root} holds {found[:40]!r}, but this version reads {FORMAT!r}. "
@@ -85,6 +120,19 @@ class Layout:
             folder.mkdir(0o700, exist_ok=True)
         if not marker.exists():
             self.replace(marker, FORMAT)
+        root, parent = self.root.stat(), self.root.parent.stat()
+        self._volume = _Volume(
+            (root.st_dev, root.st_ino), (parent.st_dev, parent.st_ino), marker.stat().st_mtime_ns
+        )
+
+    def _is_on(self, volume: _Volume) -> bool:
+        """Whether the volume is there, though it may have been emptied or mounted again."""
+        with suppress(FileNotFoundError):
+            return volume.has(self._marker.stat())
+        if root := _identity(self.root):
+            return root == volume.root
+        was_mount_point = volume.root[0] != volume.parent[0]
+        return not was_mount_point and _identity(self.root.parent) == volume.parent
 
     def replace(self, path: Path, line: str) -> None:
         """Atomic and durable."""

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from tierd.tiers.shared.file import layout, usage
@@ -17,6 +18,7 @@ from tierd.tiers.shared.file.layout import Layout, charge, regular
 from tierd.tiers.shared.file.usage import Usage
 
 _SURVEY_SECONDS = 2  # a volume that takes longer is sampled
+_GLANCE_SECONDS = 0.1
 _RESERVE_SECONDS = 8
 _ABANDONED_SECONDS = 600
 _DELETES_PER_LOCK = 64
@@ -64,6 +66,16 @@ class Room:
             yield from (
                 f"{folder}/{name}" for name in os.listdir(folder) if layout.OURS.fullmatch(name)
             )
+
+    def newest_stamp(self) -> int:
+        """Among the files that a moment's look finds."""
+        newest, deadline = 0, time.monotonic() + _GLANCE_SECONDS
+        for path in chain.from_iterable(map(self.files, layout.BUCKETS)):
+            if file := regular(path):
+                newest = max(newest, file.st_mtime_ns // 1000)
+            if time.monotonic() > deadline:
+                break
+        return newest
 
     def survey(self) -> None:
         """Finds the oldest tenth of the files, and corrects the count if it saw them all."""

@@ -115,6 +115,9 @@ class S3Backend(Backend):
     async def used_bytes(self) -> int:
         return await self._ledgers.used_bytes()
 
+    async def newest_stamp(self) -> int:
+        return await self._ledgers.newest_stamp()
+
     async def _check_conditional_writes(self) -> None:
         await self._bucket.swap(key := self._check_key, None, b"1")
         ignored = [await self._bucket.swap(key, tag, b"2") for tag in (None, f'"{0:032}"')]

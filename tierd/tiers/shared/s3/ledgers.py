@@ -107,6 +107,11 @@ class Ledgers:
             self._used[number] = (await self._bucket.head(_key(number))).note or 0
         return sum(self._used.values()) * self._count // len(self._used)
 
+    async def newest_stamp(self) -> int:
+        """In one ledger. Batches go to all of them, so each has some of the latest."""
+        entries = (await self._load(random.randrange(self._count))).entries
+        return max((each.stamp for each in entries.values()), default=0)
+
     def _plan(
         self, ledger: _Ledger, new: Entries
     ) -> tuple[tuple[int, int], _Ledger, list[str]] | None:
