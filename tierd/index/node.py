@@ -81,18 +81,18 @@ class Namespace:
         self.born = microseconds()
         self.generation: Generation | None = None  # of its blocks, once the shared tier has said
         self.blocks = dict.fromkeys((Tier.RAM, Tier.DISK), 0)
-        self.shards: list[dict[bytes, int]] = [{} for _ in range(SHARDS)]
-        self._shard_array = np.array(self.shards, object)
+        # Not a list: the garbage collector would walk the dicts of thousands of namespaces.
+        self._shards = np.array([{} for _ in range(SHARDS)], object)
         self.uses = 0  # entries, and calls that may add some
 
     def find(self, keys: Sequence[bytes]) -> Handles:
-        shards, mask = self.shards, SHARDS - 1
+        shards, mask = self._shards.tolist(), SHARDS - 1
         return integers([shards[hash(key) & mask].get(key, 0) for key in keys], len(keys))
 
     def shards_of(self, prints: Fingerprints) -> list[dict[bytes, int]]:
         """The dict of each key that has one of these fingerprints."""
         hashes = prints ^ hash(self.id)  # of the keys alone
-        shards: list[dict[bytes, int]] = self._shard_array[hashes & (SHARDS - 1)].tolist()
+        shards: list[dict[bytes, int]] = self._shards[hashes & (SHARDS - 1)].tolist()
         return shards
 
     def scan(self) -> Iterator[list[bytes]]:

@@ -107,7 +107,7 @@ class Service:
     async def report(self, call: Call, request: pb.ReportRequest) -> pb.ReportResponse:
         ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
         engine = self._clients.find(call.tenant, request.caller.client_id).engine
-        engines, reports = self._store.tiers.engines, self._store.reports
+        reports = self._store.reports
         match request.kind:
             case pb.ReportRequest.KIND_HOLDS:
                 await reports.holds(call, engine, ids, keys)
@@ -116,8 +116,7 @@ class Service:
             case pb.ReportRequest.KIND_DROPPED:
                 await reports.dropped(engine, ids, keys)
             case pb.ReportRequest.KIND_CLEARED:
-                for id in ids:
-                    engines.clear(engine, id)
+                await reports.cleared(engine, ids)
             case _:
                 raise Invalid("kind must be KIND_HOLDS, KIND_USES, KIND_DROPPED or KIND_CLEARED")
         return pb.ReportResponse()

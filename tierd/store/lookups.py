@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierd import metrics
-from tierd.blocks import NamespaceId, Tier, every, fingerprints, leading
+from tierd.blocks import Mask, NamespaceId, Tier, every, fingerprints, leading
 from tierd.index.node import ON_DISK
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
@@ -65,9 +65,11 @@ class Lookups:
     ) -> NDArray[np.uint8]:
         """A row of tiers for each namespace."""
         each = np.empty((len(ids), len(keys)), np.uint8)
-        step = per_turn(len(keys))
+        step, wanted = per_turn(len(keys)), np.ones(len(keys), bool)
         for start in range(0, len(ids), step):
             if start:
+                # Once one namespace lacks a key, other nodes need not be asked about it again.
+                wanted &= each[start - step : start].all(axis=0)
                 await pause()
             some, rows = ids[start : start + step], each[start : start + step]
             for at, id in enumerate(some):
@@ -75,7 +77,7 @@ class Lookups:
             # More questions at once would wait for each other, and pass for a silent tier.
             if not every(rows) and self._tiers.can_ask_elsewhere:
                 await asyncio.gather(
-                    *(self._add_others(call, *row, keys, peers) for row in zip(some, rows))
+                    *(self._add_others(call, *row, keys, wanted, peers) for row in zip(some, rows))
                 )
         # A lower tier may hold blocks that are larger than RAM, and a get goes through RAM.
         for row, id in enumerate(ids):
@@ -89,14 +91,15 @@ class Lookups:
         id: NamespaceId,
         row: NDArray[np.uint8],
         keys: Sequence[bytes],
+        wanted: Mask,
         peers: bool,
     ) -> None:
         tiers, namespace = self._tiers, self._index.namespaces.get(id)
         if peers and tiers.peers:
-            missing = row == Tier.NONE
+            missing = wanted & (row == Tier.NONE)
             lives = await tiers.peers.find(id, list(compress(keys, missing)), call.deadline)
             row[missing] = (lives != 0) * Tier.PEER
-        missing = row == Tier.NONE
+        missing = wanted & (row == Tier.NONE)
         there = await tiers.shared.find(id, list(compress(keys, missing)), call.deadline)
         if namespace and namespace.purged:  # asking can bring news of another node's purge
             row[:] = Tier.NONE

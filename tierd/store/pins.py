@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,14 @@ MAX_PINS = 1 << 22
 class _Group(NamedTuple):
     handles: Handles
     expiries: NDArray[np.float64]
+
+
+class Need(NamedTuple):
+    """What pinning some blocks of one namespace would add."""
+
+    size: int
+    is_new_group: bool
+    pins: int
 
 
 class Pins:
@@ -53,10 +61,13 @@ class Pins:
         mask: Mask = self._labels[handles] > 0
         return mask
 
-    def check_room(self, label: str, batches: list[tuple[Namespace, Handles]]) -> None:
-        """Raises unless all of these can be pinned."""
-        size = sum(ns.stride * len(unique(batch[~self.has(batch)])) for ns, batch in batches)
-        tenant = batches[0][0].tenant if batches else 0
+    def need(self, namespace: Namespace, label: str, handles: Handles) -> Need:
+        size = namespace.stride * len(unique(handles[~self.has(handles)]))
+        return Need(size, (namespace, label) not in self._groups, len(handles))
+
+    def check_room(self, tenant: int, needs: Sequence[Need]) -> None:
+        """Raises unless there is room for all of these."""
+        size = sum(each.size for each in needs)
         # A share of what the tenant is assured of, so that all pins together stay in that share.
         pinned, limit = (
             self.by_tenant[tenant],
@@ -68,15 +79,15 @@ class Pins:
                 f"limit of {format_size(limit)}: unpin something, or raise ram.pin_percent"
             )
         own = [len(group.handles) for (ns, _), group in self._groups.items() if ns.tenant == tenant]
-        groups = len(own) + sum((ns, label) not in self._groups for ns, _ in batches)
+        groups = len(own) + sum(each.is_new_group for each in needs)
         most_groups, most_pins = map(self._index.per_tenant, (MAX_GROUPS, MAX_PINS))
-        if groups > most_groups or sum(own) + sum(len(batch) for _, batch in batches) > most_pins:
+        if groups > most_groups or sum(own) + sum(each.pins for each in needs) > most_pins:
             raise OverLimit(f"there are at most {most_pins} pins, under {most_groups} labels")
 
     def add(self, namespace: Namespace, label: str, handles: Handles, ttl: float) -> None:
+        """Raises OverLimit, and then adds nothing."""
         handles = unique(handles)
-        if not len(handles):
-            return
+        self.check_room(namespace.tenant, [self.need(namespace, label, handles)])
         self._ram.hold(handles)
         self.by_tenant[namespace.tenant] += namespace.stride * int((~self.has(handles)).sum())
         self._labels[handles] += 1

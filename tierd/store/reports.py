@@ -46,6 +46,10 @@ class Reports:
         async for id in paced(ids, len(keys)):
             self._engines.remove(engine, id, keys)
 
+    async def cleared(self, engine: Engine, ids: Ids) -> None:
+        async for id in paced(ids, engine.count // len(ids)):
+            self._engines.clear(engine, id)
+
     def _plan_room(self, engine: Engine, new: int) -> list[tuple[Engine, int]]:
         """Which engines give up how many entries, so that `new` more fit. Raises OverLimit.
 

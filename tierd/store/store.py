@@ -102,18 +102,18 @@ class Store:
         return await self._in_ram(ids, keys)
 
     async def pin(self, call: Call, ids: Ids, keys: Keys, label: str, ttl: float) -> int:
-        pins = self.tiers.pins
         keys = keys[: (await self.lookups.find(call, ids, keys)).prefix]
-        pins.check_room(label, self._batches(ids, keys))
-        batches = self._batches(ids, keys[: await self.promote(call, ids, keys)])
-        # A long promote pauses between namespaces, in which blocks may have been evicted.
-        count = min((leading(self._index.has(each, IN_RAM)) for _, each in batches), default=0)
-        batches = [(namespace, handles[:count]) for namespace, handles in batches]
-        pins.check_room(label, batches)  # again, since others may have pinned meanwhile
-        for namespace, handles in batches:
-            pins.add(namespace, label, handles, ttl or math.inf)
-            self.tiers.leases.end(handles)
-        return count
+        await self._check_pin_room(call, ids, keys, label)
+        keys = keys[: await self.promote(call, ids, keys)]
+        await self._check_pin_room(call, ids, keys, label)  # Others may have pinned meanwhile.
+        async for id in paced(ids, len(keys)):
+            # After a pause, both what is in RAM and the room for pins may have changed.
+            handles = self._index.find(id, keys)
+            keys = keys[: leading(self._index.has(handles, IN_RAM))]
+            if len(handles := handles[: len(keys)]):
+                self.tiers.pins.add(self._index.namespaces[id], label, handles, ttl or math.inf)
+                self.tiers.leases.end(handles)
+        return len(keys)
 
     async def unpin(self, ids: Ids, keys: Keys, label: str) -> int:
         unpinned = np.zeros(len(keys), bool)
@@ -138,9 +138,12 @@ class Store:
             metrics.series(metrics.SERVED_BLOCKS, Tier(tier).label).inc(sources.count(tier))
         return sources
 
-    def _batches(self, ids: Ids, keys: Keys) -> list[tuple[Namespace, Handles]]:
-        namespaces = filter(None, map(self._index.namespaces.get, ids))
-        return [(namespace, namespace.find(keys)) for namespace in namespaces]
+    async def _check_pin_room(self, call: Call, ids: Ids, keys: Keys, label: str) -> None:
+        pins, needs = self.tiers.pins, []
+        async for id in paced(ids, len(keys)):
+            if namespace := self._index.namespaces.get(id):
+                needs.append(pins.need(namespace, label, namespace.find(keys)))
+        pins.check_room(self._index.tenant_number(call.tenant), needs)
 
     async def _fitting(self, ids: Ids, keys: Keys, room: int) -> int:
         """How many leading keys fit in `room`, beside the pinned ones."""
