@@ -7,6 +7,7 @@ import os
 import sys
 
 from tierd.cli.relaunch import relaunch
+from tierd.cli.surroundings import clean_environment
 from tierd.errors import StartError
 from tierd.v1 import wire
 
@@ -30,9 +31,9 @@ COMMANDS = {
 def main() -> int:
     if sys.platform != "linux":
         sys.exit(f"tierd needs Linux, for memfd and O_DIRECT, and this is {sys.platform}")
+    clean_environment()
     if sys.argv[1:2] == ["serve"]:
         relaunch()
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors reach us as exceptions
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     from tierd_client import TierdError
 
