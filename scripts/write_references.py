@@ -32,6 +32,14 @@ beat the environment, which beats the file. An unknown key or flag is an error; 
 variable is a warning. Sizes need a unit (`64Gi`, `64GiB`, `500GB`), as do durations (`500ms`,
 `10s`, `2m`).
 
+- A value that is blank or `null` counts as left out. A path or an address may end in a slash.
+- An empty file, or an empty `tenants`, means no authentication. The daemon warns, and starts.
+- A timeout of zero is a warning too, and never means no limit. `flush_timeout`, `ram.hold` and
+  `shared.lookup_timeout` then do not wait. The others keep their default, and need 100ms otherwise.
+- Every command ignores `PROMETHEUS_MULTIPROC_DIR`, `PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION`, the
+  variables of a Kubernetes Service, and blank `AWS_*`, `GRPC_*` and `SSL_CERT_*` variables. Only
+  `s3://` follows proxy variables.
+
 ```yaml
 socket: /run/tierd/tierd.sock
 ram: {size: 64Gi}

@@ -1,18 +1,28 @@
+import json
+
 import pytest
 
 from tests.support.daemon import tierd
 from tierd.errors import StartError
 from tierd.settings.load import load
+from tierd.settings.schema import SETTINGS, Settings
 from tierd.units import Address
+from tierd_client import InvalidArgument
+from tierd_client.engine_settings import EngineSettings
 
 CLEAN = "http: off\nram:\n  size: 64Mi\n  policy: lru\ndisk: {path: /data, size: 500GB}\n"
 
 
 @pytest.fixture
-def read(tmp_path):
+def warnings():
+    return []
+
+
+@pytest.fixture
+def read(tmp_path, warnings):
     def read(text, environment=(), flags=(), encoding="utf-8"):
         (tmp_path / "tierd.yaml").write_bytes(text.encode(encoding))
-        return load(str(tmp_path / "tierd.yaml"), dict(environment), dict(flags))
+        return load(str(tmp_path / "tierd.yaml"), dict(environment), dict(flags), warnings.append)
 
     return read
 
@@ -47,6 +57,7 @@ def test_flags_beat_the_environment_which_beats_the_file(read):
     [
         ("disk:\n  path:\n  - /a, b\n  - '/é: #'\n  size: 1Gi", "", ["/a, b", "/é: #"]),
         ("disk: {path: [/a], size: 1Gi}", "", ["/a"]),
+        ("disk:\n  path:\n  - /a/\n  -\n  - null\n  - ~\n  - ''\n  size: 1Gi", "", ["/a"]),
         (CLEAN, "/a,b:/c", ["/a,b:/c"]),
         (CLEAN, '[/a:1, "/b,c"]', ["/a:1", "/b,c"]),
     ],
@@ -76,6 +87,10 @@ def test_ipv6_address_is_read_as_one(read):
         ("disk: {path: [/a, [/b]], size: 1Gi}", "one folder, or a list"),
         ("disk: {path: [], size: 1Gi}", "from 1 to 64 folders"),
         ("disk: {path: [/a, /b], size: 4Mi}", "4Mi for each"),
+        ("disk: {timeout: 50ms}", "at least 100ms"),
+        ("ram: {sise: }", "did you mean ram.size"),
+        ("tenants: {acme: {token_file: null}}", "tenants.acme.token_file is missing"),
+        ("tenants: {acme: }", "tenants.acme.token_file is missing"),
         ("http: 9470", "HOST:PORT"),
         ("http: ::1:9470", r"\[::1\]:9470"),
         ("http: off\nram: {size: 1Gi\n", "line 3: broken YAML"),
@@ -107,3 +122,86 @@ def test_command_exits_with_the_cause_on_stderr(arguments, cause):
     result = tierd(*arguments)
     assert result.returncode and not result.stdout
     assert cause in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("blank", ["", " ", "null", "NULL"])
+def test_blank_or_null_counts_as_left_out_in_the_file_a_variable_and_a_flag(read, blank):
+    variables = {each.variable: blank for each in SETTINGS.values()}
+    assert read(CLEAN, variables, dict.fromkeys(SETTINGS, blank)) == read(CLEAN)
+    for value in (blank, f'"{blank}"', "~"):
+        assert read("".join(f"{name}: {value}\n" for name in SETTINGS)) == Settings()
+        assert read(f"{CLEAN}shared: {value}\nram.size: {value}") == read(CLEAN)
+        tenants = "tenants:\n  acme:\n    token_file: /t\n"
+        assert read(f"{tenants}    ram_quota: {value}") == read(tenants)
+
+
+def test_trailing_slash_changes_no_path_or_address(read, tmp_path):
+    text = """
+        socket: unix:///run/a.sock$
+        http: 127.0.0.1:9470$
+        admin_token_file: /t/admin$
+        tenants: {acme: {token_file: /t/acme$}}
+        disk: {path: [/a$, /b$], size: 1Gi}
+        record: {path: /trace$}
+        cluster: {listen: "[::1]:9472$", secret_file: /s$, tls_cert_file: /c$}
+    """
+    assert read(text.replace("$", "/")) == (clean := read(text.replace("$", "")))
+    assert load(f"{tmp_path}/tierd.yaml/", {}, {}) == clean
+
+
+@pytest.mark.parametrize("name", [*(name for name in SETTINGS if "timeout" in name), "ram.hold"])
+def test_timeout_of_zero_is_a_warning_that_says_what_follows(read, warnings, name):
+    settings = read(CLEAN, flags={name: "0ms"})
+    (warning,) = warnings
+    assert warning.startswith(f"{name} is 0ms ({SETTINGS[name].flag}), ")
+    keeps_zero = name in ("flush_timeout", "ram.hold", "shared.lookup_timeout")
+    assert (settings == read(CLEAN)) == ("the default applies" in warning) != keeps_zero
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "\ufeff\r\n", "# tenants: {}\n", "---\n", "{}", "null", "ram:\n  size:\n"),
+        *(f"{CLEAN}tenants: {empty}" for empty in ("", "{}", "''")),
+    ],
+)
+def test_empty_file_or_tenants_is_a_warning_that_there_is_no_authentication(read, warnings, text):
+    assert read(text).tenants == ()
+    (warning,) = warnings
+    assert "tierd.yaml" in warning and "no authentication" in warning
+    read(text, {"TIERD_TENANTS": "{acme: {token_file: /t}}"})
+    assert "no authentication" not in str(warnings[1:])
+
+
+def test_clean_settings_and_service_links_bring_no_warning(read, warnings, caplog):
+    links = {
+        "TIERD_SERVICE_HOST": "127.0.0.1",
+        "TIERD_SERVICE_PORT_GRPC": "9471",
+        "TIERD_PORT": "tcp://127.0.0.1:9471",
+        "TIERD_INDEX_PORT": "tcp://127.0.0.1:6379",
+        "TIERD_INDEX_PORT_6379_TCP_PROTO": "tcp",
+    }
+    assert read(CLEAN, links, {"ram.pin_percent": "0"}).ram.pin_percent == 0
+    assert not warnings and not caplog.messages
+    read(CLEAN, {"TIERD_HTTP_PORT": "9470"})  # which a person wrote
+    assert "TIERD_HTTP_PORT" in caplog.text
+
+
+def test_daemon_starts_in_spite_of_warnings_and_doctor_repeats_them(start_daemon, tmp_path):
+    (config := tmp_path / "tierd.yaml").write_text("# nothing yet\n")
+    daemon = start_daemon(config=config, env={"TIERD_FLUSH_TIMEOUT": "0ms"}, disk_path="")
+    doctor = tierd(
+        "doctor", "--json", "--config", config, "--address", daemon.address, env=daemon.env
+    )
+    findings = json.loads(doctor.stdout)["findings"]
+    found = [each["found"] for each in findings if each["check"] == "settings"]
+    assert doctor.returncode == 0 and all(f"WARNING {each}" in daemon.log for each in found)
+    assert "flush_timeout is 0ms" in found[0] and "no authentication" in found[1]
+
+
+def test_engine_option_may_be_blank_or_null_but_no_timeout_may_be_zero():
+    blanks = {"address": None, "timeout": None, "chunk_bytes": ""}
+    assert EngineSettings.parse(blanks, "the config") == EngineSettings()
+    for name in ("timeout", "lookup_timeout"):
+        with pytest.raises(InvalidArgument, match=f"{name} in the config is 0; it must be above"):
+            EngineSettings.parse({name: 0}, "the config")

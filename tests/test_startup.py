@@ -2,8 +2,9 @@ import socket
 
 import pytest
 
-from tests.support.daemon import eventually, free_port
+from tests.support.daemon import eventually, free_port, tierd
 from tests.support.data import KI, chain, get, put
+from tierd.cli.child import ChildDaemon
 
 
 def test_long_socket_path_is_refused_with_the_limit(start_daemon):
@@ -89,3 +90,44 @@ def test_daemon_runs_with_its_own_glibc_setting_and_then_the_users(start_daemon)
     variables = daemon.proc("environ").read_text().replace("\0glibc", ":glibc").split("\0")
     (tunables,) = [each for each in variables if each.startswith("GLIBC_TUNABLES=")]
     assert "x86_non_temporal_threshold=0x80000:" in tunables and tunables.endswith("arena_max=4")
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"),
+    [
+        ("PROMETHEUS_MULTIPROC_DIR", "."),
+        ("prometheus_multiproc_dir", "missing"),
+        ("PROMETHEUS_MULTIPROC_DIR", ""),
+    ],
+)
+def test_engines_variables_change_nothing(start_daemon, tmp_path, monkeypatch, name, folder):
+    monkeypatch.chdir(tmp_path)
+    proxy, address = f"http://127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
+    variables = {
+        name: folder,
+        "PROMETHEUS_DISABLE_CREATED_SERIES": "false",
+        "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "cpp",
+        **dict.fromkeys(("GRPC_POLL_STRATEGY", "GRPC_DNS_RESOLVER", "no_proxy", "NO_PROXY"), ""),
+        **dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), proxy),
+    }
+    daemon = start_daemon(env=variables, grpc=address)
+    put(blocks := daemon.client().namespace("m", KI), keys := chain("a", 2))
+    assert get(blocks, keys) == daemon.metric("served_blocks_total") == 2
+    assert "_created" not in daemon.http("/metrics")[1]
+    doctor = tierd("doctor", "--address", address, env=variables)
+    assert (doctor.returncode, doctor.stderr) == (0, "")
+    assert not list(tmp_path.iterdir())
+
+
+def test_child_daemon_starts_among_an_engines_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path / "missing"))
+    with ChildDaemon(4 << 20) as child:
+        assert tierd("status", "--address", child.address).returncode == 0
+
+
+def test_commands_find_the_daemon_by_the_variable_that_it_read(start_daemon):
+    daemon = start_daemon(started=False)
+    daemon.env = {"HOME": str(daemon.folder), "TIERD_SOCKET": "~/a.sock/\n", "TIERD_ADDRESS": " "}
+    daemon.start(socket="")
+    assert tierd("status", env=daemon.env).returncode == 0
+    assert (daemon.folder / "a.sock").is_socket()

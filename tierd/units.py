@@ -44,7 +44,7 @@ class Address(NamedTuple):
 
 
 def parse_address(text: str) -> Address:
-    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", text, re.ASCII)
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})/*", text, re.ASCII)
     if not match or int(match[3]) > 65535:
         raise ValueError("an address is HOST:PORT, such as 127.0.0.1:9470 or [::1]:9470")
     return Address(match[1] or match[2], int(match[3]))

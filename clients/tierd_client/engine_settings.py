@@ -10,6 +10,7 @@ from tierd_client.client import Client
 from tierd_client.errors import InvalidArgument
 
 MAX_CHUNK_TOKENS = 256  # a hit is whole chunks, so a small model must not get long ones
+_BLANK = (None, "")  # A template leaves these where it has no value. They count as left out.
 _KINDS = {str: "a string", bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -32,9 +33,9 @@ class EngineSettings:
                 near = difflib.get_close_matches(name, [*defaults, *ignore], 1)
                 advice = f"did you mean {near[0]}?" if near else f"it knows {', '.join(defaults)}"
                 raise InvalidArgument(f"tierd has no option {name} in {where}: {advice}")
-            if problem := _problem(value, defaults[name]):
+            if value not in _BLANK and (problem := _problem(value, defaults[name])):
                 raise InvalidArgument(f"{name} in {where} is {value!r}; it must be {problem}")
-        return cls(**ours)
+        return cls(**{name: value for name, value in ours.items() if value not in _BLANK})
 
     def client(self) -> Client:
         return Client(self.address, tenant=self.tenant, timeout=self.timeout)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from tierd.settings.fields import is_blank
 from tierd.units import parse_duration, parse_size
+from tierd.v1 import wire
 from tierd_client import Blocks, Client, InvalidArgument
 
 T = TypeVar("T")
@@ -58,7 +60,10 @@ def add_keys(parser: argparse.ArgumentParser) -> None:
 
 
 def connect(args: argparse.Namespace) -> Client:
-    address = args.address or os.environ.get("TIERD_ADDRESS") or os.environ.get("TIERD_SOCKET")
+    """Reads an address as the daemon reads its `socket`, so that one value serves both."""
+    given = args.address or "", *(os.getenv(f"TIERD_{name}", "") for name in ("ADDRESS", "SOCKET"))
+    address = next((text.strip() for text in given if not is_blank(text)), wire.default_socket())
+    address = os.path.expanduser(address).rstrip("/") or address
     return Client(address, args.pod, args.tenant, timeout=args.timeout)
 
 

@@ -23,10 +23,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = load(args.config, os.environ, {})
+    warnings: list[str] = []
+    settings = load(args.config, os.environ, {}, warnings.append)
     if args.config and not args.address:
         args.address = str(settings.socket)
-    findings: list[Finding] = []
+    findings = [Finding("settings", "warn", each) for each in warnings]
     with arguments.connect(args) as client:
         findings += transfers.check(client, args.gpu)
     findings += node.check(settings)

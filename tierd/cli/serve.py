@@ -4,8 +4,11 @@ import logging
 import os
 
 from tierd.server import daemon
+from tierd.settings.fields import is_blank
 from tierd.settings.load import load
 from tierd.settings.schema import SETTINGS
+
+log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +24,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    flags = {name: texts[-1] for name in SETTINGS if (texts := getattr(args, name))}
-    if len(paths := getattr(args, "disk.path") or ()) > 1:
-        flags["disk.path"] = json.dumps(paths, ensure_ascii=False)
-    settings = load(args.config, os.environ, flags)
+    flags = {}
+    for name in SETTINGS:
+        if typed := getattr(args, name):
+            texts = [text for text in typed if not is_blank(text)] or [""]
+            is_list = name == "disk.path" and len(texts) > 1
+            flags[name] = json.dumps(texts, ensure_ascii=False) if is_list else texts[-1]
+    settings = load(args.config, os.environ, flags, log.warning)
     logging.getLogger("tierd").setLevel(settings.log_level.upper())
     daemon.run(settings)
     os._exit(0)  # a thread may be stuck in a hung disk, and tasks must not be torn down around it

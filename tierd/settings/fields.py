@@ -15,8 +15,19 @@ MAX_DRIVES = 64
 _OFF = ("off", "false")
 
 
-def setting(default: Any, parse: Callable[[str], Any], help: str) -> Any:
-    return field(default=default, metadata={"parse": parse, "help": help})
+def setting(default: Any, parse: Callable[[str], Any], help: str, at_zero: str = "") -> Any:
+    """`at_zero` is what a duration of zero leads to, for a warning."""
+    return field(default=default, metadata={"parse": parse, "help": help, "at_zero": at_zero})
+
+
+def is_blank(text: str) -> bool:
+    """Whether this is what a template leaves where it has no value. It counts as left out."""
+    return text.strip().lower() in ("", "null")
+
+
+def is_blank_node(node: yaml.Node) -> bool:
+    is_scalar = isinstance(node, yaml.ScalarNode)
+    return is_scalar and (node.tag.endswith(":null") or is_blank(node.value))
 
 
 def size_from(least: int) -> Callable[[str], int]:
@@ -38,7 +49,8 @@ def count(least: int, most: int) -> Callable[[str], int]:
 
 
 def parse_timeout(text: str) -> float:
-    if (seconds := parse_duration(text)) < 0.1:
+    """Zero passes, for `load` to replace with the default."""
+    if 0 < (seconds := parse_duration(text)) < 0.1:
         raise ValueError("it must be at least 100ms")
     return seconds
 
@@ -65,11 +77,12 @@ def parse_paths(text: str) -> tuple[Path, ...]:
     if not text.startswith("["):
         return (parse_path(text),)
     try:
-        items = yaml.load(text, yaml.BaseLoader)  # which leaves every item as text
+        root = yaml.compose(text, yaml.SafeLoader)  # which leaves every item as text
     except (yaml.YAMLError, RecursionError):
-        items = None
-    if not isinstance(items, list) or not all(isinstance(each, str) and each for each in items):
+        root = None
+    if not root or not all(isinstance(each, yaml.ScalarNode) for each in root.value):
         raise ValueError("write one folder, or a list such as [/mnt/a/tierd, /mnt/b/tierd]")
+    items = [each.value.strip() for each in root.value if not is_blank_node(each)]
     if not 1 <= len(items) <= MAX_DRIVES:
         raise ValueError(f"list from 1 to {MAX_DRIVES} folders, or set it to off")
     if any(each.lower() in _OFF for each in items):

@@ -4,13 +4,15 @@ import difflib
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from tierd.errors import StartError
+from tierd.settings.fields import is_blank, is_blank_node, parse_timeout
 from tierd.settings.schema import SETTINGS, Settings
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,9 @@ _SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
 _CLIENT_VARIABLES = {
     f"TIERD_{name}" for name in ("ADDRESS", "POD", "TENANT", "TOKEN_FILE", "TRANSPORT")
 }
+# What Kubernetes gives every pod for each Service whose name starts with tierd, as NAME=VALUE.
+_SERVICE_LINK = re.compile(r"\w+_(SERVICE_(HOST|PORT)|PORT_\d+_(TCP|UDP|SCTP)|PORT=\w+://)")
+_NO_AUTHENTICATION = "there is no authentication: any caller can act as any tenant"
 
 
 class _Given(NamedTuple):
@@ -27,16 +32,37 @@ class _Given(NamedTuple):
     origin: str
 
 
-def load(config: str | None, environment: Mapping[str, str], flags: Mapping[str, str]) -> Settings:
-    """`flags` maps setting names to the text that was typed."""
-    given = _from_file(config) if config is not None else {}
-    given |= _from_environment(environment)
-    given |= {name: _Given(text, SETTINGS[name].flag) for name, text in flags.items()}
+def load(
+    config: str | None,
+    environment: Mapping[str, str],
+    flags: Mapping[str, str],
+    warn: Callable[[str], object] = lambda _: None,
+) -> Settings:
+    """`flags` maps setting names to the text that was typed. A blank value counts as left out.
+
+    `warn` hears of what is allowed but seldom meant.
+    """
+    in_file = _from_file(config) if config and not is_blank(config) else {}
+    in_flags = {name: _Given(text, SETTINGS[name].flag) for name, text in flags.items()}
+    named = [*in_file.items(), *_from_environment(environment).items(), *in_flags.items()]
+    given = {name: each for name, each in named if not is_blank(each.text)}
     values = {name: _parse(name, value) for name, value in given.items()}
+    for name in [name for name, value in values.items() if value == 0]:
+        zero = f"{name} is {given[name].text.strip()} ({given[name].origin})"
+        if SETTINGS[name].parse is parse_timeout:
+            warn(f"{zero}, which no call could meet, so the default applies")
+            del values[name]
+        elif SETTINGS[name].at_zero:
+            warn(f"{zero}, so {SETTINGS[name].at_zero}; zero does not mean no limit")
     for switch, size in (("disk.path", "disk.size"), ("shared.url", "shared.size")):
         if switch in values and values[switch] is None:  # off, whatever size the file gives
             values.pop(size, None)
     settings: Settings = _build(Settings, values)
+    if config is not None and all(is_blank(each.text) for each in in_file.values()):
+        so = "" if settings.tenants else f", so {_NO_AUTHENTICATION}"
+        warn(f"the --config file {config!r} is empty of settings{so}")
+    elif not settings.tenants and (tenants := dict(named).get("tenants")):
+        warn(f"tenants is empty ({tenants.origin}), so {_NO_AUTHENTICATION}")
     return settings
 
 
@@ -48,8 +74,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def _parse(name: str, given: _Given) -> Any:
     text = given.text.strip()
     try:
-        if not text:
-            raise ValueError("give it a value or leave it out")
         return SETTINGS[name].parse(text)
     except ValueError as error:
         shown = re.sub(r"//.*@", "//***@", text)  # a URL may hold a password
@@ -72,17 +96,19 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, _Given]:
     given = {}
     for variable, text in environment.items():
         if variable in names:
-            if text.strip():
-                given[names[variable]] = _Given(text, variable)
-        elif variable.startswith("TIERD_") and variable not in _CLIENT_VARIABLES:
-            # Only a warning: Kubernetes injects TIERD_PORT and others for a Service called tierd.
+            given[names[variable]] = _Given(text, variable)
+        elif (
+            variable.startswith("TIERD_")
+            and variable not in _CLIENT_VARIABLES
+            and not _SERVICE_LINK.match(f"{variable}={text}")
+        ):
             log.warning("ignoring the unknown variable %s%s", variable, suggestion(variable, names))
     return given
 
 
 def _from_file(path: str) -> dict[str, _Given]:
     try:
-        with open(path, "rb") as file:
+        with Path(path).open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise StartError(f"cannot read the --config file {path}: {error.strerror}") from None
@@ -103,7 +129,7 @@ def _from_file(path: str) -> dict[str, _Given]:
 
 
 def _collect(node: yaml.Node | None, prefix: str, path: str, given: dict[str, _Given]) -> None:
-    if node is None or node.tag.endswith(":null"):
+    if node is None or is_blank_node(node):
         return
     if not isinstance(node, yaml.MappingNode):
         inner = ", ".join(name for name in SETTINGS if name.startswith(prefix))
@@ -119,7 +145,9 @@ def _collect(node: yaml.Node | None, prefix: str, path: str, given: dict[str, _G
         elif name not in SETTINGS:
             hint = suggestion(name, [*SETTINGS, *_SECTIONS])
             raise StartError(f"{origin}: unknown setting {name!r}{hint}")
-        elif name in given:
+        elif is_blank_node(value):
+            given.setdefault(name, _Given("", origin))
+        elif name in given and given[name].text:
             raise StartError(f"{origin}: {name} is set twice (also {given[name].origin})")
         elif name == "tenants" and isinstance(value, yaml.MappingNode):
             given[name] = _Given(yaml.serialize(value), origin)
@@ -128,5 +156,5 @@ def _collect(node: yaml.Node | None, prefix: str, path: str, given: dict[str, _G
             given[name] = _Given(yaml.serialize(value, allow_unicode=True, width=math.inf), origin)
         elif not isinstance(value, yaml.ScalarNode):
             raise StartError(f"{origin}: {name} takes one value; quote it if it starts with [")
-        elif not value.tag.endswith(":null"):
+        else:
             given[name] = _Given(value.value, origin)

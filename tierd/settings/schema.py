@@ -39,7 +39,10 @@ class RamSettings:
     )
     pin_percent: int = setting(50, count(0, 100), "The share that pins may take. Default: 50.")
     hold: float = setting(
-        5.0, parse_duration, "How long promoted blocks wait in RAM for their get. Default: 5s."
+        5.0,
+        parse_duration,
+        "How long promoted blocks wait in RAM for their get. Default: 5s.",
+        at_zero="promoted blocks can be evicted before their get",
     )
     copy_threads: int = setting(
         0,
@@ -91,7 +94,10 @@ class SharedSettings:
         0, size_from(4 << 20), "The most that all nodes together keep there. Needed with a URL."
     )
     lookup_timeout: float = setting(
-        0.25, parse_duration, "How long a lookup waits for it, before a miss. Default: 250ms."
+        0.25,
+        parse_duration,
+        "How long a lookup waits for it, before a miss. Default: 250ms.",
+        at_zero="no lookup waits for the shared tier, so its blocks are misses",
     )
     timeout: float = setting(
         10.0, parse_timeout, "A call this slow marks the shared tier failed. Default: 10s."
@@ -140,7 +146,10 @@ class Settings:
         "HOST:PORT for /metrics, /healthz and /readyz, or off. Default: 127.0.0.1:9470, if free.",
     )
     flush_timeout: float = setting(
-        20.0, parse_duration, "How long SIGTERM waits for unwritten blocks. Default: 20s."
+        20.0,
+        parse_duration,
+        "How long SIGTERM waits for unwritten blocks. Default: 20s.",
+        at_zero="SIGTERM drops the blocks that are not yet written",
     )
     log_level: str = setting(
         "info",
@@ -184,6 +193,7 @@ class Setting(NamedTuple):
     name: str  # such as ram.size
     parse: Callable[[str], Any]
     help: str
+    at_zero: str = ""
 
     @property
     def flag(self) -> str:
@@ -199,7 +209,7 @@ def _walk(section: Any, prefix: str = "") -> Iterator[Setting]:
         if is_dataclass(item.default):
             yield from _walk(item.default, f"{item.name}.")
         else:
-            yield Setting(prefix + item.name, item.metadata["parse"], item.metadata["help"])
+            yield Setting(prefix + item.name, **item.metadata)
 
 
 SETTINGS = {each.name: each for each in _walk(Settings)}

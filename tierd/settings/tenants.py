@@ -1,12 +1,12 @@
 """The `tenants` setting: a mapping of names to tokens and quotas."""
 
 import difflib
-import os
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
+from tierd.settings.fields import is_blank_node, parse_path
 from tierd.units import parse_size
 from tierd.v1 import wire
 
@@ -47,15 +47,14 @@ def _mapping(node: yaml.Node | None, what: str, fold: bool) -> dict[str, yaml.No
 def _tenant(name: str, node: yaml.Node) -> TenantSettings:
     if not (name.isascii() and name.isprintable() and 0 < len(name) <= wire.MAX_LABEL_BYTES):
         raise ValueError(f"the name {name!r} must be 1 to 253 printable ASCII characters")
-    given = {
-        key: str(value.value).strip() for key, value in _mapping(node, name, fold=True).items()
-    }
-    for key in given.keys() - set(_FIELDS):
+    nodes = {} if is_blank_node(node) else _mapping(node, name, fold=True)
+    given = {key: str(each.value).strip() for key, each in nodes.items() if not is_blank_node(each)}
+    for key in nodes.keys() - set(_FIELDS):
         near = difflib.get_close_matches(key, _FIELDS, n=1, cutoff=0)[0]
         raise ValueError(f"unknown setting tenants.{name}.{key}; did you mean {near}?")
     if not given.get("token_file"):
         raise ValueError(f"tenants.{name}.token_file is missing")
-    token_file = Path(os.path.expanduser(given["token_file"])).absolute()
+    token_file = parse_path(given["token_file"])
     return TenantSettings(
         name, token_file, _quota(name, "ram_quota", given), _quota(name, "disk_quota", given)
     )
