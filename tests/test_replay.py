@@ -1,5 +1,6 @@
 import gzip
 import json
+import math
 import random
 
 import pytest
@@ -115,3 +116,32 @@ def test_cut_or_empty_file_is_refused(write):
     assert result.returncode == 1 and "damaged gzip data" in result.stderr
     with pytest.raises(StartError, match="no request"):
         read(write(b"\n"))
+
+
+def requests(ids_and_lengths, **more):
+    lines = [{"hash_ids": [*range(n)], "input_length": length} for n, length in ids_and_lengths]
+    return "".join(json.dumps(line | more) + "\n" for line in lines).encode()
+
+
+@pytest.mark.parametrize("size", [1, 16, 48, 64, 500, 512, 1024])
+@pytest.mark.parametrize("whole", [math.ceil, math.floor])
+def test_block_size_follows_from_the_input_lengths(write, size, whole):
+    lengths = random.Random(0).choices(range(1, 200 * size), k=100)
+    pairs = [(whole(length / size), length) for length in lengths]
+    assert read(write(requests([*pairs, (3, 0), (3, None), (2, 10**6)]))).block_tokens == size
+    assert read(write(requests((n, n * size) for n in (1, 2, 3)))).block_tokens == size
+
+
+def test_stated_block_size_wins_and_512_stands_where_the_lengths_allow_it(write):
+    assert read(write(requests([(3, 48)], block_tokens=32))).block_tokens == 32
+    for pairs in ([(3, None)], [(1, 16), (1, 30)], [(2, 1000)]):
+        assert read(write(requests(pairs))).block_tokens == 512
+
+
+def test_sizing_uses_the_block_size_that_the_trace_shows_and_warns_of_a_misfit(write):
+    flags = "--policy=lru", "--bytes-per-token=1Ki", "--ram-size=1Mi", "--json"
+    shown = tierd("replay", write(requests([(40, 640), (50, 790)])), *flags)
+    report = json.loads(shown.stdout)
+    assert (report["block_tokens"], report["sizing"][0]["ram_hits"], shown.stderr) == (16, 40, "")
+    unclear = tierd("replay", write(requests([(40, 640), (2, 9000), (9, 900)])), *flags)
+    assert unclear.returncode == 0 and "--block-tokens" in unclear.stderr

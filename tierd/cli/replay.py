@@ -1,4 +1,5 @@
 import argparse
+import logging
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -15,6 +16,8 @@ from tierd.replay.simulate import NAMES, Hits, simulate
 from tierd.replay.sizing import Hardware, Saving, saving
 from tierd.replay.trace import Trace, read
 from tierd.units import format_size, parse_size
+
+log = logging.getLogger(__name__)
 
 _PERCENTS = (1, 2, 5, 10, 20)  # of the trace's distinct blocks
 _FACTORS = (0.25, 0.5, 1, 2, 4)  # of --ram-size
@@ -52,7 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     arguments.add_json(parser)
     add = parser.add_argument_group("sizing").add_argument
     add("--bytes-per-token", type=_bytes, help="of the model's KV cache, such as 128Ki")
-    add("--block-tokens", type=_count, help="default: what the trace says, or 512")
+    add("--block-tokens", type=_count, help="default: what the trace says or shows, or 512")
     add("--ram-size", type=_size, help="such as 64Gi")
     add("--disk-size", type=_size, help="default: no disk")
     add("--ram-bandwidth", type=_bandwidth, default="20GB/s", help="default: 20GB/s")
@@ -70,6 +73,12 @@ def run(args: argparse.Namespace) -> None:
         raise StartError("sizing needs both --ram-size and --bytes-per-token")
     trace = read(args.trace)
     trace = trace._replace(block_tokens=args.block_tokens or trace.block_tokens)
+    if args.bytes_per_token and not trace.lengths_agree:
+        log.warning(
+            "%s: input_length does not fit blocks of %g tokens, so the sizes may be wrong: "
+            "give the tokens for each id with --block-tokens",
+            *(args.trace, trace.block_tokens),
+        )
     block_bytes = padded(math.ceil((args.bytes_per_token or 0) * trace.block_tokens))
     policies = list(dict.fromkeys(args.policy or ("lru", "adaptive")))
     sizes = list(dict.fromkeys(args.blocks or _default_sizes(args, trace, block_bytes)))
@@ -80,10 +89,12 @@ def run(args: argparse.Namespace) -> None:
         "results": [
             {"policy": name, "blocks": size, "hits": total, "requested": requested}
             for (name, size), total in totals.items()
-        ]
+        ],
+        "block_tokens": trace.block_tokens,
     }
     parts = [
-        f"{len(trace.chains)} requests for {requested} blocks, {trace.unique} of them distinct",
+        f"{len(trace.chains)} requests for {requested} blocks, {trace.unique} of them distinct, "
+        f"at {trace.block_tokens} tokens a block",
         *_curves(totals, policies, sorted(sizes), requested, block_bytes),
     ]
     if args.ram_size:

@@ -2,17 +2,20 @@
 
 import gzip
 import json
+import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tierd.blocks import Handles
 from tierd.errors import StartError
 
 BLOCK_TOKENS = 512  # Mooncake's
+_MIN_SHARE = 0.9  # A block size is believed if it explains this share of the input lengths.
 
 
 class Trace(NamedTuple):
@@ -25,10 +28,15 @@ class Trace(NamedTuple):
     def requested(self) -> int:
         return sum(map(len, self.chains))
 
+    @property
+    def lengths_agree(self) -> bool:
+        """Whether the input lengths, if there are any, bear out `block_tokens`."""
+        return _share_explained(*_ids_and_tokens(self), self.block_tokens) >= _MIN_SHARE
+
 
 def read(path: Path) -> Trace:
     handles: dict[int, int] = {}
-    chains, lengths, block_tokens = [], [], BLOCK_TOKENS
+    chains, lengths, block_tokens = [], [], 0
     for number, line in _lines(path):
         try:
             request = _request(line)
@@ -40,7 +48,40 @@ def read(path: Path) -> Trace:
         block_tokens = request.get("block_tokens") or block_tokens
     if not handles:
         raise StartError(f"{path} holds no request with blocks")
-    return Trace(chains, lengths, len(handles), block_tokens)
+    trace = Trace(chains, lengths, len(handles), block_tokens)
+    return trace._replace(block_tokens=block_tokens or _likely_block_tokens(trace))
+
+
+def _likely_block_tokens(trace: Trace) -> int:
+    """The size that explains the most input lengths. Of equals, the first in `sizes` wins."""
+    ids, tokens = _ids_and_tokens(trace)
+    if not len(ids):
+        return BLOCK_TOKENS
+    ratios = tokens / ids
+    exact = [int(ratios[0])] if (ratios == int(ratios[0])).all() else []
+    # One ratio at several lengths is no accident, even where 512 would fit as well.
+    sizes = [*exact, BLOCK_TOKENS] if np.ptp(ids) else [BLOCK_TOKENS, *exact]
+    sizes += [1 << power for power in range(21)]
+    # A partial block puts the ratios on one side of the size, so it lies near one of their ends.
+    ends = np.percentile(ratios, [0, 1, 5, 95, 99, 100])
+    sizes += [whole(end) for end in ends for whole in (math.floor, math.ceil)]
+    shares = {size: _share_explained(ids, tokens, size) for size in sizes if size}
+    best = max(shares, key=shares.__getitem__)
+    return best if shares[best] >= _MIN_SHARE else BLOCK_TOKENS
+
+
+def _ids_and_tokens(trace: Trace) -> tuple[NDArray[Any], NDArray[Any]]:
+    """How many of each there are, in the requests that have both."""
+    ids, tokens = np.array(list(map(len, trace.chains))), np.array(trace.input_lengths, float)
+    known = (ids > 0) & (tokens > 0) & np.isfinite(tokens)
+    return ids[known], tokens[known]
+
+
+def _share_explained(ids: NDArray[Any], tokens: NDArray[Any], size: int) -> float:
+    """Some traces give a last, partial block an id, and others do not."""
+    if not len(ids):
+        return 1
+    return max(float(np.mean(whole(tokens / size) == ids)) for whole in (np.ceil, np.floor))
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
