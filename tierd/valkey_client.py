@@ -1,8 +1,10 @@
 """Connects to a Valkey or Redis URL, whether a single server or a cluster answers there."""
 
 import asyncio
+import os
+import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
@@ -10,6 +12,12 @@ from tierd.errors import StartError
 
 _OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_check_hostname")
 _MAX_CONNECTIONS = 256
+_SLOW_SECONDS = 0.25
+_SENTINEL_PORT = 26379  # One that refuses the password looks like any other server.
+_SENTINEL = (
+    "that port is a Sentinel's, which stores nothing and which tierd does not follow: "
+    "give an address that leads to the primary"
+)
 
 
 def check_url(setting: str, url: str) -> None:
@@ -34,10 +42,41 @@ def check_url(setting: str, url: str) -> None:
 
 
 async def connect(url: str, timeout: float) -> Any:
-    """An asyncio client of either kind. Raises OSError."""
+    """An asyncio client of either kind. Raises OSError.
+
+    The wrong kind of port shows only as a reset or a silence. So an attempt that fails or is slow
+    has the port examined, without waiting for the timeout.
+    """
+    url = urlsplit(url).geturl()  # with the scheme in lower case
+    attempt = asyncio.create_task(_connect(url, timeout))
+    try:
+        await asyncio.wait([attempt], timeout=min(_SLOW_SECONDS, timeout / 2))
+        if not attempt.done() or attempt.exception():
+            mistake = await _wrong_port(url, min(timeout / 2, 2))
+            if mistake and (not attempt.done() or attempt.exception()):
+                raise OSError(mistake)
+        return await attempt
+    except OSError as error:
+        if "unknown command 'SELECT'" in str(error):
+            raise OSError(_SENTINEL) from None
+        if "DB index" in str(error):
+            raise OSError(f"{error}: take it off the URL; a cluster has only database 0") from None
+        if urlsplit(url).port == _SENTINEL_PORT and str(error) != _SENTINEL:
+            raise OSError(
+                f"{error} (that port is usually a Sentinel's: give the primary's)"
+            ) from None
+        raise
+    finally:
+        attempt.cancel()
+        attempt.add_done_callback(lambda _: attempt.cancelled() or attempt.exception())
+
+
+async def _connect(url: str, timeout: float) -> Any:
     from valkey.asyncio import Valkey, ValkeyCluster
 
-    url = urlsplit(url).geturl()  # with the scheme in lower case
+    for name, path in parse_qsl(urlsplit(url).query):
+        if name != "ssl_check_hostname" and not os.access(path, os.R_OK):
+            raise OSError(f"cannot read its {name}, {path}")
     options: dict[str, Any] = {
         "socket_timeout": timeout,
         "socket_connect_timeout": timeout,
@@ -49,7 +88,12 @@ async def connect(url: str, timeout: float) -> Any:
         with as_os_error():
             kind = await _connection_class(client.connection_pool)
             client.connection_pool.connection_class = kind
-            if b"cluster" in await client.execute_command("HELLO"):  # its mode
+            hello = await client.execute_command("HELLO")  # which holds its mode
+            if b"sentinel" in hello:
+                raise OSError(_SENTINEL)
+            if b"cluster" in hello:
+                if not await client.execute_command("CLUSTER", "SLOTS"):
+                    raise OSError("it is in cluster mode but has no slots: create the cluster")
                 await client.aclose()
                 client = ValkeyCluster.from_url(
                     url, require_full_coverage=False, connection_error_retry_attempts=0, **options
@@ -62,6 +106,53 @@ async def connect(url: str, timeout: float) -> Any:
         await client.aclose()
         raise
     return client
+
+
+async def _wrong_port(url: str, timeout: float) -> str:
+    """What is wrong with the URL's port, if that shows."""
+    parts, tls = urlsplit(url), _uses_tls(url)
+    replies = await _replies(parts.hostname, parts.port or 6379, timeout)
+    if any(reply.startswith(b"-ERR unknown command") for reply in replies.values()):
+        return _SENTINEL
+    if not replies or tls in replies:
+        return ""
+    if tls:
+        return f"that port does not speak TLS: write {parts.scheme[:-1]}://, or give the TLS port"
+    return f"that port speaks TLS: write {parts.scheme}s://, or give the plain port"
+
+
+async def _replies(host: str | None, port: int, timeout: float) -> dict[bool, bytes]:
+    """The reply to a GET with TLS and without, for each way that the port speaks.
+
+    It sends no password, so it need not check the certificate.
+    """
+    replies: dict[bool, bytes] = {}
+    now = asyncio.get_running_loop().time
+    context, start = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), now()
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+
+    async def ask(tls: bool) -> None:
+        try:
+            reader, writer = await asyncio.open_connection(host, port, ssl=context if tls else None)
+            try:
+                if tls:
+                    replies[tls] = b""  # the handshake is proof enough
+                writer.write(b"*2\r\n$3\r\nGET\r\n$11\r\ntierd:probe\r\n")
+                if (reply := await reader.read(256)).startswith((b"$", b"-")):
+                    replies[tls] = reply
+            finally:
+                writer.transport.abort()
+        except (OSError, ValueError) as error:
+            if "_ALERT_" in str(error):  # a TLS server that wants a certificate
+                replies[tls] = b""
+        if tls in replies and not limit.expired():  # the other way may stay silent for good
+            grace = max(_SLOW_SECONDS, 4 * (now() - start))
+            limit.reschedule(min(start + timeout, now() + grace))
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout) as limit:
+            await asyncio.gather(ask(False), ask(True))
+    return replies
 
 
 @contextmanager

@@ -23,10 +23,15 @@ def make_certificate(folder, name="node"):
 
 
 class Valkey:
-    def __init__(self, folder, password=None, tls=False, options=(), host="127.0.0.1"):
+    def __init__(
+        self, folder, password=None, tls=False, options=(), host="127.0.0.1", sentinel=False
+    ):
         folder.mkdir(exist_ok=True)
         self.folder, self.port = folder, free_port()
         self._options = ["--bind", host, "--save", "", "--dir", folder, *options]
+        if sentinel:
+            (folder / "sentinel.conf").touch()
+            self._options[:0] = [folder / "sentinel.conf", "--sentinel"]
         if password:
             self._options += ["--requirepass", password]
         login = f":{quote(password, safe='')}@" if password else ""
