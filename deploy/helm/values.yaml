@@ -1,3 +1,6 @@
+# A value that is blank or null takes its default. A blank list or mapping is empty.
+# A parent chart may also set `enabled`, for `condition: tierd.enabled`. Only the parent reads it.
+
 image:
   repository: tierd # No image is published: build the Dockerfile and push it.
   tag: "" # Default: the chart's appVersion.

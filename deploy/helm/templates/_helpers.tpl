@@ -71,7 +71,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{/* The disk tier's volumes, as JSON. */}}
 {{- define "tierd.drives" -}}
 {{- $disk := .Values.disk -}}
-{{- $folders := ternary $disk.hostPath (list $disk.hostPath) (kindIs "slice" $disk.hostPath) -}}
+{{- $folders := $disk.hostPath -}}
 {{- if and (rest $folders) (ne $disk.type "hostPath") -}}
 {{- fail "several drives need disk.type=hostPath" -}}
 {{- end -}}

@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 {{- if .Values.alerts.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

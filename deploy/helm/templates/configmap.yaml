@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 {{- $drives := include "tierd.drives" . | fromJsonArray -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -27,7 +28,7 @@ spec:
       {{- with .Values.serviceAccountName }}
       serviceAccountName: {{ quote . }}
       {{- end }}
-      priorityClassName: {{ include "tierd.priorityClass" . }}
+      priorityClassName: {{ include "tierd.priorityClass" . | quote }}
       # Calls drain for up to 6 s before the flush starts.
       terminationGracePeriodSeconds: {{ add .Values.flushSeconds 15 }}
       {{- if and .Values.gpu.enabled .Values.gpu.runtimeClassName }}

@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 {{- if .Values.dashboard.enabled }}
 apiVersion: v1
 kind: ConfigMap

@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 {{- if include "tierd.bundlesIndex" . }}
 {{- $index := .Values.cluster.index.bundled }}
 {{- $memory := include "tierd.bytes" $index.memory }}
@@ -18,7 +19,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      priorityClassName: {{ include "tierd.priorityClass" . }}
+      priorityClassName: {{ include "tierd.priorityClass" . | quote }}
       imagePullSecrets:
         {{- range .Values.image.pullSecrets }}
         - name: {{ quote . }}

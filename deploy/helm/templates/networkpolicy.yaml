@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 {{- if .Values.networkPolicy.enabled }}
 {{- /* A rule with no peers would let everyone in, so an empty list gives no rule. */}}
 {{- $rules := list }}

@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 {{- if .Values.podMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 {{- if not .Values.priorityClass.existing }}
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass

@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 {{- if and .Values.cluster.enabled (not .Values.cluster.existingSecret) }}
 apiVersion: v1
 kind: Secret

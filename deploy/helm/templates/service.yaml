@@ -1,3 +1,4 @@
+{{- include "tierd.cleanValues" . -}}
 {{- if .Values.grpc.enabled }}
 apiVersion: v1
 kind: Service
