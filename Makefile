@@ -5,7 +5,7 @@ KILLS ?= 1000
 SEED ?= 1
 OUT ?= gpu-proof
 
-.PHONY: test-abuse soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-releases test-gpu prove-gpu lint stubs
+.PHONY: test-abuse soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -50,6 +50,20 @@ test-install: $(VENV)/.installed
 # of scripts/install_tools.sh.
 test-deploy: $(VENV)/.installed
 	$(BIN)/pytest --quiet --timeout 600 tests/deploy/test_*.py
+
+.venv-oldest/.installed: pyproject.toml scripts/build_oldest_env.py scripts/build_engine_env.py
+	$(PYTHON) scripts/build_oldest_env.py .venv-oldest
+	touch $@
+
+# The tests that lean on a dependency, with each one but torch at its lower bound. Needs the
+# programs of scripts/install_tools.sh.
+OLDEST_TESTS := adaptive api bad_input block_pool call_socket client commands cuda_windows \
+  daemon_loss disk_format formats keys metrics paged_cache prefix_cache replay settings startup \
+  store_model tenants top
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest --quiet --numprocesses 2 $(OLDEST_TESTS:%=tests/test_%.py) \
+	  $(patsubst %,tests/fleet/test_%.py,s3 valkey_backend wrong_server) \
+	  --deselect tests/fleet/test_s3.py::TestDaemons
 
 .venv-%/.installed: pyproject.toml scripts/build_engine_env.py
 	$(PYTHON) scripts/build_engine_env.py $* .venv-$*
