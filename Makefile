@@ -58,7 +58,7 @@ test-deploy: $(VENV)/.installed
 # The tests that lean on a dependency, with each one but torch at its lower bound. Needs the
 # programs of scripts/install_tools.sh.
 OLDEST_TESTS := adaptive api bad_input block_pool call_socket client commands cuda_windows \
-  daemon_loss disk_format formats keys metrics paged_cache prefix_cache replay settings startup \
+  daemon_loss disk_format formats keys metrics paged_cache prefix_cache* replay settings startup \
   store_model tenants top
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest --quiet --numprocesses 2 $(OLDEST_TESTS:%=tests/test_%.py) \
