@@ -5,7 +5,7 @@ KILLS ?= 1000
 SEED ?= 1
 OUT ?= gpu-proof
 
-.PHONY: test-abuse soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs
+.PHONY: test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -33,6 +33,10 @@ test-abuse: $(VENV)/.installed
 # Those fuzz tests, with a hundred times the examples.
 fuzz: $(VENV)/.installed
 	FUZZ_SCALE=100 $(BIN)/pytest --quiet --numprocesses 2 --timeout 0 tests/abuse/test_fuzz*.py
+
+# Each of transformers' causal architectures, at a tiny size, through PrefixCache.
+test-architectures: $(VENV)/.installed
+	$(BIN)/pytest --quiet --numprocesses 2 tests/architectures/test_*.py
 
 # Earlier releases' clients with this daemon, and this client with their daemons. Needs git history.
 test-releases: $(VENV)/.installed
