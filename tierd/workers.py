@@ -5,6 +5,7 @@ the process from exiting.
 """
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 from tierd.turns import TENANT, Turns
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 # Gets a job's result or its error, on the thread that ran it.
 Then = Callable[[Any, Exception | None], None]
@@ -23,14 +25,20 @@ Then = Callable[[Any, Exception | None], None]
 
 class Workers:
     def __init__(self, name: str, threads: int) -> None:
+        """Starts every thread now, so that no job can fail for lack of one, or starts none."""
         self.threads = threads
         self.pending = 0
         self.jobs = Turns[tuple[Callable[[], Any], Then]]()
         self._lock = threading.Lock()
-        self._tickets: SimpleQueue[None] = SimpleQueue()  # one for each job
+        self._tickets: SimpleQueue[bool] = SimpleQueue()  # True for each job; False ends a thread
         self._busy_since: list[float | None] = [None] * threads
-        for slot in range(threads):
-            threading.Thread(target=self._work, args=(slot,), name=name, daemon=True).start()
+        try:
+            for slot in range(threads):
+                threading.Thread(target=self._work, args=(slot,), name=name, daemon=True).start()
+        except RuntimeError:
+            for _ in range(threads):
+                self._tickets.put(False)
+            raise
 
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Cancelling the future does not stop the job: whoever owns its memory must await it."""
@@ -43,7 +51,7 @@ class Workers:
         with self._lock:
             self.pending += 1
             self.jobs.put(tenant, (job, then))
-        self._tickets.put(None)
+        self._tickets.put(True)
 
     def longest_job(self) -> float:
         """For how many seconds the oldest running job has run."""
@@ -51,9 +59,11 @@ class Workers:
         return max((now - since for since in self._busy_since if since), default=0.0)
 
     def _work(self, slot: int) -> None:
-        while True:
-            self._tickets.get()
-            self._do_next(slot)
+        while self._tickets.get():
+            try:
+                self._do_next(slot)
+            except Exception:  # The other jobs still need this thread.
+                log.exception("internal error")
 
     def _do_next(self, slot: int) -> None:
         with self._lock:

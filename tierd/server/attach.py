@@ -52,7 +52,7 @@ class AttachServer:
                 try:
                     if not data:
                         return
-                    request = _parse(data, flags)
+                    request = _parse(data, fds, flags)
                     if client:
                         response = await self._answer(client, request, fds)
                     else:
@@ -70,8 +70,8 @@ class AttachServer:
                 if not client:
                     return
                 await until_ready(connection)
-        except OSError:
-            pass  # the client died, never said hello, or does not read its responses
+        except (OSError, MemoryError):
+            pass  # The client died, never said hello or does not read. One that lives comes again.
         finally:
             if client:
                 await self._clients.detach(client)
@@ -104,7 +104,9 @@ class AttachServer:
         raise Invalid("expected AddWindow or ReleaseWindow")
 
 
-def _parse(data: bytes, flags: int) -> pb.AttachRequest:
+def _parse(data: bytes, fds: list[int], flags: int) -> pb.AttachRequest:
+    if flags & socket.MSG_CTRUNC and not fds:  # The kernel could not hand over even one.
+        raise OverLimit("the daemon has no descriptors left for a window: raise its ulimit -n")
     if flags & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
         raise Invalid(f"a message has at most {wire.MAX_ATTACH_BYTES} bytes and one descriptor")
     try:

@@ -102,7 +102,7 @@ class _Connection:
             data = self._socket.recv(_READ_BYTES)
         except BlockingIOError:
             return
-        except OSError:
+        except (OSError, MemoryError):  # Left unread, the socket would make the loop spin.
             data = b""
         self._frames.received += data
         too_early = not self._client and len(self._frames.received) > _MAX_OPEN_BYTES

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import mmap
 import socket
 import socketserver
 import threading
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.02
 _DEAD_SECONDS = 30
 _MAX_CONNECTIONS = 64
+_RETRY_SECONDS = 0.1
+_THREAD_BYTES = 16 << 20  # a stack, and room to run
 
 
 class Probes:
@@ -76,9 +79,22 @@ class HttpServer(socketserver.ThreadingTCPServer):
         self._slots = threading.Semaphore(_MAX_CONNECTIONS)
         threading.Thread(target=self.serve_forever, name="http", daemon=True).start()
 
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError:  # With no descriptors left the socket stays readable, and this would spin.
+            time.sleep(_RETRY_SECONDS)
+            raise
+
     def process_request(self, request: Any, client_address: Any) -> None:
+        """Answers on this thread if no other can start."""
         self._slots.acquire()
-        super().process_request(request, client_address)
+        try:
+            # Starting a thread waits for good if it gets a stack but no memory beside it.
+            mmap.mmap(-1, _THREAD_BYTES, mmap.MAP_PRIVATE).close()
+            super().process_request(request, client_address)
+        except (OSError, RuntimeError):
+            self.process_request_thread(request, client_address)
 
     def shutdown_request(self, request: Any) -> None:
         super().shutdown_request(request)

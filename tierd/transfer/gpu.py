@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any
 
 from tierd.cuda import CudaError, Gpu, Stream
-from tierd.errors import CudaFailed, Invalid
+from tierd.errors import CudaFailed, Invalid, OverLimit
 from tierd.transfer.base import Copy, Done, Window
 from tierd.transfer.page_lock import within_pieces
 from tierd.v1 import attach_pb2 as pb
@@ -29,7 +29,12 @@ class GpuCopier:
         # One stream each way. On several, copies would share the bus and end together, and it
         # would then idle while all of them go through Python.
         self.to_gpu, self.from_gpu = Stream(self.gpu), Stream(self.gpu)
-        self.workers = Workers("gpu-copy", _THREADS)
+        try:
+            self.workers = Workers("gpu-copy", _THREADS)
+        except RuntimeError as error:
+            self.to_gpu.close()
+            self.from_gpu.close()
+            raise OverLimit(f"the daemon has no threads left for a GPU: {error}") from None
 
     def open(self, memory: pb.CudaMemory, size: int) -> int:
         """Maps a window, and proves that both sides see the same memory. It blocks."""

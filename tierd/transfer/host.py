@@ -1,6 +1,5 @@
 """Windows in host memory, and the threads that copy through them."""
 
-import asyncio
 import ctypes
 import mmap
 import os
@@ -35,6 +34,7 @@ class Copier:
     def __init__(self, arena_address: int, threads: int, has_tenants: bool) -> None:
         self.arena_address = arena_address
         self.workers = Workers("copy", threads)
+        self.mappers = Workers("map", 4)  # They open and close windows, which can take seconds.
         self._has_tenants = has_tenants
 
     @property
@@ -159,7 +159,7 @@ class HostWindow(_MemoryWindow):
 
     async def _unmap(self) -> None:
         self._count(-1)
-        await asyncio.to_thread(self._mapping.close)
+        await self._copier.mappers.run(self._mapping.close)
 
     def _count(self, step: int) -> None:
         if self._fallback:

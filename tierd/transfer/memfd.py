@@ -1,10 +1,11 @@
 """Maps a client's memfd, after checking that it cannot hurt the daemon."""
 
+import errno
 import fcntl
 import mmap
 import os
 
-from tierd.errors import Invalid
+from tierd.errors import Invalid, OverLimit
 from tierd.v1 import wire
 
 
@@ -25,4 +26,8 @@ def map_memfd(fd: int, size: int) -> mmap.mmap:
             raise Invalid("the memfd's pages are not allocated: map it with MAP_POPULATE first")
         return mmap.mmap(fd, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise OverLimit(
+                f"the daemon has no descriptors or address space left for a window: {error}"
+            ) from None
         raise Invalid(f"the descriptor is not a writable, sealed memfd: {error}") from None

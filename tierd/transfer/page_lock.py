@@ -12,6 +12,7 @@ from tierd.cuda import CudaError, Gpu
 from tierd.tasks import spawn
 from tierd.transfer.base import Move
 from tierd.units import format_size
+from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +21,10 @@ _PAUSE_SECONDS = 0.005  # for the engines' own driver calls
 
 
 class PageLock:
-    def __init__(self, address: int, size: int) -> None:
+    def __init__(self, address: int, size: int, workers: Workers) -> None:
         self.address = address
         self.locked_bytes = 0
-        self._size = size
+        self._size, self._workers = size, workers
         self._starting = asyncio.Lock()
 
     async def start(self, gpu: Gpu) -> None:
@@ -46,7 +47,7 @@ class PageLock:
 
     async def _lock_piece(self, gpu: Gpu) -> None:
         size = min(PIECE_BYTES, self._size - self.locked_bytes)
-        await asyncio.to_thread(gpu.page_lock, self.address + self.locked_bytes, size)
+        await self._workers.run(gpu.page_lock, self.address + self.locked_bytes, size)
         self.locked_bytes += size
 
 

@@ -16,7 +16,7 @@ from tierd.v1 import wire
 
 class Windows:
     def __init__(self, copier: Copier, arena_size: int) -> None:
-        self.page_lock = PageLock(copier.arena_address, arena_size)
+        self.page_lock = PageLock(copier.arena_address, arena_size, copier.mappers)
         self.copier = copier
         self._gpus: dict[bytes, GpuCopier] = {}
         self._opening = asyncio.Lock()
@@ -33,7 +33,7 @@ class Windows:
         if not 0 < request.size <= wire.MAX_WINDOW_BYTES:
             raise Invalid(f"a window has 1 byte to 64Gi, not {request.size} bytes")
         if not request.HasField("cuda"):
-            mapping = await asyncio.to_thread(map_memfd, fd, request.size)
+            mapping = await self.copier.mappers.run(map_memfd, fd, request.size)
             return HostWindow(self.copier, mapping, request.fallback)
         memory = request.cuda
         if (len(memory.gpu_uuid), len(memory.ipc_handle)) != (16, cuda.IPC_HANDLE_BYTES):
@@ -51,10 +51,10 @@ class Windows:
     async def _gpu(self, uuid: bytes) -> GpuCopier:
         async with self._opening:
             if uuid not in self._gpus:
-                visible = await asyncio.to_thread(cuda.gpu_uuids)
+                visible = await self.copier.mappers.run(cuda.gpu_uuids)
                 if uuid not in visible:
                     raise CudaFailed(f"the daemon cannot see GPU-{UUID(bytes=uuid)}")
                 ordinal, address = visible.index(uuid), self.copier.arena_address
-                self._gpus[uuid] = await asyncio.to_thread(GpuCopier, ordinal, address)
+                self._gpus[uuid] = await self.copier.mappers.run(GpuCopier, ordinal, address)
         await self.page_lock.start(self._gpus[uuid].gpu)
         return self._gpus[uuid]
