@@ -25,8 +25,8 @@ def test_killed_clients_leave_nothing_and_an_idle_one_still_works(start_daemon):
         from tests.support.data import chain
         from tierd_client import Client
         clients = [Client(sys.argv[1]) for _ in range(50)]
+        windows = [client.window(1 << 16) for client in clients]
         for client in clients:
-            client.window(1 << 16)
             client.namespace("m", 1024).report("holds", chain("a", 3))
             client.namespace("m", 1024).promote(chain("a", 3))
         print(flush=True)

@@ -183,7 +183,7 @@ def test_client_that_is_closed_while_the_interpreter_exits_does_not_hang(roomy_d
         class Engine:
             def __init__(self):
                 self.client = Client(sys.argv[1])
-                self.client.window(4096)
+                self.window = self.client.window(4096)
 
             def __del__(self):
                 self.client.close()

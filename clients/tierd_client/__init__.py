@@ -5,6 +5,7 @@ from tierd_client.client import Client
 from tierd_client.errors import (
     CudaUnavailable,
     InvalidArgument,
+    OutOfResources,
     Refused,
     TierdError,
     Timeout,
@@ -22,6 +23,7 @@ __all__ = [
     "Found",
     "Holder",
     "InvalidArgument",
+    "OutOfResources",
     "Refused",
     "TierdError",
     "Timeout",

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tierd.v1 import block_store_pb2 as pb
 from tierd_client.call_socket import CallConnection
+from tierd_client.resources import need_message
 from tierd_client.session import Session
 from tierd_client.window import Window
 
@@ -46,6 +47,7 @@ class Batch(NamedTuple):
         return self.through(session, window, offset, storing=False)
 
     def put_inline(self, session: Session, data: Bytes) -> int:
+        need_message(len(data))
         return int(session.call(*self.request(session, True, data=data.tobytes())).count)
 
     def get_inline(self, session: Session, out: Bytes) -> int:

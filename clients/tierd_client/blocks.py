@@ -11,11 +11,13 @@ from tierd_client.batch import Batch, Bytes
 from tierd_client.call_socket import CallConnection
 from tierd_client.connection import Connection
 from tierd_client.errors import InvalidArgument, TierdError
+from tierd_client.resources import need_message, reports_no_memory
 from tierd_client.session import Session
 from tierd_client.staging import Staging
 from tierd_client.window import Window
 
 _INLINE_BATCH_BYTES = 4 << 20
+_FEW_KEYS = 128  # Their message is too small to be worth a check for memory.
 
 Buffer = Any  # whatever offers the buffer protocol
 
@@ -50,6 +52,7 @@ class Blocks:
         self.block_bytes = namespace.block_bytes
         self._staging = staging
 
+    @reports_no_memory
     def put(
         self,
         keys: Iterable[bytes],
@@ -64,6 +67,7 @@ class Blocks:
             raise self._wrong_length("data", source, batch)
         return self._move(batch, source, storing=True)
 
+    @reports_no_memory
     def get(self, keys: Iterable[bytes], out: Buffer, *, request_id: str | None = None) -> int:
         """Writes the leading run of hits to `out`, and returns its length."""
         batch, target = self.batch(keys, None, request_id), _bytes(out, "out")
@@ -73,6 +77,7 @@ class Blocks:
             raise self._wrong_length("out", target, batch)
         return self._move(batch, target, storing=False)
 
+    @reports_no_memory
     def lookup(
         self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), request_id: str | None = None
     ) -> Found:
@@ -83,6 +88,7 @@ class Blocks:
             tiers += [wire.TIER_NAMES[tier] for tier in response.tiers[:]]
         return Found(prefix, tiers, seconds)
 
+    @reports_no_memory
     def promote(
         self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), wait: bool = True
     ) -> int:
@@ -90,12 +96,14 @@ class Blocks:
         responses = self._each("Promote", keys, also, no_wait=not wait)
         return _leading(responses) if wait else _total(responses)
 
+    @reports_no_memory
     def demote(
         self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), wait: bool = True
     ) -> int:
         """Returns how many of the keys are now safe on a lower tier, and out of RAM."""
         return _total(self._each("Demote", keys, also, no_wait=not wait))
 
+    @reports_no_memory
     def pin(
         self,
         keys: Iterable[bytes],
@@ -109,17 +117,20 @@ class Blocks:
             raise InvalidArgument(f"ttl must be above 0, or None to pin until unpinned, not {ttl}")
         return _leading(self._each("Pin", keys, also, ttl_seconds=ttl, label=label))
 
+    @reports_no_memory
     def unpin(
         self, keys: Iterable[bytes], *, label: str | None = None, also: Sequence["Blocks"] = ()
     ) -> int:
         """Removes the pins of `label`, which is this pod's name by default."""
         return _total(self._each("Unpin", keys, also, label=label))
 
+    @reports_no_memory
     def purge(self) -> int:
         """Removes the namespace from every tier, for good. Returns how many blocks it had."""
         request = pb.PurgeRequest(namespace=self.namespace)
         return int(self.connection.session().call("Purge", request).count)
 
+    @reports_no_memory
     def report(
         self,
         kind: Literal["holds", "uses", "dropped", "cleared"],
@@ -133,6 +144,7 @@ class Blocks:
         for _ in self._each("Report", keys, also, kind=f"KIND_{kind.upper()}"):
             pass
 
+    @reports_no_memory
     def locate(self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = ()) -> list[Holder]:
         """Who holds the start of this chain, best first. It looks at the first 16,384 keys."""
         request = pb.LocateRequest(
@@ -249,6 +261,8 @@ def _checked(keys: Iterable[bytes]) -> list[bytes]:
     for length in set(map(len, checked)):
         if not wire.MIN_KEY_BYTES <= length <= wire.MAX_KEY_BYTES:
             raise InvalidArgument(f"a key has {length} bytes; it must have 16 to 64")
+    if len(checked) > _FEW_KEYS:
+        need_message(min(len(checked), wire.MAX_KEYS) * wire.MAX_KEY_BYTES)
     return checked
 
 

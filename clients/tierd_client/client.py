@@ -1,8 +1,8 @@
 """The way in."""
 
+import codecs
 import os
 import socket
-import weakref
 from collections.abc import Generator
 from contextlib import suppress
 from functools import partial
@@ -13,9 +13,11 @@ import grpc
 
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
+from tierd_client.background import cleaner
 from tierd_client.blocks import Blocks
 from tierd_client.connection import Connection
-from tierd_client.errors import InvalidArgument, Unavailable
+from tierd_client.errors import InvalidArgument, OutOfResources, Unavailable
+from tierd_client.resources import SHORTAGES, need_message, no_memory, reports_no_memory
 from tierd_client.session import Options
 from tierd_client.staging import Staging
 from tierd_client.window import Window
@@ -51,8 +53,6 @@ class Client:
         self.address, self.pod, self.tenant = options.address, options.pod, options.tenant
         self._connection = Connection(options)
         self._staging = Staging(self._connection)
-        # Blocks keep the staging, and may outlive this object.
-        weakref.finalize(self._staging, self._connection.close).atexit = False
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +70,6 @@ class Client:
 
     def close(self) -> None:
         self._staging.close()
-        self._connection.close()
 
     def namespace(
         self, name: str, block_bytes: int, *, model: str = "", key_scheme: str = ""
@@ -85,10 +84,13 @@ class Client:
         )
         return Blocks(self._connection, self._staging, namespace)
 
+    @reports_no_memory
     def window(self, size: int) -> Window:
-        """Shared memory that lives until it or the client is closed, whatever the daemon does."""
-        window = Window(size)
-        self._staging.lend(window)
+        """Shared memory that lives until it or the client is closed, whatever the daemon does.
+
+        It also closes once neither it nor any view of its buffer is referred to.
+        """
+        window = self._staging.lend(size)
         try:
             with suppress(Unavailable):  # its first call will attach it
                 if (session := self._connection.session()).lifeline:
@@ -98,10 +100,13 @@ class Client:
             raise
         return window
 
+    @reports_no_memory
     def status(self) -> pb.StatusResponse:
+        need_message(wire.MAX_FRAME_BYTES // 2)  # The answer lists every namespace.
         response: pb.StatusResponse = self._connection.session().call("Status", pb.StatusRequest())
         return response
 
+    @reports_no_memory
     def purge_tenant(self) -> int:
         """Removes all of this tenant's blocks from every tier, for good."""
         return int(
@@ -110,15 +115,20 @@ class Client:
 
     def watch(self, *namespaces: Blocks) -> Generator[pb.WatchResponse, None, None]:
         """A snapshot of the index, then its changes. It ends only by raising."""
-        session = self._connection.session()
-        request = pb.WatchRequest(namespaces=[blocks.namespace for blocks in namespaces])
-        stream = session.stream("Watch", request)
         try:
-            yield from stream
+            session = self._connection.session()
+            request = pb.WatchRequest(namespaces=[blocks.namespace for blocks in namespaces])
+            stream = session.stream("Watch", request)
+            # Cancelling takes gRPC's locks, and the garbage collector may be what ends this frame.
+            cleaner.when_dropped(responses := (each for each in stream), stream.cancel)
+            try:
+                yield from responses
+            finally:
+                del responses  # An exception's traceback would keep it.
         except grpc.RpcError as failure:
             raise session.explain(failure)[0] from None
-        finally:
-            stream.cancel()
+        except MemoryError:
+            raise no_memory() from None
 
 
 def _variable(name: str) -> str:
@@ -133,10 +143,12 @@ def _is_grpc(transport: str) -> bool:
 
 def _token(token: str | None, path: str) -> str:
     try:
-        token = token or (Path(path).read_text("utf-8-sig") if path else "")
+        if path and not token:  # The codec utf-8-sig would need a descriptor for its own import.
+            token = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8).decode()
     except (OSError, UnicodeError) as error:
-        raise InvalidArgument(f"cannot read TIERD_TOKEN_FILE: {error}") from None
-    return _printable("token", token.strip())
+        kind = OutOfResources if getattr(error, "errno", 0) in SHORTAGES else InvalidArgument
+        raise kind(f"cannot read TIERD_TOKEN_FILE: {error}") from None
+    return _printable("token", (token or "").strip())
 
 
 def _printable(name: str, text: str) -> str:
@@ -149,7 +161,8 @@ def _check(options: Options) -> None:
     if not 0 < options.timeout <= 86_400:
         raise InvalidArgument(f"timeout must be above 0 and at most a day, not {options.timeout}")
     _printable("tenant", options.tenant)
-    options.token()
+    with suppress(OutOfResources):  # Each session reads it again.
+        options.token()
     for name, text in (("tenant", options.tenant), ("pod", options.pod)):
         if len(text.encode()) > wire.MAX_LABEL_BYTES:
             raise InvalidArgument(f"the {name} is over the limit of {wire.MAX_LABEL_BYTES} bytes")

@@ -13,6 +13,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from tierd_client.errors import OutOfResources
+from tierd_client.resources import need_stack
+
 T = TypeVar("T")
 
 _MAX_IDLE = 4
@@ -51,7 +54,10 @@ class Errand(Generic[T]):
         inbox: SimpleQueue[Errand[Any]] = SimpleQueue()
         inbox.put(self)
         try:
+            need_stack()
             _thread.start_new_thread(Errand._serve, (inbox,))
+        except OutOfResources:
+            self._run_here()
         except RuntimeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:  # a signal handler's
                 raise

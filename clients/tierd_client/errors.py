@@ -32,6 +32,12 @@ class Timeout(Unavailable):
     reason = "timeout"
 
 
+class OutOfResources(Unavailable):
+    """This process has no descriptors, threads or address space left. A later call may work."""
+
+    reason = "resources"
+
+
 class Refused(TierdError):
     """The daemon answered, and said no."""
 

@@ -2,15 +2,17 @@
 
 import socket
 import threading
+import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from tierd.v1 import attach_pb2 as pb
 from tierd.v1 import wire
-from tierd_client.errors import Unavailable, from_daemon
+from tierd_client.errors import OutOfResources, Unavailable, from_daemon
+from tierd_client.resources import SHORTAGES, start_thread
 
 
 class Lifeline:
@@ -19,15 +21,19 @@ class Lifeline:
         self._on_end = on_end
         self._lock = threading.Lock()
         self._waiting: deque[Future[pb.AttachResponse]] = deque()
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        try:
-            self._socket.setblocking(False)  # a frozen daemon's backlog may be full
-            self._socket.connect(grpc_path + wire.ATTACH_SUFFIX)
-            self._socket.setblocking(True)
-        except OSError as error:
-            self._socket.close()
-            raise Unavailable(f"no tierd at {grpc_path}: {error.strerror or error}") from None
-        threading.Thread(target=self._read, name="tierd-lifeline", daemon=True).start()
+        with ExitStack() as on_failure:
+            try:
+                self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                on_failure.callback(self._socket.close)
+                self._socket.setblocking(False)  # a frozen daemon's backlog may be full
+                self._socket.connect(grpc_path + wire.ATTACH_SUFFIX)
+                self._socket.setblocking(True)
+            except OSError as error:
+                if error.errno in SHORTAGES:
+                    raise OutOfResources(f"this process cannot open a socket: {error}") from None
+                raise Unavailable(f"no tierd at {grpc_path}: {error.strerror or error}") from None
+            start_thread("tierd-lifeline", self._read)
+            on_failure.pop_all()
 
     def ask(self, request: pb.AttachRequest, fds: Sequence[int] = ()) -> Future[pb.AttachResponse]:
         """Never waits. The future ends with the daemon's response, or with the daemon."""
@@ -55,7 +61,7 @@ class Lifeline:
 
     def _read(self) -> None:
         with suppress(OSError):
-            while data := self._socket.recv(wire.MAX_ATTACH_BYTES):
+            while data := self._receive():
                 response = pb.AttachResponse.FromString(data)
                 if response.error:
                     self._waiting.popleft().set_exception(
@@ -68,6 +74,13 @@ class Lifeline:
         self._on_end()
         while self._waiting:
             self._waiting.popleft().set_exception(_gone())
+
+    def _receive(self) -> bytes:
+        while True:
+            try:
+                return self._socket.recv(wire.MAX_ATTACH_BYTES)
+            except MemoryError:  # Nothing was read, and only this thread can see the daemon go.
+                time.sleep(0.05)
 
 
 def _gone() -> Unavailable:

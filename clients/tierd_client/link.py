@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from tierd.v1 import wire
+from tierd_client.background import Background, cleaner, twin
 from tierd_client.client import Client
 from tierd_client.errors import TierdError, Timeout
 from tierd_client.misses import log, log_miss
@@ -51,7 +52,9 @@ class Link:
             {(name, label): 0 for name, (_, _, labels) in COUNTERS.items() for label in labels}
         )
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="tierd-link", daemon=True).start()
+        self._thread = Background("tierd-link")
+        cleaner.when_dropped(self, self._closed.set)
+        self._start()
 
     def count(self, name: str, label: str, times: int = 1) -> None:
         with self._lock:
@@ -68,6 +71,7 @@ class Link:
         return counts
 
     def gauges(self) -> dict[str, int]:
+        self._start()
         return {
             "connected": int(self.client.connected),
             "key_scheme_mismatch": int(bool(self._other_schemes)),
@@ -76,6 +80,10 @@ class Link:
     def close(self) -> None:
         self._closed.set()
         self.client.close()
+
+    def _start(self) -> None:
+        if not self._closed.is_set():
+            self._thread.start(twin(self, Link)._watch)
 
     def _watch(self) -> None:
         due = 0.0

@@ -5,13 +5,15 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Generic, cast
 
 from tierd.v1 import wire
 from tierd_client.batch import Batch
 from tierd_client.connection import Connection
 from tierd_client.errand import shielded
-from tierd_client.errors import Refused, TierdError, Unavailable
+from tierd_client.errors import OutOfResources, Refused, TierdError, Unavailable
+from tierd_client.resources import need_stack, reports_no_memory
 from tierd_client.session import Session
 from tierd_client.slots import Owner, Slots, W
 from tierd_client.ways import CallForEachSlot, Ring, Slot, Way
@@ -62,6 +64,7 @@ class Pipeline(Generic[W]):
         """Only the leading run is scattered. The future ends when nothing more will be."""
         return self._start(self._loaders, batch, scatter, storing=False)
 
+    @reports_no_memory
     def run(self, batch: Batch, stage: Stage[W], storing: bool) -> int:
         """Runs a transfer on this thread. No other calls `stage`, so an exception ends its use."""
         if not batch.keys:
@@ -90,11 +93,13 @@ class Pipeline(Generic[W]):
     def _step(self, batch: Batch) -> int:
         return min(wire.MAX_KEYS, self._slot_bytes // batch.namespace.block_bytes)
 
+    @reports_no_memory
     def _start(
         self, threads: ThreadPoolExecutor, batch: Batch, stage: Stage[W], storing: bool
     ) -> Future[int]:
         if self.inherited:
             raise Unavailable("this cache was made before a fork: make another in the child")
+        need_stack()  # for a thread that the pool may start
         parts = -(-len(batch.keys) // self._step(batch))
         with self._lock:
             if self._queued > MAX_QUEUED_PARTS:
@@ -102,11 +107,8 @@ class Pipeline(Generic[W]):
             self._queued += parts
         future: Future[int] = Future()
         future.set_running_or_notify_cancel()  # so that it cannot be cancelled
-        unclaimed = threading.Lock()
 
         def work() -> None:
-            if not unclaimed.acquire(blocking=False):  # A failed `submit` may have queued it.
-                return
             try:
                 try:
                     count = self.run(batch, stage, storing)
@@ -118,14 +120,23 @@ class Pipeline(Generic[W]):
             else:
                 future.set_result(count)
 
+        unclaimed = [work]  # A failed `submit` leaves its job in the pool's queue.
         try:
-            threads.submit(work) if parts else work()
+            threads.submit(_claim, unclaimed) if parts else work()
         except RuntimeError as error:
             # The pool is closed, the interpreter is exiting, or there are no threads left.
             if not str(error).startswith(("cannot schedule", "can't")):
                 raise
-            shielded(work)
+            shielded(partial(_claim, unclaimed))
         return future
+
+
+def _claim(unclaimed: list[Callable[[], None]]) -> None:
+    try:
+        work = unclaimed.pop()
+    except IndexError:
+        return
+    work()
 
 
 class _Transfer(Generic[W]):
@@ -205,7 +216,7 @@ class _Transfer(Generic[W]):
         except TierdError as error:  # The slots that the daemon has already still count.
             if window and error.reason == "over_limit":  # The client has too many windows.
                 window.revoke()
-            if not (self._taken and error.reason == "over_limit"):
+            if not (self._taken and error.reason in ("over_limit", OutOfResources.reason)):
                 self._failure = error
             if window:
                 self._slots.give_back(window)

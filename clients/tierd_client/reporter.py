@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 
+from tierd_client.background import Background, cleaner, twin
 from tierd_client.blocks import Blocks
 from tierd_client.errors import TierdError
 from tierd_client.session import Session
@@ -13,7 +14,10 @@ _MAX_USES = 1024  # chains waiting; they are only hints
 
 
 class Reporter:
-    """Keeps the latest state, not a log, so its memory is bounded while the daemon is away."""
+    """Keeps the latest state, not a log, so its memory is bounded while the daemon is away.
+
+    One that is dropped closes itself.
+    """
 
     def __init__(self, blocks: Blocks, also: Sequence[Blocks] = ()) -> None:
         self._blocks, self._also = blocks, also
@@ -24,21 +28,26 @@ class Reporter:
         self._told: Session | None = None  # which knows all but the unsent
         self._wake = threading.Event()
         self._closed = False
-        threading.Thread(target=self._run, name="tierd-report", daemon=True).start()
+        self._thread = Background("tierd-report")
+        cleaner.when_dropped(self, twin(self, Reporter).close)
+        self._start()
 
     def holds(self, keys: Sequence[bytes]) -> None:
         with self._state:
             self._held.update(keys)
             self._changed(keys)
+        self._start()
 
     def dropped(self, keys: Sequence[bytes]) -> None:
         with self._state:
             self._held.difference_update(keys)
             self._changed(keys)
+        self._start()
 
     def uses(self, chain: Sequence[bytes]) -> None:
         self._uses.append(chain)
         self._wake.set()
+        self._start()
 
     def flush(self) -> None:
         """Sends what is waiting, on this thread."""
@@ -46,12 +55,16 @@ class Reporter:
             try:
                 if self._blocks.connection.options.socket_path:  # reports need a lifeline
                     self._send()
-            except TierdError:  # the engine's own lookups log a daemon that is away
+            except (TierdError, MemoryError):  # The engine's own lookups log the cause.
                 self._told = None
 
     def close(self) -> None:
         self._closed = True
         self.dropped(list(self._held))
+
+    def _start(self) -> None:
+        if not self._closed:
+            self._thread.start(twin(self, Reporter)._run)
 
     def _changed(self, keys: Sequence[bytes]) -> None:
         if self._told:

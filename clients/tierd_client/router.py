@@ -7,6 +7,7 @@ from tierd_client.blocks import Blocks, Holder
 from tierd_client.client import Client
 from tierd_client.engine_keys import engine_keys
 from tierd_client.groups import SHARD_NAME, Group
+from tierd_client.resources import reports_no_memory
 
 
 @dataclass
@@ -17,6 +18,7 @@ class StoredModel:
     last_use: float = 0.0
     namespaces: list[Blocks] = field(default_factory=list)
 
+    @reports_no_memory
     def locate(
         self, token_ids: Sequence[int], cache_salt: str | None = None, lora_id: str | None = None
     ) -> list[Holder]:
@@ -27,6 +29,7 @@ class StoredModel:
         keys = engine_keys(token_ids, first.namespace.key_scheme, cache_salt, lora_id)
         return first.locate(keys, also=others)
 
+    @reports_no_memory
     def promote(
         self, token_ids: Sequence[int], cache_salt: str | None = None, lora_id: str | None = None
     ) -> int:

@@ -1,17 +1,16 @@
 """One connection to one life of the daemon.
 
-It has a gRPC channel. On a Unix socket it also has a lifeline, and its calls take the call socket
-if the daemon has one.
+On a Unix socket it has a lifeline, and its calls take the call socket if the daemon has one. All
+other calls take gRPC.
 """
 
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import grpc
 
@@ -19,24 +18,16 @@ from tierd.v1 import attach_pb2, calls_pb2, wire
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1.frames import frame
 from tierd_client.call_socket import CallConnection, HungUp, Lost, Silent
+from tierd_client.channel import RESPONSES, Channel, Core
 from tierd_client.errand import shielded
-from tierd_client.errors import TierdError, Timeout, Unavailable, from_daemon
+from tierd_client.errors import OutOfResources, TierdError, Timeout, Unavailable, from_daemon
 from tierd_client.lifeline import Lifeline
+from tierd_client.resources import start_thread
 
 T = TypeVar("T")
 
-_OPTIONS = (
-    ("grpc.default_authority", "localhost"),
-    ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the old one's back-off
-    ("grpc.enable_retries", 0),
-    ("grpc.enable_http_proxy", 0),
-)
 _LAST_WORDS_SECONDS = 0.5  # between a stopping daemon's last answer and its hanging up
-_RESPONSES = {
-    method.name: getattr(pb, method.output_type.name)
-    for method in pb.DESCRIPTOR.services_by_name["BlockStore"].methods
-}
+_PROBE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -56,7 +47,7 @@ class Options:
 
 
 class Session:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, core: Core) -> None:
         self.options = options
         self.closing = False
         self.ended = threading.Event()  # the daemon has let go of all that it was lent
@@ -65,10 +56,7 @@ class Session:
         token = self._read_token()
         self._probing = threading.Lock()
         path = options.socket_path
-        self._channel = grpc.insecure_channel(
-            f"unix:{quote(path)}" if path else options.address, _OPTIONS
-        )
-        self._methods: dict[str, Any] = {}
+        self._channel = Channel(core)
         self._greeting: attach_pb2.AttachResponse | None = None
         self._idle: list[CallConnection] = []
         self._connections: set[weakref.ref[CallConnection]] = set()  # the busy ones too
@@ -119,7 +107,7 @@ class Session:
             if not connection:
                 # An interrupt inside gRPC can leave the channel's lock held for good.
                 timeout, metadata = self.options.timeout, self._metadata
-                response = shielded(lambda: self.method(name)(request, timeout, metadata))
+                response = shielded(lambda: self._channel.call(name, request, timeout, metadata))
                 finished = True
                 return response
             answer = self._exchange(connection, data)
@@ -127,7 +115,10 @@ class Session:
             self.keep_connection(connection)
             if answer.HasField("refusal"):
                 raise self.refused(answer.refusal)
-            return _RESPONSES[name].FromString(answer.response)
+            return RESPONSES[name].FromString(answer.response)
+        except OutOfResources:
+            finished = True  # Nothing was sent.
+            raise
         except Lost as failure:
             assert connection
             error, finished = self.lost(connection, failure)
@@ -186,22 +177,12 @@ class Session:
     def stream(self, name: str, request: Any) -> Any:
         self.greeting()
         try:
-            return self.method(name)(request, None, self._metadata)
+            return shielded(lambda: self._channel.stream(name, request, self._metadata))
         except ValueError:  # another thread has closed the channel
             raise Unavailable("the daemon has gone") from None
 
     def method(self, name: str) -> Any:
-        if name not in self._methods:
-            method = pb.DESCRIPTOR.services_by_name["BlockStore"].methods_by_name[name]
-            kind = (
-                self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
-            )
-            self._methods[name] = kind(
-                f"/{wire.SERVICE}/{name}",
-                getattr(pb, method.input_type.name).SerializeToString,
-                _RESPONSES[name].FromString,
-            )
-        return self._methods[name]
+        return self._channel.method(name)
 
     def explain(self, failure: Any) -> tuple[TierdError, bool]:
         """The error to raise, and whether the daemon has finished with the call."""
@@ -225,15 +206,29 @@ class Session:
         else:
             self._end()
 
+    def probe(self) -> None:
+        """Asks a silent daemon for an answer, on another thread, unless one is asking already."""
+        if not self.responsive.is_set() and self._probing.acquire(blocking=False):
+            try:
+                start_thread("tierd-probe", self._probe)
+            except BaseException:
+                self._probing.release()
+                raise
+
     def _connect(self) -> CallConnection | None:
-        path = f"{self.options.socket_path}{wire.CALLS_SUFFIX}"
         try:
-            connection = CallConnection(path, self.options.timeout)
-            self._connections.add(weakref.ref(connection, self._connections.discard))
-            return connection if not self.closing and connection.open(self.greeting().id) else None
+            return self._open_connection(self.options.timeout)
         except Silent:
             raise self._timed_out() from None
-        except (OSError, HungUp):
+        except OSError:
+            return None
+
+    def _open_connection(self, timeout: float) -> CallConnection | None:
+        connection = CallConnection(f"{self.options.socket_path}{wire.CALLS_SUFFIX}", timeout)
+        self._connections.add(weakref.ref(connection, self._connections.discard))
+        try:
+            return connection if not self.closing and connection.open(self.greeting().id) else None
+        except HungUp:
             return None
 
     def _exchange(self, connection: CallConnection, request: bytes) -> calls_pb2.DaemonFrame:
@@ -283,22 +278,37 @@ class Session:
         )
 
     def _start_probe(self) -> None:
-        if self._probing.acquire(blocking=False):
-            self.responsive.clear()
-            threading.Thread(target=self._probe, name="tierd-probe", daemon=True).start()
+        self.responsive.clear()
+        with suppress(OutOfResources):  # The next call starts it.
+            self.probe()
 
     def _probe(self) -> None:
-        request = pb.LookupRequest(namespace=pb.Namespace(name="probe", block_bytes=1))
         try:
-            while not self.closing:
-                try:
-                    self.method("Lookup")(request, 5, self._metadata)
-                except grpc.RpcError as failure:
-                    if failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-                        continue
-                except ValueError:
-                    pass
-                return
-        finally:
+            while not (self.closing or self._answers()):
+                pass
             self.responsive.set()
+        except (OutOfResources, MemoryError):
+            pass  # The next call starts it again.
+        finally:
             self._probing.release()
+
+    def _answers(self) -> bool:
+        """Waits a while for any sign of the daemon. A refusal or a hang-up is one too."""
+        if not wait([self.hello], _PROBE_SECONDS).done:
+            return False
+        try:
+            if self.hello.exception():
+                return True
+            if self.has_call_socket:
+                with suppress(OSError):
+                    self._open_connection(timeout=3600)  # Each try stays in the daemon's backlog.
+                    return True
+            request = pb.LookupRequest(namespace=pb.Namespace(name="probe", block_bytes=1))
+            self._channel.call("Lookup", request, _PROBE_SECONDS, self._metadata)
+        except Silent:
+            return False
+        except grpc.RpcError as failure:
+            return failure.code() is not grpc.StatusCode.DEADLINE_EXCEEDED
+        except ValueError:  # The channel is closed.
+            pass
+        return True

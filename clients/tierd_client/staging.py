@@ -1,8 +1,10 @@
 """A client's windows: those that the caller opened, and those that stage all other buffers."""
 
 import threading
+import weakref
 from functools import partial
 
+from tierd_client.background import cleaner
 from tierd_client.batch import Bytes
 from tierd_client.connection import Connection
 from tierd_client.pipeline import Pipeline
@@ -25,21 +27,27 @@ def host_pipeline(
 
 
 class Staging:
+    """The client and each of its `Blocks` keep this. With the last of them, the connection ends."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._lock = threading.Lock()
-        self._lent: list[Window] = []
+        self._lent: list[weakref.ref[Window]] = []
         self._pipelines: dict[int, Pipeline[Window]] = {}
+        cleaner.when_dropped(self, partial(_close, connection, self._pipelines))
 
-    def lend(self, window: Window) -> None:
+    def lend(self, size: int) -> Window:
+        handed = (window := Window(size)).hand_out()
         with self._lock:
-            self._lent = [*(each for each in self._lent if each.usable), window]
+            self._lent = [*(each for each in self._lent if each()), weakref.ref(window)]
+        return handed
 
     def find(self, buffer: Bytes) -> tuple[Window, int] | None:
         """The caller's window that `buffer` lies in, and its offset there."""
-        address = buffer.ctypes.data
-        for window in self._lent:
-            if window.usable and 0 <= address - window.address <= window.size - len(buffer):
+        address, size = buffer.ctypes.data, len(buffer)
+        for reference in self._lent:
+            window = reference()
+            if window and window.usable and 0 <= address - window.address <= window.size - size:
                 return window, address - window.address
         return None
 
@@ -58,7 +66,13 @@ class Staging:
         return self._pipelines[size]
 
     def close(self) -> None:
-        for pipeline in list(self._pipelines.values()):
-            pipeline.close()
-        for window in self._lent:
-            window.close()
+        for reference in self._lent:
+            if window := reference():
+                window.close()
+        _close(self._connection, self._pipelines)
+
+
+def _close(connection: Connection, pipelines: dict[int, Pipeline[Window]]) -> None:
+    for pipeline in list(pipelines.values()):
+        pipeline.close()
+    connection.close()

@@ -4,6 +4,7 @@ import fcntl
 import mmap
 import os
 import threading
+import weakref
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -13,8 +14,16 @@ import numpy as np
 
 from tierd.v1 import attach_pb2 as pb
 from tierd.v1 import wire
+from tierd_client.background import cleaner, twin
 from tierd_client.errand import shielded
-from tierd_client.errors import InvalidArgument, TierdError, Unavailable, WindowRevoked
+from tierd_client.errors import (
+    InvalidArgument,
+    OutOfResources,
+    TierdError,
+    Unavailable,
+    WindowRevoked,
+)
+from tierd_client.resources import SHORTAGES
 from tierd_client.session import Session
 
 _MAP_BYTES_PER_SECOND = 500e6  # well below what a daemon manages
@@ -36,7 +45,10 @@ class Window:
         self._id: tuple[Session | None, str] = None, ""
         # The whole mapping. Its first byte says whether the window is revoked.
         self._fd, self.control = _shared_memory(wire.CONTROL_BYTES + self._host_bytes())
+        self._close_fd = weakref.finalize(self.control, os.close, self._fd)
+        self._close_fd.atexit = False
         self.buffer = memoryview(self.control)[wire.CONTROL_BYTES :]
+        self._views = [weakref.ref(self.buffer)]
         self.address: int = np.frombuffer(self.control, np.uint8).ctypes.data + wire.CONTROL_BYTES
 
     def __enter__(self) -> Self:
@@ -49,6 +61,15 @@ class Window:
     def usable(self) -> bool:
         """Open, and not inherited through a fork: the parent still uses that memory."""
         return not self._closed and self._pid == os.getpid()
+
+    def hand_out(self) -> "Window":
+        """This window for a caller. It closes once that and every view of its buffer are gone."""
+        memory = np.frombuffer(self.control, np.uint8, offset=wire.CONTROL_BYTES)
+        cleaner.when_dropped(memory, self.close)
+        handed = twin(self, _HandedOut)
+        handed.buffer = memoryview(memory)  # type: ignore[arg-type]
+        self._views.append(weakref.ref(handed.buffer))
+        return handed
 
     def attach(self, session: Session) -> str:
         """The window's id in this session."""
@@ -74,7 +95,7 @@ class Window:
                 return
             self._closed = True
             self.revoke()
-            os.close(self._fd)
+            self._close_fd()
         if self._attachment:
             session, answer = self._attachment
             answer.add_done_callback(lambda _: self._release(session, answer))
@@ -121,17 +142,28 @@ class Window:
 
     def _free(self) -> None:
         with suppress(BufferError):  # the caller still has a view, and the mapping goes with it
-            self.buffer.release()
+            for reference in self._views:
+                if (view := reference()) is not None:
+                    view.release()
             self.control.close()
         self.freed.set_result(None)
 
 
+class _HandedOut(Window):
+    """Shares all but its buffer with the window that the client keeps."""
+
+    __slots__ = ("buffer",)
+
+
 def _shared_memory(size: int) -> tuple[int, mmap.mmap]:
-    fd = os.memfd_create("tierd-window", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = None
     try:
+        fd = os.memfd_create("tierd-window", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(fd, size)
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         return fd, mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     except OSError as error:
-        os.close(fd)
-        raise TierdError(f"cannot allocate a window of {size} bytes: {error}") from None
+        if fd is not None:
+            os.close(fd)
+        kind = OutOfResources if error.errno in SHORTAGES else TierdError
+        raise kind(f"cannot allocate a window of {size} bytes: {error}") from None
