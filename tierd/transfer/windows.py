@@ -44,8 +44,11 @@ class Windows:
         try:
             copier = await self._gpu(memory.gpu_uuid)
             pointer = await copier.workers.run(copier.open, memory, request.size)
-        except cuda.CudaError as error:
-            raise CudaFailed(f"the daemon cannot use the window: {error}") from None
+        except Exception as error:
+            control.close()  # The traceback would keep its descriptor until a collection.
+            if isinstance(error, cuda.CudaError):
+                raise CudaFailed(f"the daemon cannot use the window: {error}") from None
+            raise
         return GpuWindow(copier, control, pointer, request.size)
 
     async def _gpu(self, uuid: bytes) -> GpuCopier:
