@@ -12,14 +12,21 @@ from tierd.server.call_socket import MAX_CLIENT_CONNECTIONS
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client import Client, InvalidArgument, Refused
+from tierd_client.channel import Channel
 from tierd_client.session import Session
 
 KEYS = chain("a", 4)
 SPACE = {"name": "m", "block_bytes": KI}
 
 
+def block_call_socket(daemon):
+    """With a file, since the daemon would bind a missing socket again."""
+    (file := daemon.folder / "file").touch()
+    file.replace(daemon.folder / f"tierd.sock{wire.CALLS_SUFFIX}")
+
+
 def test_attached_client_makes_no_grpc_call(client, monkeypatch):
-    monkeypatch.setattr(Session, "method", lambda _, name: pytest.fail(f"{name} took gRPC"))
+    monkeypatch.setattr(Channel, "method", lambda _, name: pytest.fail(f"{name} took gRPC"))
     blocks, keys = client.namespace("m", MI), chain("a", 12)
     put(blocks, keys)
     assert blocks.demote(keys) == blocks.promote(keys) == blocks.pin(keys) == 12
@@ -40,8 +47,7 @@ def test_transport_grpc_leaves_the_call_socket_alone(roomy_daemon, monkeypatch):
 
 
 def test_calls_take_grpc_if_the_call_socket_is_out_of_reach(start_daemon):
-    daemon = start_daemon()
-    (daemon.folder / f"tierd.sock{wire.CALLS_SUFFIX}").unlink()
+    block_call_socket(daemon := start_daemon())
     put(blocks := daemon.client().namespace("m", MI), keys := chain("a", 12))
     assert get(blocks, keys) == 12
 
@@ -167,7 +173,7 @@ def test_long_call_through_a_window_is_split_only_if_it_takes_grpc(
     monkeypatch.setattr(wire, "SPAN_BYTES", 2 * MI)
     daemon = start_daemon()
     if not in_reach:
-        (daemon.folder / f"tierd.sock{wire.CALLS_SUFFIX}").unlink()
+        block_call_socket(daemon)
     client, keys = daemon.client(), chain("a", 5)
     blocks, memory = client.namespace("m", MI), client.window(6 * MI).buffer[MI:]
     memory[:] = content(blocks, keys)

@@ -28,11 +28,11 @@ class AttachServer:
         self._clients = clients
         self._windows = windows
         self._connections: dict[socket.socket, asyncio.Task[None]] = {}
-        self._listener = Listener(path, socket.SOCK_SEQPACKET, self._accept)
+        self.listener = Listener(path, socket.SOCK_SEQPACKET, self._accept)
 
     async def stop(self) -> None:
         """Each lifeline closes once its copies have drained."""
-        await self._listener.close()
+        await self.listener.close()
         for connection in self._connections:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)

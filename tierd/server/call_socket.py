@@ -40,11 +40,11 @@ class CallServer:
         self.rings = Rings(copiers)
         self.connections: set[_Connection] = set()
         self.unopened: dict[_Connection, None] = {}  # oldest first
-        self._listener = Listener(path, socket.SOCK_STREAM, self._accept)
+        self.listener = Listener(path, socket.SOCK_STREAM, self._accept)
 
     async def stop(self) -> None:
         """Lets running calls answer with what they have."""
-        await self._listener.close()
+        await self.listener.close()
         if running := [task for each in self.connections if (task := each.hurry())]:
             await asyncio.wait(running, timeout=_GRACE_SECONDS)
         for each in list(self.connections):

@@ -5,13 +5,15 @@ import gc
 import logging
 import resource
 import signal
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from functools import partial
 from urllib.parse import quote
 
 import uvloop
 
 from tierd import metrics
 from tierd.errors import StartError
-from tierd.server import sockets
 from tierd.server.attach import AttachServer
 from tierd.server.auth import Auth
 from tierd.server.call_socket import CallServer
@@ -22,12 +24,13 @@ from tierd.server.inline import Budget
 from tierd.server.peers import PeerServer
 from tierd.server.rpc import RpcServer
 from tierd.server.service import Service
+from tierd.server.sockets import Claim
 from tierd.server.status import bind_gauges
 from tierd.settings.memory import index_capacity
 from tierd.settings.schema import DEFAULT_HTTP, Settings
 from tierd.store.store import Store
 from tierd.store.tiers import Tiers
-from tierd.tasks import spawn
+from tierd.tasks import deaths, spawn, spawn_vital
 from tierd.tiers.ram import Arena
 from tierd.transfer.host import Copier, default_threads
 from tierd.transfer.windows import Windows
@@ -44,11 +47,11 @@ def run(settings: Settings) -> None:
     max_blocks = index_capacity(settings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with sockets.claim(settings.socket):
-        probes = Probes()
+    with closing(Claim(settings.socket)) as claim:
+        probes = Probes(lambda: "; ".join(deaths) or claim.problem)
         _serve_http(settings, probes)
         # Not uvloop.run, which would cancel work that threads still depend on.
-        uvloop.new_event_loop().run_until_complete(_serve(settings, max_blocks, probes))
+        uvloop.new_event_loop().run_until_complete(_serve(settings, max_blocks, probes, claim))
 
 
 def _serve_http(settings: Settings, probes: Probes) -> None:
@@ -67,13 +70,13 @@ def _serve_http(settings: Settings, probes: Probes) -> None:
             )
 
 
-async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
+async def _serve(settings: Settings, max_blocks: int, probes: Probes, claim: Claim) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     auth = Auth(settings)
-    spawn(auth.reload())
-    spawn(probes.watch_loop())
+    spawn_vital(auth.reload())
+    spawn_vital(probes.watch_loop())
     opening = asyncio.create_task(_open_store(settings, max_blocks))
     await asyncio.wait([opening, spawn(stop.wait())], return_when=asyncio.FIRST_COMPLETED)
     if not opening.done():  # recovery may end at any point, as in a crash
@@ -97,13 +100,19 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
     call_socket = CallServer(
         f"{settings.socket}{wire.CALLS_SUFFIX}", calls, clients, copier.workers
     )
-    rpc.listen("socket", f"unix://{quote(str(settings.socket))}")
-    sockets.open_to_all(settings.socket)
+    rpc.listen("socket", unix_address := f"unix://{quote(str(settings.socket))}")
+    claim.open_to_all()
+    binders: dict[str, Callable[[], Awaitable[None]]] = {
+        "": partial(rpc.listen_again, unix_address),
+        wire.ATTACH_SUFFIX: attach.listener.bind_again,
+        wire.CALLS_SUFFIX: call_socket.listener.bind_again,
+    }
     bind_gauges(tiers, clients)
     metrics.QUEUE_DEPTH.labels("calls").set_function(calls.running.__len__)
     metrics.QUEUE_DEPTH.labels("copy").set_function(lambda: copier.workers.pending)
     gc.freeze()  # or every full collection would walk the index's list of keys
     await rpc.start()
+    keeping = spawn_vital(claim.keep(binders))
     probes.ready = True
     log.info(
         "tierd %s is ready on %s: %s of RAM, %d blocks on disk",
@@ -112,6 +121,7 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes) -> None:
 
     await stop.wait()
     probes.ready = False
+    keeping.cancel()
     leaving = [tiers.fleet.leave()] if tiers.fleet else []
     await asyncio.gather(rpc.stop(), call_socket.stop(), *leaving)
     await attach.stop()
@@ -124,7 +134,7 @@ async def _join_fleet(tiers: Tiers, peers: PeerServer | None) -> None:
     if tiers.fleet:
         await tiers.fleet.start(tiers.disk.bays)
     if peers:
-        spawn(peers.run())
+        spawn_vital(peers.run())
 
 
 async def _open_store(settings: Settings, max_blocks: int) -> Store:

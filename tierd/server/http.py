@@ -7,6 +7,7 @@ import socket
 import socketserver
 import threading
 import time
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
@@ -25,13 +26,16 @@ _THREAD_BYTES = 16 << 20  # a stack, and room to run
 
 
 class Probes:
-    def __init__(self) -> None:
+    def __init__(self, broken: Callable[[], str]) -> None:
+        """`broken` says what only a restart can mend, if anything."""
         self.ready = False
+        self._broken = broken
         self._last_tick: float | None = None
 
     @property
-    def alive(self) -> bool:
-        return self._last_tick is None or time.monotonic() < self._last_tick + _DEAD_SECONDS
+    def problem(self) -> str:
+        is_stuck = self._last_tick and time.monotonic() > self._last_tick + _DEAD_SECONDS
+        return self._broken() or ("the event loop is stuck" if is_stuck else "")
 
     async def watch_loop(self) -> None:
         while True:
@@ -49,12 +53,12 @@ class _Handler(BaseHTTPRequestHandler):
         match self.path.partition("?")[0]:
             case "/metrics":
                 status, body = 200, generate_latest(metrics.REGISTRY)
-            case "/healthz":
-                status, body = (
-                    (200, b"ok\n") if probes.alive else (503, b"the event loop is stuck\n")
-                )
-            case "/readyz":
-                status, body = (200, b"ok\n") if probes.ready else (503, b"starting or stopping\n")
+            case "/healthz" | "/readyz" if problem := probes.problem:
+                status, body = 503, f"{problem}\n".encode(errors="replace")
+            case "/readyz" if not probes.ready:
+                status, body = 503, b"starting or stopping\n"
+            case "/healthz" | "/readyz":
+                status, body = 200, b"ok\n"
             case _:
                 status, body = 404, b"try /metrics, /healthz or /readyz\n"
         self.send_response(status)

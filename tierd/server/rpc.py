@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tierd.errors import Invalid, Refusal, StartError
+from tierd.errors import Invalid, OverLimit, Refusal, StartError
 from tierd.server.auth import Identity
 from tierd.server.calls import MAX_CALLS, Calls, Method, count_refusal
 from tierd.server.inline import Budget, Uploads
@@ -19,6 +19,7 @@ from tierd.tasks import spawn
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
+_GRACE_SECONDS = 0.5
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
@@ -37,21 +38,20 @@ Context = Any  # grpc.aio.ServicerContext
 class RpcServer:
     def __init__(self, calls: Calls, budget: Budget) -> None:
         self._calls, self._budget, self._uploads = calls, budget, Uploads()
-        self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
-        handlers = {name: self._handler(method) for name, method in calls.methods.items()}
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(wire.SERVICE, handlers)]
-        )
         self._health = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = (wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        reflection.enable_server_reflection(names, self._server)
+        self._server = self._new_server()
+        self._later_server: Any = None
 
     def listen(self, setting: str, address: str) -> int:
-        try:
-            return int(self._server.add_insecure_port(address))
-        except RuntimeError:
-            raise StartError(f"cannot listen on {address} ({setting}): is it in use?") from None
+        return _listen(self._server, setting, address)
+
+    async def listen_again(self, address: str) -> None:
+        """A running gRPC server takes no new address, so the socket gets a server of its own."""
+        if self._later_server:  # It goes first, since it removes its socket's path as it stops.
+            await self._later_server.stop(_GRACE_SECONDS)
+        self._later_server = self._new_server()
+        _listen(self._later_server, "socket", address)
+        await self._later_server.start()
 
     async def start(self) -> None:
         await self._health.set(wire.SERVICE, health_pb2.HealthCheckResponse.SERVING)
@@ -62,7 +62,19 @@ class RpcServer:
         await self._health.enter_graceful_shutdown()
         for call in self._calls.running.values():
             self._calls.hurry(call)
-        await self._server.stop(grace=0.5)
+        servers = filter(None, (self._server, self._later_server))
+        await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in servers))
+
+    def _new_server(self) -> Any:
+        server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
+        handlers = {name: self._handler(method) for name, method in self._calls.methods.items()}
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(wire.SERVICE, handlers)]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        names = (wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, server)
+        return server
 
     def _handler(self, method: Method) -> Any:
         async def unary(data: bytes, context: Context) -> bytes:
@@ -94,6 +106,9 @@ class RpcServer:
                 raise
         except Refusal as refusal:
             _refuse(context, refusal)
+            return b""
+        except MemoryError:
+            _refuse(context, OverLimit("the daemon is out of memory or address space"))
             return b""
         finally:
             method.timer.observe(time.monotonic() - start)
@@ -133,6 +148,13 @@ class RpcServer:
         scheme, _, token = metadata.get("authorization", "").partition(" ")
         token = token if scheme.lower() == "bearer" else ""
         return self._calls.identify(metadata.get(wire.TENANT_METADATA, ""), token)
+
+
+def _listen(server: Any, setting: str, address: str) -> int:
+    try:
+        return int(server.add_insecure_port(address))
+    except RuntimeError:
+        raise StartError(f"cannot listen on {address} ({setting}): is it in use?") from None
 
 
 def _inline_bytes(request: Any) -> int:

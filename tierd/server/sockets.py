@@ -1,67 +1,123 @@
-"""The daemon's Unix sockets. It locks their path, which gRPC would take from a live daemon."""
+"""The daemon's Unix sockets: it locks their path, and binds them again if they are removed.
+
+Without the lock, gRPC would take the path from a live daemon.
+"""
 
 import asyncio
 import fcntl
 import logging
+import math
 import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import stat
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 
 from tierd.errors import StartError
-from tierd.tasks import spawn, until_ready
+from tierd.tasks import spawn_vital, until_ready
+from tierd.tiers.disk.folder import identity
 from tierd.v1 import wire
 
 log = logging.getLogger(__name__)
 
 MAX_PATH_BYTES = 107 - len(wire.ATTACH_SUFFIX)
+_SUFFIXES = ("", wire.ATTACH_SUFFIX, wire.CALLS_SUFFIX)
+_CHECK_SECONDS = 1.0
+_LOG_SECONDS = 60
 
 
-@contextmanager
-def claim(path: Path) -> Iterator[None]:
-    if (length := len(os.fsencode(path))) > MAX_PATH_BYTES:
-        raise StartError(
-            f"socket has {length} characters, but Unix socket paths end at 107, which leaves "
-            f"{MAX_PATH_BYTES} beside the suffix {wire.ATTACH_SUFFIX}: choose a shorter path"
-        )
-    sockets = _all(path)
+class Claim:
+    """This daemon's hold on the socket's path. Each socket is known by its suffix."""
+
+    def __init__(self, path: Path) -> None:
+        if (length := len(os.fsencode(path))) > MAX_PATH_BYTES:
+            raise StartError(
+                f"socket has {length} characters, but Unix socket paths end at 107, which leaves "
+                f"{MAX_PATH_BYTES} beside the suffix {wire.ATTACH_SUFFIX}: choose a shorter path"
+            )
+        self.problem = ""  # why new clients cannot connect
+        self._path = path
+        self._lock: int | None = None
+        self._folder: os.stat_result | None = None
+        self._bound: dict[str, tuple[int, int] | None] = {}
+        self._take(_SUFFIXES)
+
+    def close(self) -> None:
+        for suffix in self._bound.keys() - self._lost():
+            self._file(suffix).unlink(missing_ok=True)
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def open_to_all(self, suffixes: Iterable[str] = _SUFFIXES) -> None:
+        """Engines run as other users. The folder's mode, and who mounts it, decide who gets in."""
+        for suffix in suffixes:
+            self._file(suffix).chmod(0o666)
+            self._bound[suffix] = _identity(self._file(suffix))
+
+    async def keep(self, binders: Mapping[str, Callable[[], Awaitable[None]]]) -> None:
+        """Binds each socket again once it is gone. Clients that are connected stay so."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            problem = ""
+            try:
+                self._take(lost := self._lost())
+                for suffix in lost:
+                    await binders[suffix]()
+                    self.open_to_all([suffix])
+                    log.warning("%s was removed, and is bound again", self._file(suffix))
+            except (StartError, OSError) as error:
+                problem = f"the socket is gone, and cannot be bound again: {error}"
+            if problem and not self.problem:
+                log.error("%s", problem)
+            self.problem = problem
+
+    def _file(self, suffix: str) -> Path:
+        return Path(f"{self._path}{suffix}")
+
+    def _lost(self) -> list[str]:
+        return [each for each, own in self._bound.items() if _identity(self._file(each)) != own]
+
+    def _take(self, suffixes: Iterable[str]) -> None:
+        """Makes sure of the lock, and clears the way for these sockets."""
+        try:
+            if self._lock is None or _identity(self._file(".lock")) != _identity(self._lock):
+                self._take_lock()
+            for each in map(self._file, suffixes):
+                if each.exists() and not each.is_socket():
+                    raise StartError(f"socket: {each} exists and is not a socket")
+                each.unlink(missing_ok=True)  # left by a crash
+            self._folder = self._path.parent.stat()
+        except BlockingIOError:
+            raise StartError(f"another tierd is running on the socket {self._path}") from None
+        except OSError as error:
+            raise StartError(f"cannot use socket {self._path}: {error}") from None
+
+    def _take_lock(self) -> None:
+        folder, is_default = self._path.parent, str(self._path) == wire.default_socket()
+        if self._folder and not folder.exists():  # It must let in the same users as before.
+            folder.mkdir(mode=0o700, parents=True)
+            os.chown(folder, -1, self._folder.st_gid)
+            folder.chmod(stat.S_IMODE(self._folder.st_mode))
+        folder.mkdir(mode=0o700 if is_default else 0o755, parents=True, exist_ok=True)
+        if is_default and folder.lstat().st_uid != os.getuid():
+            raise StartError(f"{folder} belongs to another user: remove it, or set socket")
+        lock = os.open(self._file(".lock"), os.O_RDONLY | os.O_CREAT, 0o644)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(lock)
+            raise
+        if self._lock is not None:
+            os.close(self._lock)
+        self._lock = lock
+
+
+def _identity(file: Path | int) -> tuple[int, int] | None:
     try:
-        lock = _lock(path)
-        for each in sockets:
-            if each.exists() and not each.is_socket():
-                raise StartError(f"socket: {each} exists and is not a socket")
-            each.unlink(missing_ok=True)  # left by a crash
-    except BlockingIOError:
-        raise StartError(f"another tierd is running on the socket {path}") from None
-    except OSError as error:
-        raise StartError(f"cannot use socket {path}: {error}") from None
-    try:
-        yield
-    finally:
-        for each in sockets:
-            each.unlink(missing_ok=True)
-        os.close(lock)
-
-
-def _lock(path: Path) -> int:
-    is_default = str(path) == wire.default_socket()
-    path.parent.mkdir(mode=0o700 if is_default else 0o755, parents=True, exist_ok=True)
-    if is_default and path.parent.lstat().st_uid != os.getuid():
-        raise StartError(f"{path.parent} belongs to another user: remove it, or set socket")
-    lock = os.open(f"{path}.lock", os.O_RDONLY | os.O_CREAT, 0o644)
-    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    return lock
-
-
-def open_to_all(path: Path) -> None:
-    """Engines run as other users. The folder's mode, and who mounts it, decide who gets in."""
-    for each in _all(path):
-        os.chmod(each, 0o666)
-
-
-def _all(path: Path) -> list[Path]:
-    return [Path(f"{path}{suffix}") for suffix in ("", wire.ATTACH_SUFFIX, wire.CALLS_SUFFIX)]
+        return identity(file)
+    except OSError:
+        return None
 
 
 class Listener:
@@ -70,25 +126,38 @@ class Listener:
     def __init__(
         self, path: str, kind: int, on_connection: Callable[[socket.socket], None]
     ) -> None:
-        self._on_connection = on_connection
-        self._socket = socket.socket(socket.AF_UNIX, kind)
-        self._socket.setblocking(False)
-        self._socket.bind(path)
-        self._socket.listen(256)
-        self._accepting = spawn(self._accept())
+        self._path, self._kind, self._on_connection = path, kind, on_connection
+        self._socket = self._bind()
+        self._accepting = spawn_vital(self._accept())
+
+    async def bind_again(self) -> None:
+        new = self._bind()
+        await self.close()
+        self._socket = new
+        self._accepting = spawn_vital(self._accept())
 
     async def close(self) -> None:
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
         self._socket.close()
 
+    def _bind(self) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX, self._kind)
+        listener.setblocking(False)
+        listener.bind(self._path)
+        listener.listen(256)
+        return listener
+
     async def _accept(self) -> None:
+        logged_at = -math.inf
         while True:
             await until_ready(self._socket)
             try:
                 connection, _ = self._socket.accept()
-            except OSError as error:
-                log.warning("cannot accept a client: %s", error)
+            except (OSError, MemoryError) as error:
+                if time.monotonic() > logged_at + _LOG_SECONDS:
+                    logged_at = time.monotonic()
+                    log.warning("cannot accept a client: %r", error)
                 await asyncio.sleep(1)
             else:
                 connection.setblocking(False)
