@@ -1,5 +1,6 @@
 """The client or the daemon has no descriptors, threads or address space left."""
 
+import json
 import os
 import resource
 import socket
@@ -136,3 +137,13 @@ def test_daemon_with_no_room_for_a_thread_refuses_only_what_does_not_fit(start_d
         assert get(blocks, keys) == 3
         assert [daemon.http("/healthz")[0] for _ in range(3)] == [200] * 3
     client.window(64 * MI).close()
+
+
+def test_daemon_that_cannot_open_its_token_files_locks_nobody_out(start_daemon, tmp_path):
+    (token := tmp_path / "token").write_text("secret")
+    daemon = start_daemon(tenants=json.dumps({"t": {"token_file": str(token)}}))
+    blocks = daemon.client(tenant="t", token="secret").namespace("m", KI)
+    put(blocks, keys := chain("a", 3))
+    with limited(resource.RLIMIT_NOFILE, 3, daemon.process.pid):
+        time.sleep(1.3)  # It reads them each second.
+        assert get(blocks, keys) == 3

@@ -1,17 +1,20 @@
 """A secret in a file, which may change while the daemon runs."""
 
 import asyncio
+import errno
 import hmac
 import logging
 from hashlib import sha256
 from pathlib import Path
 
 from tierd.errors import StartError
+from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 
 _RELOAD_SECONDS = 1.0
 _MAX_TOKEN_BYTES = 4000
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Secret:
@@ -26,7 +29,11 @@ class Secret:
         """Removing or emptying the file locks its holder out."""
         try:
             self.digest = self._read()
+        except MemoryError:
+            pass
         except StartError as error:
+            if getattr(error.__context__, "errno", 0) in _SHORTAGES:
+                return  # The daemon's own shortage says nothing about the file.
             if self.digest:
                 log.error("%s; its token is refused until that is fixed", error)
             self.digest = None
@@ -48,6 +55,7 @@ class Secret:
 
 
 async def keep_fresh(secrets: list[Secret]) -> None:
+    reader = Workers("secrets", int(bool(secrets)))
     while secrets:
         await asyncio.sleep(_RELOAD_SECONDS)
-        await asyncio.to_thread(lambda: list(map(Secret.reload, secrets)))
+        await reader.run(lambda: list(map(Secret.reload, secrets)))
