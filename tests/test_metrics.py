@@ -1,4 +1,5 @@
 from tests.support.data import KI, MI, chain, get, put
+from tierd import metrics
 
 
 def test_metrics_start_at_zero_and_count_each_lookup_and_load_once(start_daemon):
@@ -42,3 +43,20 @@ def test_model_labels_are_bounded_and_any_name_parses(start_daemon):
         client.namespace("m", KI, model=f'"\n\\{number}').lookup(chain("a", 1))
     assert daemon.metric("lookup_misses_total", model='"\n\\0') == 1
     assert daemon.metric("lookup_misses_total", model="other") == 8
+
+
+def test_new_model_takes_the_label_of_one_that_has_gone_quiet(monkeypatch):
+    def miss(model):
+        metrics.series(metrics.LOOKUP_MISSES, "absent", metrics.model_label(model)).inc()
+
+    def counted(model):
+        labels = {"reason": "absent", "model": model}
+        return metrics.REGISTRY.get_sample_value("tierd_lookup_misses_total", labels)
+
+    for number in (*range(metrics.MAX_MODELS), 0):
+        miss(f"m{number}")
+    monkeypatch.setattr(metrics, "_MODEL_IDLE_SECONDS", 0)
+    miss("new")
+    assert list(map(counted, ("new", "m0", "m1", "m2"))) == [1, 2, None, 1]
+    miss("m1")
+    assert counted("m1") == 1

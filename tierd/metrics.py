@@ -1,5 +1,6 @@
 """Every metric. Each is there at zero from the start, and no label holds a key or a pod."""
 
+import time
 from collections.abc import Iterable
 from functools import cache
 from itertools import product
@@ -23,6 +24,8 @@ REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 
 MAX_MODELS = 32
+_MODEL_IDLE_SECONDS = 600  # Many scrapes have seen a label's last count by then.
+_MISS_REASONS = ("absent", "unknown_namespace", "partial", "tier_failed")
 _TIERS = ("ram", "disk", "peer", "shared")
 _RPCS = "put get lookup promote demote pin unpin purge report locate status".split()  # noqa: SIM905
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10)
@@ -49,8 +52,9 @@ LOOKUP_BLOCKS = _metric(
 LOOKUP_MISSES = _metric(
     Counter,
     "lookup_misses_total",
-    "Blocks looked up and missed. The 33rd model and later ones count as other.",
-    reason=("absent", "unknown_namespace", "partial", "tier_failed"),
+    "Blocks looked up and missed. A model counts as other while 32 others have had a miss in the "
+    "last 10 minutes.",
+    reason=_MISS_REASONS,
     model=("other",),
 )
 SERVED_BLOCKS = _metric(
@@ -188,7 +192,7 @@ RECORDED_REQUESTS = _metric(
 )
 
 _tenants: set[str] = set()
-_models: set[str] = set()
+_models: dict[str, float] = {}  # when each last had a miss; the stalest first
 
 
 @cache
@@ -209,6 +213,18 @@ def tenant_label(name: str) -> str:
 
 
 def model_label(model: str) -> str:
-    if model and len(_models) < MAX_MODELS:
-        _models.add(model)
-    return model if model in _models else "other"
+    """A new model takes the place of one that has gone quiet, whose series then end."""
+    now = time.monotonic()
+    if model in ("", "other"):
+        return "other"
+    if _models.pop(model, None) is None and len(_models) >= MAX_MODELS:
+        stalest, last_miss = next(iter(_models.items()))
+        if now < last_miss + _MODEL_IDLE_SECONDS:
+            return "other"
+        del _models[stalest]
+        for reason in _MISS_REASONS:
+            LOOKUP_MISSES.labels(reason, stalest)  # An absent series cannot be removed.
+            LOOKUP_MISSES.remove(reason, stalest)
+        series.cache_clear()
+    _models[model] = now
+    return model

@@ -114,6 +114,13 @@ class Conformance:
         assert await _present(a, old[-4:]) == old[-3:]
 
     @_on_two_nodes
+    async def test_newest_stamp_is_known_to_every_node(self, a: Backend, b: Backend) -> None:
+        assert await b.newest_stamp() == 0
+        await _write(a, _names("a", 3))
+        is_offered = type(b).newest_stamp is not Backend.newest_stamp
+        assert await b.newest_stamp() == (_EPOCH if is_offered else 0)
+
+    @_on_two_nodes
     async def test_deleting_spares_other_names(self, a: Backend, b: Backend) -> None:
         names = ["a-0", "a-1", "aa-0", "b-0", "b-1"]
         await _write(a, names)

@@ -115,6 +115,9 @@ class ValkeyBackend(Backend):
     async def used_bytes(self) -> int:
         return int(await self._command("HGET", SIZES, "used") or 0)
 
+    async def newest_stamp(self) -> int:
+        return await self._room.newest_stamp()
+
     async def close(self) -> None:
         await _close(self._client)
 

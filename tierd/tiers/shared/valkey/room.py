@@ -72,6 +72,7 @@ for _, name in ipairs(ARGV) do
 end
 """
 _RESTAMP = "for i = 1, #ARGV, 2 do redis.call('ZADD', order, 'XX', ARGV[i + 1], ARGV[i]) end"
+_NEWEST = "return tonumber(redis.call('ZRANGE', order, -1, -1, 'WITHSCORES')[2])"
 
 
 class Room:
@@ -103,6 +104,9 @@ class Room:
 
     async def restamp(self, stamps: Sequence[tuple[str, int]]) -> None:
         await self._run(_RESTAMP, stamps)
+
+    async def newest_stamp(self) -> int:
+        return int(await self._run(_NEWEST, []) or 0)
 
     async def delete(self, names: Sequence[str]) -> None:
         await self._run(_CLAIM, [names])
