@@ -29,6 +29,17 @@ def test_recording_has_a_line_for_each_request_and_replays_to_the_same_hits(
     assert json.loads(result.stdout)["results"][0]["hits"] == hits > 45
 
 
+def test_every_step_of_a_request_that_gives_its_id_is_one_use(start_daemon, tmp_path):
+    daemon, keys = start_daemon(record_path=(path := tmp_path / "recorded")), keys_of([1, 2])
+    blocks = daemon.client().namespace("m", 1)
+    blocks.put(keys, b"ab", request_id="first")
+    assert blocks.promote(keys, request_id="second") == blocks.pin(keys, request_id="second") == 2
+    blocks.report("uses", keys, request_id="second")
+    assert blocks.get(keys, bytearray(2), request_id="second") == 2
+    assert daemon.stop() == 0
+    assert shape(path) == [[1, 2], [1, 2]]
+
+
 def test_each_run_appends_with_its_own_salt(start_daemon, tmp_path):
     path = tmp_path / "recorded"
     for _ in range(2):

@@ -1,6 +1,6 @@
 """The tierd client. The engine adapters are in the modules named after their engines."""
 
-from tierd_client.blocks import Blocks, Found, Holder
+from tierd_client.blocks import Blocks, Found, Holder, Purged
 from tierd_client.client import Client
 from tierd_client.errors import (
     CudaUnavailable,
@@ -24,6 +24,7 @@ __all__ = [
     "Holder",
     "InvalidArgument",
     "OutOfResources",
+    "Purged",
     "Refused",
     "TierdError",
     "Timeout",

@@ -1,7 +1,7 @@
 """The blocks of one namespace."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tierd_client.batch import Batch, Bytes
 from tierd_client.call_socket import CallConnection
 from tierd_client.connection import Connection
 from tierd_client.errors import InvalidArgument, TierdError
+from tierd_client.misses import log
 from tierd_client.resources import need_message, reports_no_memory
 from tierd_client.session import Session
 from tierd_client.staging import Staging
@@ -36,6 +37,24 @@ class Holder(NamedTuple):
     address: str
     attached_pods: list[str]
     load_seconds: float
+
+
+class Purged(int):
+    """How many blocks this node had. `nodes_behind` counts the nodes that have yet to confirm."""
+
+    nodes_behind: int
+
+    def __new__(cls, count: int, nodes_behind: int = 0) -> Self:
+        purged = super().__new__(cls, count)
+        purged.nodes_behind = nodes_behind
+        return purged
+
+
+def purge(connection: Connection, request: pb.PurgeRequest) -> Purged:
+    response = connection.session().call("Purge", request)
+    if behind := response.nodes_behind:
+        log.warning("tierd: %d other node(s) may serve the purged blocks until they hear", behind)
+    return Purged(response.count, behind)
 
 
 class Blocks:
@@ -90,10 +109,15 @@ class Blocks:
 
     @reports_no_memory
     def promote(
-        self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), wait: bool = True
+        self,
+        keys: Iterable[bytes],
+        *,
+        also: Sequence["Blocks"] = (),
+        wait: bool = True,
+        request_id: str | None = None,
     ) -> int:
         """Raises the leading run to RAM and returns its length, or 0 at once without `wait`."""
-        responses = self._each("Promote", keys, also, no_wait=not wait)
+        responses = self._each("Promote", keys, also, request_id, no_wait=not wait)
         return _leading(responses) if wait else _total(responses)
 
     @reports_no_memory
@@ -111,11 +135,12 @@ class Blocks:
         *,
         label: str | None = None,
         also: Sequence["Blocks"] = (),
+        request_id: str | None = None,
     ) -> int:
         """Keeps the leading run in RAM for `ttl` seconds, or until `unpin`. Returns its length."""
         if ttl is not None and not ttl > 0:
             raise InvalidArgument(f"ttl must be above 0, or None to pin until unpinned, not {ttl}")
-        return _leading(self._each("Pin", keys, also, ttl_seconds=ttl, label=label))
+        return _leading(self._each("Pin", keys, also, request_id, ttl_seconds=ttl, label=label))
 
     @reports_no_memory
     def unpin(
@@ -125,10 +150,9 @@ class Blocks:
         return _total(self._each("Unpin", keys, also, label=label))
 
     @reports_no_memory
-    def purge(self) -> int:
+    def purge(self) -> Purged:
         """Removes the namespace from every tier, for good. Returns how many blocks it had."""
-        request = pb.PurgeRequest(namespace=self.namespace)
-        return int(self.connection.session().call("Purge", request).count)
+        return purge(self.connection, pb.PurgeRequest(namespace=self.namespace))
 
     @reports_no_memory
     def report(
@@ -137,11 +161,12 @@ class Blocks:
         keys: Iterable[bytes] = (),
         *,
         also: Sequence["Blocks"] = (),
+        request_id: str | None = None,
     ) -> None:
         """Tells the daemon about the engine's own memory, for `locate` and for eviction."""
         if kind not in ("holds", "uses", "dropped", "cleared"):
             raise InvalidArgument(f"kind is {kind!r}; it must be holds, uses, dropped or cleared")
-        for _ in self._each("Report", keys, also, kind=f"KIND_{kind.upper()}"):
+        for _ in self._each("Report", keys, also, request_id, kind=f"KIND_{kind.upper()}"):
             pass
 
     @reports_no_memory

@@ -14,7 +14,7 @@ import grpc
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client.background import cleaner
-from tierd_client.blocks import Blocks
+from tierd_client.blocks import Blocks, Purged, purge
 from tierd_client.connection import Connection
 from tierd_client.errors import InvalidArgument, OutOfResources, Unavailable
 from tierd_client.resources import SHORTAGES, need_message, no_memory, reports_no_memory
@@ -42,7 +42,7 @@ class Client:
         transport: str | None = None,
     ) -> None:
         options = Options(
-            address=os.fspath(address or _variable("ADDRESS") or wire.default_socket()),
+            address=os.fspath(address or _variable("ADDRESS") or wire.default_socket()).rstrip("/"),
             pod=pod or _variable("POD") or socket.gethostname(),
             tenant=tenant or _variable("TENANT") or wire.DEFAULT_TENANT,
             token=partial(_token, token, _variable("TOKEN_FILE")),
@@ -107,11 +107,9 @@ class Client:
         return response
 
     @reports_no_memory
-    def purge_tenant(self) -> int:
+    def purge_tenant(self) -> Purged:
         """Removes all of this tenant's blocks from every tier, for good."""
-        return int(
-            self._connection.session().call("Purge", pb.PurgeRequest(whole_tenant=True)).count
-        )
+        return purge(self._connection, pb.PurgeRequest(whole_tenant=True))
 
     def watch(self, *namespaces: Blocks) -> Generator[pb.WatchResponse, None, None]:
         """A snapshot of the index, then its changes. It ends only by raising."""

@@ -22,8 +22,8 @@ class Group(NamedTuple):
     def lookup(self, keys: Sequence[bytes], request_id: str | None = None) -> Found:
         return self.shards[0].lookup(keys, also=self.shards[1:], request_id=request_id)
 
-    def promote(self, keys: Sequence[bytes], wait: bool) -> int:
-        return self.shards[0].promote(keys, also=self.shards[1:], wait=wait)
+    def promote(self, keys: Sequence[bytes], wait: bool, request_id: str | None = None) -> int:
+        return self.shards[0].promote(keys, also=self.shards[1:], wait=wait, request_id=request_id)
 
     def needed(self, stored: Sequence[object]) -> range:
         """The places that the longest hit would load, given which ones are stored."""

@@ -1,12 +1,15 @@
 """Tells the daemon what an engine holds on `gpu`, off the engine's thread."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 
+from tierd.v1 import wire
 from tierd_client.background import Background, cleaner, twin
 from tierd_client.blocks import Blocks
-from tierd_client.errors import TierdError
+from tierd_client.errors import Refused, TierdError
 from tierd_client.session import Session
 
 _RETRY_SECONDS = 0.5
@@ -24,6 +27,8 @@ class Reporter:
         self._state, self._sending = threading.Lock(), threading.Lock()
         self._held: set[bytes] = set()
         self._unsent: set[bytes] = set()
+        self._waiting: set[bytes] = set()  # held, and not yet accepted by the daemon
+        self._full_until = 0.0
         self._uses: deque[Sequence[bytes]] = deque(maxlen=_MAX_USES)
         self._told: Session | None = None  # which knows all but the unsent
         self._wake = threading.Event()
@@ -88,10 +93,27 @@ class Reporter:
             held, dropped = changed & self._held, changed - self._held
             self._told, self._unsent = session, set()
         if afresh:
+            self._waiting, self._full_until = set(), 0.0
             self._blocks.report("cleared", also=self._also)
         if dropped:
             self._blocks.report("dropped", dropped, also=self._also)
-        if held:
-            self._blocks.report("holds", held, also=self._also)
+        self._waiting -= dropped
+        self._waiting |= held
+        self._send_waiting()
         while self._uses:
             self._blocks.report("uses", self._uses.popleft(), also=self._also)
+
+    def _send_waiting(self) -> None:
+        """At the daemon's limit it sends what fits, and offers the rest again later."""
+        step = wire.MAX_KEYS
+        while self._waiting and time.monotonic() >= self._full_until:
+            keys = list(islice(self._waiting, step))
+            try:
+                self._blocks.report("holds", keys, also=self._also)
+            except Refused as refusal:
+                if refusal.reason != "over_limit":
+                    raise
+                if not (step := len(keys) // 2):
+                    self._full_until = time.monotonic() + _RETRY_SECONDS
+            else:
+                self._waiting.difference_update(keys)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tierd_client.blocks import Blocks, Holder
+from tierd_client.blocks import Blocks, Holder, Purged
 from tierd_client.client import Client
 from tierd_client.engine_keys import engine_keys
 from tierd_client.groups import SHARD_NAME, Group
@@ -31,19 +31,25 @@ class StoredModel:
 
     @reports_no_memory
     def promote(
-        self, token_ids: Sequence[int], cache_salt: str | None = None, lora_id: str | None = None
+        self,
+        token_ids: Sequence[int],
+        cache_salt: str | None = None,
+        lora_id: str | None = None,
+        *,
+        request_id: str | None = None,
     ) -> int:
         """Raises to RAM what an engine would load for the prompt. Counts the blocks, once each."""
         count = 0
         for group in self._groups():
             keys = engine_keys(token_ids, group.shards[0].namespace.key_scheme, cache_salt, lora_id)
             if group.window:
-                keys = [keys[at] for at in group.needed(group.lookup(keys).tiers)]
-            count += group.promote(keys, wait=True)
+                keys = [keys[at] for at in group.needed(group.lookup(keys, request_id).tiers)]
+            count += group.promote(keys, wait=True, request_id=request_id)
         return count
 
-    def purge(self) -> int:
-        return sum(blocks.purge() for blocks in self.namespaces)
+    def purge(self) -> Purged:
+        results = [blocks.purge() for blocks in self.namespaces]
+        return Purged(sum(results), max((each.nodes_behind for each in results), default=0))
 
     def _groups(self) -> list[Group]:
         """Full attention first. None at all if one lacks a shard, since nothing can then hit."""

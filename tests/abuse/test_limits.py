@@ -36,6 +36,7 @@ from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client import Refused, Window
 from tierd_client.pipeline import MAX_QUEUED_PARTS, Pipeline
+from tierd_client.reporter import Reporter
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "scripts/write_references.py"
@@ -177,6 +178,20 @@ def test_refused_report_changes_nothing_and_a_new_engine_is_not_locked_out(crowd
     new.namespace("c", 1).report("holds", keys[:100])
     assert sorted(entries()) == [100, limit - 100]
     assert not first.locate(keys[89:]) and first.locate(keys[90:])[0].prefix == limit - 100
+
+
+def test_reporter_past_the_limit_keeps_its_entries_and_adds_the_rest_as_room_comes(crowded):
+    limit, client = 65_536 // 2 // MAX_TENANTS, client_of(crowded, "t7")
+    reporter = Reporter(blocks := client.namespace("m", 1))
+    first, more = chain("a", limit - 10), chain("b", 100)
+    for keys in first, more, more:
+        reporter.holds(keys)
+        reporter.flush()
+        assert blocks.locate(first)[0].prefix == len(first)
+    assert client.status().clients[0].gpu_blocks == limit
+    reporter.dropped(first[-90:])
+    eventually(lambda: [each.prefix for each in blocks.locate(more)] == [100])
+    assert blocks.locate(first)[0].prefix == len(first) - 90
 
 
 def test_watchers(crowded):

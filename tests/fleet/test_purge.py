@@ -1,11 +1,12 @@
 """A purge reaches every node."""
 
+import json
 import shutil
 import time
 
 import pytest
 
-from tests.support.daemon import eventually
+from tests.support.daemon import eventually, tierd
 from tests.support.data import chain, get, put
 from tests.support.fleet import blocks_of, holders, listed_blocks, wait_for_peer
 from tests.support.raw import Raw
@@ -14,6 +15,7 @@ from tierd.blocks import NamespaceId
 from tierd.index.fleet.layout import name
 from tierd.tiers.scopes import scopes
 from tierd_client import Refused
+from tierd_client.router import StoredModel
 
 KEYS = chain("a", 12)
 
@@ -101,6 +103,20 @@ def test_purge_says_how_many_nodes_have_not_confirmed_it(fleet):
             assert raw.call("Purge", whole_tenant=True).nodes_behind == 1
         eventually(lambda: get(on_b, KEYS) == 0)
         assert raw.call("Purge", whole_tenant=True).nodes_behind == 0
+
+
+def test_client_and_command_pass_on_the_nodes_that_are_behind(fleet, caplog):
+    a, b = fleet.node("a", cluster_timeout="500ms"), fleet.node("b", cluster_lease="1h")
+    put(blocks := blocks_of(a), KEYS)
+    command = "purge", "--address", a.address, "--whole-tenant"
+    with b.frozen():
+        purged = blocks.purge()
+        assert (purged, purged.nodes_behind) == (12, 1) and "1 other node" in caplog.text
+        assert a.client().purge_tenant().nodes_behind == 1
+        assert StoredModel("m", namespaces=[blocks]).purge().nodes_behind == 1
+        assert json.loads(tierd(*command, "--json").stdout) == {"count": 0, "nodes_behind": 1}
+        assert "not confirmed it yet: 1" in tierd(*command).stdout
+    eventually(lambda: tierd(*command).stdout == "purged 0 blocks\n")
 
 
 def test_purge_of_very_many_blocks_unlists_them_and_spares_the_rest(fleet):

@@ -16,4 +16,8 @@ def run(args: argparse.Namespace) -> None:
         count = (
             client.purge_tenant() if args.whole_tenant else arguments.blocks(client, args).purge()
         )
-    output.report(args, {"count": count}, f"purged {count} blocks")
+    data, text = {"count": int(count)}, f"purged {count} blocks"
+    if behind := count.nodes_behind:
+        data["nodes_behind"] = behind
+        text += f"\nnodes that have not confirmed it yet: {behind}; purge again to check"
+    output.report(args, data, text)
