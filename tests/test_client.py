@@ -1,9 +1,10 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tests.support.daemon import eventually, free_port
+from tests.support.daemon import eventually, free_port, python
 from tests.support.data import KI, MI, chain, content, get, put
 from tierd_client import Client, InvalidArgument, Unavailable
 
@@ -108,3 +109,22 @@ def test_client_connects_lazily_and_reads_its_environment(start_daemon, monkeypa
     assert (status.tenants[0].name, status.clients[0].pod) == ("acme", "llama-0")
     with pytest.raises(Unavailable, match="closed"):
         client.status()
+
+
+def test_python_that_is_built_without_memfd_as_in_conda_moves_blocks(start_daemon):
+    stand_in = (
+        "import fcntl, os, sys\n"
+        "for module in fcntl, os:\n"
+        "    for name in dir(module):\n"
+        "        if 'SEAL' in name or name.lower().startswith(('memfd', 'mfd')):\n"
+        "            delattr(module, name)\n"
+    )
+    serve = stand_in + "from tierd.cli.main import main; sys.exit(main())"
+    daemon = start_daemon(command=(sys.executable, "-c", serve))
+    engine = stand_in + (
+        "from tierd_client import Client\n"
+        "blocks, out = Client(sys.argv[1]).namespace('m', 2), bytearray(2)\n"
+        "print(blocks.put([bytes(16)], b'ab'), blocks.get([bytes(16)], out), out.decode())"
+    )
+    with python(engine, daemon.address) as process:
+        assert process.stdout.read() == "1 1 ab\n"

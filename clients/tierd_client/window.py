@@ -1,5 +1,6 @@
 """Memory that the client lends the daemon."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -26,6 +27,9 @@ from tierd_client.errors import (
 from tierd_client.resources import SHORTAGES
 from tierd_client.session import Session
 
+# conda's Python is built without `os.memfd_create` and these constants.
+_libc = ctypes.CDLL(None, use_errno=True)
+_CLOEXEC_AND_ALLOW_SEALING, _ADD_SEALS, _SEAL_SHRINK_AND_GROW = 3, 1033, 6
 _MAP_BYTES_PER_SECOND = 500e6  # well below what a daemon manages
 
 
@@ -158,9 +162,11 @@ class _HandedOut(Window):
 def _shared_memory(size: int) -> tuple[int, mmap.mmap]:
     fd = None
     try:
-        fd = os.memfd_create("tierd-window", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        if (made := _libc.memfd_create(b"tierd-window", _CLOEXEC_AND_ALLOW_SEALING)) < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        fd = made
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(fd, _ADD_SEALS, _SEAL_SHRINK_AND_GROW)
         return fd, mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     except OSError as error:
         if fd is not None:

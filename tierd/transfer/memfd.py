@@ -8,13 +8,15 @@ import os
 from tierd.errors import Invalid, OverLimit
 from tierd.v1 import wire
 
+_GET_SEALS, _SEAL_SHRINK = 1034, 2  # conda's Python is built without these constants.
+
 
 def map_memfd(fd: int, size: int) -> mmap.mmap:
     """Maps the control page and `size` bytes, and faults them in. It blocks."""
     length = wire.CONTROL_BYTES + size
     try:
         # Shrinking the file, or punching a hole in huge pages, would SIGBUS the daemon.
-        if not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if not fcntl.fcntl(fd, _GET_SEALS) & _SEAL_SHRINK:
             raise Invalid("the memfd is not sealed against shrinking: add F_SEAL_SHRINK")
         if os.fstatvfs(fd).f_bsize != mmap.PAGESIZE:
             raise Invalid("the memfd is on huge pages: create it without MFD_HUGETLB")
