@@ -13,7 +13,7 @@ _PIECE_BYTES = 64 << 20
 class Weights:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
-        self._stamp: list[tuple[str, int, int]] = []
+        self._stamp: list[tuple[Any, ...]] = []
         self._windows: dict[torch.device, list[torch.Tensor]] = {}
         self._sample = b""
         self._digest = ""
@@ -25,10 +25,7 @@ class Weights:
         `.data` that spares the first bytes of every tensor goes unseen.
         """
         tensors = self._tensors()
-        stamp = [
-            (name, tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
-            for name, tensor in tensors.items()
-        ]
+        stamp = [_stamp(name, tensor) for name, tensor in tensors.items()]
         if not self._digest or stamp != self._stamp or self._read_sample() != self._sample:
             self._digest, self._stamp = "", stamp
             self._hash(tensors)
@@ -46,7 +43,7 @@ class Weights:
         state, self._windows = self._new_hash(), {}
         for name, tensor in tensors.items():
             try:
-                data = tensor.detach().reshape(-1).view(torch.uint8)
+                data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
                 state.update(f"{name}\0{tensor.dtype}\0{tuple(tensor.shape)}\0".encode())
                 for piece in data.split(_PIECE_BYTES):
                     state.update(piece.cpu().numpy().data)
@@ -54,9 +51,27 @@ class Weights:
                 raise Unsupported(
                     f"cannot read the weight {name} on {tensor.device}: {error}"
                 ) from None
-            if tensor.is_contiguous():  # so `data` is a view, and sees later writes
-                self._windows.setdefault(tensor.device, []).append(data[:_SAMPLE_BYTES])
+            # Each window is a view, so it sees later writes.
+            window = data if tensor.is_contiguous() else tensor.detach()[(0,) * (tensor.dim() - 1)]
+            self._windows.setdefault(tensor.device, []).append(window[:_SAMPLE_BYTES])
         self._sample, self._digest = self._read_sample(), state.hexdigest()
 
     def _read_sample(self) -> bytes:
-        return b"".join(torch.cat(each).cpu().numpy().tobytes() for each in self._windows.values())
+        return b"".join(
+            torch.cat([each if each.dtype is torch.uint8 else _bytes(each) for each in windows])
+            .cpu()
+            .numpy()
+            .tobytes()
+            for windows in self._windows.values()
+        )
+
+
+def _bytes(row: torch.Tensor) -> torch.Tensor:
+    return row.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _stamp(name: str, tensor: torch.Tensor) -> tuple[Any, ...]:
+    if tensor.is_quantized or tensor.layout is not torch.strided:
+        raise Unsupported(f"cannot read the weight {name}: it is packed, quantised or sparse")
+    version = 0 if tensor.is_inference() else tensor._version
+    return name, tensor.data_ptr(), version, tensor.stride()

@@ -3,8 +3,9 @@
 import json
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
+import numpy as np
 import torch
 import transformers
 from transformers import DynamicCache
@@ -13,19 +14,34 @@ from tierd_client.client import Client
 from tierd_client.cuda import Mode
 from tierd_client.errors import InvalidArgument, TierdError, Unsupported
 from tierd_client.keys import block_keys, key_scheme, namespace_name
-from tierd_client.misses import log_miss
+from tierd_client.misses import log, log_miss
 from tierd_client.torch.paged import PagedCache
-from tierd_client.torch.weights import Weights
-from tierd_client.transformers.shapes import PLAIN_LAYERS, Shape, cache_tensors, find_shapes
+from tierd_client.transformers.options import why_bypass
+from tierd_client.transformers.shapes import (
+    PLAIN_LAYERS,
+    Shape,
+    alike,
+    cache_argument,
+    cache_tensors,
+    check_kind,
+    compute,
+    probe,
+    refusal,
+)
+from tierd_client.transformers.shapes import fill as fill
+from tierd_client.transformers.state import State
+from tierd_client.transformers.watch import Record, record_of, watch
 
 MAX_BLOCK_TOKENS = 256
 _BLOCK_BYTES = 2 << 20  # unless 16 tokens take more
+_RULES = 2  # Part of the namespace. Raise it when older releases may have stored wrong KV.
 
+Salt = bytes | str | None
 Tokens = torch.Tensor | Sequence[int]
 
 
 class PrefixCache:
-    """For one sequence at a time, without padding, whose positions count from 0.
+    """Stores only what it has seen to be the KV of one unpadded sequence, counted from 0.
 
     The namespace follows the model's weights and configuration, even if they change in place.
     """
@@ -35,85 +51,186 @@ class PrefixCache:
     ) -> None:
         if block_tokens is not None and not 1 <= block_tokens <= MAX_BLOCK_TOKENS:
             raise InvalidArgument(f"block_tokens must be from 1 to {MAX_BLOCK_TOKENS}")
-        self._client, self._model, self._mode = client, model, mode
-        self._wanted_tokens = block_tokens
-        self._weights = Weights(model)
+        self._model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        self._client, self._mode, self._wanted_tokens = client, mode, block_tokens
+        self._state = State(self._model)
         self._facts: dict[str, Any] = {}
         self._device: torch.device | None = None
-        self._made_under: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        self._obstacle = ""  # why nothing can be cached while the model is as it is now
+        self._records: WeakSet[Record] = WeakSet()
+        self._told: set[str] = set()
         self._follow_model()
 
-    def restore(self, input_ids: Tokens, salt: bytes | str | None = None) -> Any:
-        """A cache for `generate` with the longest stored prefix, short of the whole prompt."""
-        self._follow_model()
-        keys = block_keys(_row(input_ids)[:-1], self.block_tokens, salt)
-        # With no config every layer keeps every token, so a sliding-window model can be saved too.
-        cache = DynamicCache()
-        self._made_under[cache] = self.blocks.name
-        try:
-            hits = self.blocks.lookup(keys).prefix if keys else 0
-        except TierdError as error:
-            log_miss(error)
-            return cache
-        if hits:
-            tensors = [shape.empty(hits * self.block_tokens) for shape in self.shapes]
-            loaded = self._paged(tensors, hits).load(keys[:hits], range(hits)).result()
-            fill(
-                cache, [tensor[:, :, : loaded * self.block_tokens] for tensor in tensors if loaded]
-            )
-        return cache
+    def generate(
+        self, input_ids: Tokens | None = None, *, salt: Salt = None, **options: Any
+    ) -> Any:
+        """What `model.generate` returns, from the longest stored prefix. Stores what is new.
 
-    def save(self, input_ids: Tokens, cache: Any, salt: bytes | str | None = None) -> int:
-        """Stores the full blocks that `cache` has of `input_ids`. Returns how many tokens."""
-        name, tokens = self.blocks.name, _row(input_ids)
+        A call that stored KV cannot serve goes straight to the model, and the log says why, once.
+        """
+        model, ids = self._model, input_ids
+        if ids is not None:
+            ids = ids if isinstance(ids, torch.Tensor) else torch.tensor(ids, device=model.device)
+            ids = ids[None] if ids.dim() == 1 else ids
+        if cause := why_bypass(model, ids, options) or self._why_not_now():
+            self._tell(cause)
+            return model.generate(**options) if ids is None else model.generate(ids, **options)
+        assert ids is not None
+        cache, record = self._restore(_row(ids), salt)
+        restored, changed = len(record.tokens), record.changed
+        if model.generation_config.use_cache is False:  # as training leaves many checkpoints
+            options["use_cache"] = True
+        record.changed = str  # The model was checked just now, and will be before the store.
+        output = model.generate(ids, **options, **{str(cache_argument(model)): cache})
+        record.changed = changed
+        record.look(cache)
+        if len(record.tokens) >= restored + self.block_tokens:
+            if cause := "the cache was changed out of sight" if record.unseen else changed():
+                self._tell(cause)
+            else:
+                self._store(record.tokens, cache_tensors(cache), salt, restored)
+        elif record.doubt and len(record.tokens) < ids.shape[1]:
+            self._tell(record.doubt)
+        return output
+
+    def restore(self, input_ids: Tokens, salt: Salt = None) -> Any:
+        """A cache for `model.generate` with the longest stored prefix, short of the whole prompt.
+
+        A call of the model that the prefix does not fit raises `Unsupported`.
+        """
         self._follow_model()
-        if self._made_under.get(cache, name) != self.blocks.name:
-            return 0  # the weights have changed, perhaps after this was computed
+        return self._restore(_row(input_ids), salt)[0]
+
+    def save(self, input_ids: Tokens, cache: Any, salt: Salt = None) -> int:
+        """Stores the full blocks that `cache` has of `input_ids`. Returns how many tokens.
+
+        If it is not exactly their KV, that is 0, and the log says why, once. A cache that did not
+        come from `restore` costs a prefill, since only computing the tokens again can show that.
+        """
+        tokens, record = _row(input_ids), record_of(cache)
         if not isinstance(cache, DynamicCache) or any(
             type(each) not in PLAIN_LAYERS for each in cache.layers
         ):
             raise Unsupported(
                 f"only a plain DynamicCache can be saved, not this {type(cache).__name__}"
             )
-        length = cache.get_seq_length()
-        keys = block_keys(tokens[:length], self.block_tokens, salt)
-        if not keys:
+        if record is not None and record in self._records:
+            record.look(cache)
+            if cause := record.changed():
+                return self._tell(cause)
+        else:
+            record = None
+            self._follow_model()
+        if self._obstacle:
+            return self._tell(self._obstacle)
+        if (length := cache.get_seq_length()) > len(tokens):
+            return self._tell("the cache holds more tokens than the input_ids given to save")
+        if length < self.block_tokens:
             return 0
-        tensors = cache_tensors(cache)
+        tokens, tensors = tokens[:length], cache_tensors(cache)
         if [Shape.of(each) for each in tensors] != self.shapes or len(tensors[0]) != 1:
             raise Unsupported("the cache is not this model's, or holds more than one sequence")
         if any(tensor.shape[2] != length for tensor in tensors):
-            log_miss(
-                Unsupported("a sliding window has dropped tokens: pass restore's cache to generate")
+            return self._tell("a sliding window has dropped tokens: use the cache of restore")
+        if record is None or record.unseen:
+            given, tensors = tensors, compute(self._model, tokens)
+            same = alike(tensors, given, length)
+        elif record.doubt:
+            return self._tell(record.doubt)
+        else:
+            same = np.array_equal(record.tokens, tokens)
+        if not same:
+            return self._tell("the cache is not the KV of the input_ids given to save")
+        return self._store(tokens, tensors, salt)
+
+    def close(self) -> None:
+        self._windows.close()
+
+    def _restore(self, prompt: Any, salt: Salt) -> tuple[Any, Record]:
+        keys, name = block_keys(prompt[:-1], self.block_tokens, salt), self.blocks.name
+        # With no config every layer keeps every token, so a sliding-window model can be saved too.
+        cache, hits = DynamicCache(), 0
+        try:
+            if self._obstacle:
+                self._tell(self._obstacle)
+            elif keys:
+                hits = self.blocks.lookup(keys).prefix
+        except TierdError as error:
+            log_miss(error)
+        if hits:
+            tensors = [shape.empty(hits * self.block_tokens) for shape in self.shapes]
+            loaded = self._paged(tensors, hits).load(keys[:hits], range(hits)).result()
+            fill(
+                cache, [tensor[:, :, : loaded * self.block_tokens] for tensor in tensors if loaded]
             )
-            return 0
-        store = self._paged(tensors, len(keys)).store(keys, range(len(keys)))
+
+        def changed() -> str:
+            cause = "the model's weights, settings or autocast have changed since restore"
+            return self._why_not_now() or (cause if self.blocks.name != name else "")
+
+        watch(self._model)
+        self._records.add(record := Record(cache, prompt.astype(np.int64), self._model, changed))
+        return cache, record
+
+    def _store(self, tokens: Any, tensors: list[torch.Tensor], salt: Salt, stored: int = 0) -> int:
+        """Leaves out the first `stored` tokens, which fill whole blocks."""
+        keys, first = block_keys(tokens, self.block_tokens, salt), stored // self.block_tokens
+        store = self._paged(tensors, len(keys)).store(
+            keys[first:], range(first, len(keys)), keys[first - 1] if first else None
+        )
         try:
             return store.result() * self.block_tokens
         except BaseException:  # It may have come just before `result` began.
             store.stop()
             raise
 
-    def close(self) -> None:
-        self._windows.close()
+    def _tell(self, cause: str) -> int:
+        """Returns 0, for the tokens that were stored."""
+        if cause not in self._told:
+            self._told.add(cause)
+            log.warning("tierd: %s; such calls are not cached", cause)
+        return 0
+
+    def _why_not_now(self) -> str:
+        try:
+            self._follow_model()
+        except Unsupported as error:
+            return str(error)
+        return self._obstacle
+
+    def _read_facts(self) -> dict[str, Any]:
+        model, kind = self._model, self._model.device.type
+        try:
+            weights = self._state.digest()
+        except Unsupported as error:
+            raise refusal(model, error) from None
+        return {
+            "weights": weights,
+            "modules": self._state.settings,
+            "foreign_code": self._state.foreign_code,
+            "config": _settings(model.config),
+            "autocast": torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            "transformers": transformers.__version__,
+        }
 
     def _follow_model(self) -> None:
         model = self._model
-        facts = {
-            "weights": self._weights.digest(),
-            "config": _settings(model.config),
-            "training": model.training,
-            "transformers": transformers.__version__,
-        }
-        if facts == self._facts and model.device == self._device:
+        if self._facts and self._read_facts() == self._facts and model.device == self._device:
             return
-        self.shapes = find_shapes(model)
+        self._facts = {}
+        check_kind(model)
+        self._read_facts()  # which names the weight that a probe would only trip over
+        self.shapes, random = probe(model, shapes_only=bool(self._state.foreign_code))
+        facts = self._read_facts()  # again, since a model's first call may set attributes
+        self._obstacle = self._state.foreign_code
+        if random:
+            self._obstacle = "the model draws random numbers, as dropout does: call model.eval()"
         token_bytes = sum(shape.token_bytes for shape in self.shapes)
         fitting = 1 << max(4, (_BLOCK_BYTES // token_bytes).bit_length() - 1)
         self.block_tokens = self._wanted_tokens or min(fitting, MAX_BLOCK_TOKENS)
         layout = [(shape.heads, shape.width, str(shape.dtype)) for shape in self.shapes]
         self.blocks = self._client.namespace(
-            namespace_name(model.config.model_type, layout=layout, **facts),
+            namespace_name(model.config.model_type, rules=_RULES, layout=layout, facts=repr(facts)),
             token_bytes * self.block_tokens,
             model=model.name_or_path[-60:] or model.config.model_type,
             key_scheme=key_scheme(self.block_tokens),
@@ -131,13 +248,6 @@ class PrefixCache:
                 for each in tensors
             ]
         )
-
-
-def fill(cache: Any, tensors: Sequence[torch.Tensor]) -> None:
-    """Gives an empty DynamicCache these keys and values, without the copy that `update` makes."""
-    for number, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2])):
-        cache.update(keys[:, :, :0], values[:, :, :0], number)
-        cache.layers[number].keys, cache.layers[number].values = keys, values
 
 
 def _row(input_ids: Tokens) -> Any:

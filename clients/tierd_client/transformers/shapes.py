@@ -1,6 +1,7 @@
 """Finds out what a model's cache holds, and refuses one that tokens alone do not decide."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,10 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tierd_client.errors import Unsupported
 
-_PROBE_TOKENS = 3
+_PROBE = (5, 17, 9, 23, 12, 30, 7, 14)
+_PROBE_PREFIX = 4
+_PROBE_LAYERS = 3  # Deeper in a mixture of experts, rounding may pick another expert.
+CACHE_NAMES = ("cache", "past_key_values")
 PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
@@ -40,10 +44,16 @@ def cache_tensors(cache: Any) -> list[torch.Tensor]:
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
+def fill(cache: Any, tensors: Sequence[torch.Tensor]) -> None:
+    """Gives an empty DynamicCache these keys and values, without the copy that `update` makes."""
+    for number, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2])):
+        cache.update(keys[:, :, :0], values[:, :, :0], number)
+        cache.layers[number].keys, cache.layers[number].values = keys, values
+
+
 def cache_argument(model: Any) -> str | None:
     """Its name depends on the version of transformers."""
-    parameters = inspect.signature(model.forward).parameters
-    return next((name for name in ("cache", "past_key_values") if name in parameters), None)
+    return next((name for name in CACHE_NAMES if _takes(model, name)), None)
 
 
 def forward(model: Any, tokens: torch.Tensor, cache: Any, **options: Any) -> Any:
@@ -53,26 +63,88 @@ def forward(model: Any, tokens: torch.Tensor, cache: Any, **options: Any) -> Any
         )
 
 
+def compute(
+    model: Any, tokens: Any, held: Sequence[torch.Tensor] = (), **options: Any
+) -> list[torch.Tensor]:
+    """The keys and values of one sequence, which goes on from those in `held`."""
+    fill(cache := DynamicCache(), held)
+    if _takes(model, "logits_to_keep"):
+        options["logits_to_keep"] = 1
+    forward(model, torch.tensor(tokens, device=model.device).long()[None], cache, **options)
+    return cache_tensors(cache)
+
+
+def alike(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor], tokens: int) -> bool:
+    """Whether the first tokens' keys and values differ by no more than rounding."""
+    tolerance = max(1e-3, *(8 * torch.finfo(each.dtype).eps for each in ours))
+    pairs = ((a[:, :, :tokens].float(), b[:, :, :tokens].float()) for a, b in zip(ours, theirs))
+    return all((a - b).norm() <= tolerance * a.norm() for a, b in pairs)
+
+
 def find_shapes(model: Any) -> list[Shape]:
-    """Runs a few tokens through the model, and looks."""
+    check_kind(model)
+    return probe(model)[0]
+
+
+def check_kind(model: Any) -> None:
     if reason := _why_not(model):
-        raise _refusal(model, reason)
-    cache = DynamicCache()
-    tokens = torch.ones((1, _PROBE_TOKENS), dtype=torch.long, device=model.device)
+        raise refusal(model, reason)
+
+
+def probe(model: Any, *, shapes_only: bool = False) -> tuple[list[Shape], bool]:
+    """Runs a few tokens through the model. Returns its shapes, and whether it draws at random."""
+    reason, gpus = "", [model.device] if model.device.type == "cuda" else []
+
+    def generators() -> list[torch.Tensor]:
+        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+
+    tokens = [token % model.config.vocab_size for token in _PROBE]
     try:
-        forward(model, tokens, cache)
+        with torch.random.fork_rng(gpus):
+            before, tensors = generators(), compute(model, tokens)
+            random = not all(map(torch.equal, before, generators()))
+        if not tensors or any(
+            t is None or t.dim() != 4 or t.shape[2] != len(tokens) for t in tensors
+        ):
+            reason = "it does not keep keys and values for each token"
+        elif not (random or shapes_only):
+            reason = _why_not_reusable(model, tokens, tensors)
     except Exception as error:
-        raise _refusal(model, f"it does not run on a DynamicCache ({error})") from error
-    tensors = cache_tensors(cache)
-    if not tensors or any(
-        t is None or t.dim() != 4 or t.shape[2] != _PROBE_TOKENS for t in tensors
-    ):
-        raise _refusal(model, "it does not keep keys and values for each token")
-    return [Shape.of(tensor) for tensor in tensors]
+        raise refusal(model, f"it does not run on a DynamicCache ({error})") from error
+    if reason:
+        raise refusal(model, reason)
+    return [Shape.of(tensor) for tensor in tensors], random
+
+
+def refusal(model: Any, reason: object) -> Unsupported:
+    name = f"{type(model).__name__} ({model.config.model_type})"
+    return Unsupported(f"{name} cannot be cached: {reason}")
+
+
+def _why_not_reusable(model: Any, tokens: list[int], whole: list[torch.Tensor]) -> str:
+    first = whole[: 2 * _PROBE_LAYERS]
+    head, tail = tokens[:_PROBE_PREFIX], tokens[_PROBE_PREFIX:]
+    if not alike(first, compute(model, head + head), len(head)):
+        return "a token's keys and values depend on later tokens"
+    # `generate` passes positions, and a plain call leaves them to the model.
+    positions = torch.arange(len(head), len(tokens), device=model.device)[None]
+    options = {"position_ids": positions} if _takes(model, "position_ids") else {}
+    held = [each[:, :, : len(head)] for each in whole]
+    if not alike(first, compute(model, tail, held, **options), len(tokens)):
+        return "going on from a prefix gives other keys and values than computing it all"
+    return ""
+
+
+def _takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
 
 
 def _why_not(model: Any) -> str:
     config = model.config
+    if hasattr(model, "active_peft_config") or any(
+        hasattr(module, "adapter_layer_names") for module in model.modules()
+    ):
+        return "it has PEFT adapters or virtual tokens, which can be switched unseen; merge them"
     if getattr(config, "is_encoder_decoder", False):
         return "it is an encoder-decoder"
     if not cache_argument(model):
@@ -81,15 +153,10 @@ def _why_not(model: Any) -> str:
         return "it takes images or sound, which the keys would leave out"
     if kinds := {type(layer) for layer in DynamicCache(config=config).layers} - {*PLAIN_LAYERS}:
         return f"its cache has a {kinds.pop().__name__}, not only keys and values"
-    if any(hasattr(module, "adapter_layer_names") for module in model.modules()):
-        return "it has PEFT adapters, which can be switched unseen; merge them first"
+    if any(".quantized.dynamic." in type(module).__module__ for module in model.modules()):
+        return "quantize_dynamic hides its weights, and scales each token by the whole prompt"
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if each.get("rope_type") in ("dynamic", "longrope"):
             return f"with {each['rope_type']} RoPE, a prefix's keys depend on the prompt's length"
     return ""
-
-
-def _refusal(model: Any, reason: str) -> Unsupported:
-    name = f"{type(model).__name__} ({model.config.model_type})"
-    return Unsupported(f"{name} cannot be cached: {reason}")

@@ -1,0 +1,171 @@
+"""Watches what a model feeds a restored cache, since keys and values do not show their tokens.
+
+Two hooks stay on the model. They hold no state, and ignore a call that has no restored cache.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tierd_client.errors import Unsupported
+from tierd_client.transformers.shapes import CACHE_NAMES, cache_tensors
+
+Row = NDArray[np.int64]
+
+_CHECKED = ("input_ids", "attention_mask", "position_ids", "cache_position", *CACHE_NAMES)
+_HARMLESS = ("use_cache", "return_dict", "logits_to_keep", "labels")
+
+
+class Record:
+    """What is known of one cache: its first `len(tokens)` positions are exactly those tokens' KV.
+
+    `doubt` says why the later ones are not. Once the cache has changed out of sight, nothing
+    is known and `unseen` is true.
+    """
+
+    def __init__(self, cache: Any, prompt: Row, model: Any, changed: Callable[[], str]) -> None:
+        self.tokens, self.doubt, self.unseen = prompt[: cache.get_seq_length()], "", False
+        self.changed = changed  # says how the model differs from the one that `restore` saw
+        self._model = weakref.ref(model)
+        self._prompt: Row | None = prompt  # until the first call
+        self._fed: Row | None = None
+        self._stamp = _stamp(cache)
+        cache.tierd_record = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The copy of a cache is still guarded, but nothing vouches for its tensors."""
+        return vars(self) | {"unseen": True, "changed": str, "_model": str, "_stamp": []}
+
+    def look(self, cache: Any) -> None:
+        """Catches up with what happened to the cache between calls. Only a crop is harmless."""
+        length = cache.get_seq_length()
+        self.tokens = self.tokens[:length]
+        if length and _stamp(cache) != self._stamp:
+            if _rows(cache) > 1:  # Beams change places, but they all have the tokens so far.
+                self.doubt = self.doubt or "the cache holds several sequences"
+            else:
+                self.unseen = True
+
+    def before(self, model: Any, cache: Any, inputs: dict[str, Any]) -> None:
+        self.look(cache)
+        ids, first = inputs.get("input_ids"), self._prompt is not None
+        fed = None if ids is None else ids.cpu().numpy().astype(np.int64)
+        if fed is not None:
+            self._drop_what_is_fed_again(cache, fed[0], inputs)
+            if len(fed) > 1 == _rows(cache):
+                cache.batch_repeat_interleave(len(fed))
+        held = cache.get_seq_length()
+        conflict, doubt = _objections(inputs, held)
+        if model is not self._model():
+            self.unseen = True
+        elif first or fed is None or fed.shape[1] > 1:  # Too slow for every step of decoding.
+            conflict = self.changed() or conflict
+        if fed is not None and (fed != fed[0]).any():
+            doubt = "the cache holds several sequences"
+            conflict = conflict or "the model is fed a batch of different sequences"
+        if first and held and conflict:
+            raise Unsupported(
+                f"the restored prefix does not fit this call: {conflict}. Use PrefixCache.generate"
+            )
+        self.doubt, self._prompt = self.doubt or conflict or doubt, None
+        self._fed = None if self.doubt or fed is None or held != len(self.tokens) else fed[0]
+        self._stamp = []  # in case the call fails halfway
+
+    def after(self, cache: Any) -> None:
+        if self._fed is not None:
+            length = len(self.tokens) + len(self._fed)
+            if all(layer.get_seq_length() == length for layer in cache.layers):
+                self.tokens = np.concatenate([self.tokens, self._fed])
+            else:
+                self.doubt = "the cache did not grow by the tokens that the model was fed"
+        self._fed, self._stamp = None, _stamp(cache)
+
+    def _drop_what_is_fed_again(self, cache: Any, fed: Row, inputs: dict[str, Any]) -> None:
+        """With drafts, or with use_cache=False, `generate` ignores what the cache holds."""
+        start = held = cache.get_seq_length()
+        if (
+            self._prompt is not None and np.array_equal(fed[: len(self._prompt)], self._prompt)
+        ) or (not inputs.get("use_cache", True) and self._prompt is None and len(fed) == held + 1):
+            start = 0
+        elif (positions := inputs.get("cache_position", inputs.get("position_ids"))) is not None:
+            start = int(positions.flatten()[0]) if len(fed) > 1 else held
+        again = self.tokens[start : start + len(fed)]
+        if 0 <= start < held and np.array_equal(fed[: len(again)], again):
+            cache.crop(start - held)
+            self.tokens = self.tokens[:start]
+
+
+def record_of(cache: Any) -> Record | None:
+    return getattr(cache, "tierd_record", None)
+
+
+def watch(model: torch.nn.Module) -> None:
+    """Puts the hooks where they see the inputs last, and the cache first."""
+    for number, hook in list(model._forward_pre_hooks.items()):
+        if hook is _before:
+            model._forward_pre_hooks.move_to_end(number)  # type: ignore[attr-defined]
+            return
+    model.register_forward_pre_hook(_before, with_kwargs=True)
+    model.register_forward_hook(_after, with_kwargs=True, prepend=True)
+
+
+def _before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for cache in (*args, *kwargs.values()):
+        if record := record_of(cache):
+            names = inspect.signature(model.forward).parameters if args else ()
+            record.before(model, cache, dict(zip(names, args)) | kwargs)
+            if "use_cache" in kwargs:  # Some models would ignore the restored prefix.
+                kwargs["use_cache"] = True
+
+
+def _after(_model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _output: Any) -> None:
+    for cache in (*args, *kwargs.values()):
+        if record := record_of(cache):
+            record.after(cache)
+
+
+def _objections(inputs: dict[str, Any], held: int) -> tuple[str, str]:
+    """Why this call would have computed the held KV otherwise; why only its own is not plain."""
+    for name, value in inputs.items():
+        if value is not None and name not in _CHECKED + _HARMLESS and name[:7] != "output_":
+            return f"the model is given {name}", ""
+    if inputs.get("input_ids") is None:
+        return "the model is given no input_ids", ""
+    end = held + inputs["input_ids"].shape[1]
+    if (mask := inputs.get("attention_mask")) is not None:
+        if not isinstance(mask, torch.Tensor) or mask.dim() != 2:
+            return "", "attention_mask is not a row of ones"
+        if mask.shape[1] != end:
+            return "attention_mask does not match the cache's length", ""
+        if not (mask == 1).all():
+            cause = "attention_mask hides tokens, as it does for padding"
+            return ("", cause) if (mask[:, :held] == 1).all() else (cause, "")
+    for name in ("position_ids", "cache_position"):
+        if (positions := inputs.get(name)) is not None:
+            positions = positions.cpu().numpy()
+            if positions.shape[-1] != end - held or (positions != np.arange(held, end)).any():
+                return f"{name} does not count on from the cache's length", ""
+    return "", ""
+
+
+def _rows(cache: Any) -> int:
+    return len(cache.layers[0].keys) if cache.get_seq_length() else 0
+
+
+def _stamp(cache: Any) -> list[tuple[Any, ...]]:
+    """Changes when a tensor is replaced or written, but not when its tail is cropped."""
+    return [
+        (
+            weakref.ref(each.untyped_storage()),
+            each.data_ptr(),
+            each.stride(),
+            0 if each.is_inference() else each._version,
+        )
+        for each in cache_tensors(cache)
+        if each is not None
+    ]
