@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from tests.support.interrupts import hanging, settle, signal_when
 from tierd_client import InvalidArgument, Unsupported
 from tierd_client.transformers import PrefixCache
-from tierd_client.transformers.shapes import cache_argument
+from tierd_client.transformers.shapes import cache_argument, forward
 
 SMALL = {
     "vocab_size": 128,
@@ -160,10 +160,10 @@ def test_absent_daemon_is_a_miss(start_daemon, device):
 def test_cache_refilled_after_an_interrupted_save_is_not_stored(start_faulty_daemon):
     daemon = start_faulty_daemon(ram_size="128Mi")
     model, ids = build("llama", "cpu", head_dim=4096), prompt("cpu", 257)
-    prefixes, computed = PrefixCache(daemon.client(), model, 16), DynamicCache()
-    with torch.no_grad():
-        model(ids, **{cache_argument(model): computed})
-    cache = copy.deepcopy(computed)  # of 32 MiB, so half of it waits for a slot
+    prefixes = PrefixCache(daemon.client(), model, 16)
+    computed, cache = prefixes.restore(ids), prefixes.restore(ids)
+    for each in (computed, cache):  # of 32 MiB, so half of it waits for a slot
+        forward(model, ids, each)
     with daemon.fault("hung_copy"):
         with signal_when(hanging(daemon)):
             prefixes.save(ids, cache)

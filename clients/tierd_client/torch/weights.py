@@ -43,6 +43,8 @@ class Weights:
         state, self._windows = self._new_hash(), {}
         for name, tensor in tensors.items():
             try:
+                if tensor.numel() and not tensor.untyped_storage().nbytes():
+                    raise RuntimeError("its memory has been freed")
                 data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
                 state.update(f"{name}\0{tensor.dtype}\0{tuple(tensor.shape)}\0".encode())
                 for piece in data.split(_PIECE_BYTES):

@@ -127,6 +127,8 @@ class PrefixCache:
             return self._tell("the cache holds more tokens than the input_ids given to save")
         if length < self.block_tokens:
             return 0
+        if record and record.doubt and len(cache.layers[0].keys) == 1:
+            return self._tell(record.doubt)
         tokens, tensors = tokens[:length], cache_tensors(cache)
         if [Shape.of(each) for each in tensors] != self.shapes or len(tensors[0]) != 1:
             raise Unsupported("the cache is not this model's, or holds more than one sequence")
@@ -135,8 +137,6 @@ class PrefixCache:
         if record is None or record.unseen:
             given, tensors = tensors, compute(self._model, tokens)
             same = alike(tensors, given, length)
-        elif record.doubt:
-            return self._tell(record.doubt)
         else:
             same = np.array_equal(record.tokens, tokens)
         if not same:
@@ -206,8 +206,8 @@ class PrefixCache:
             raise refusal(model, error) from None
         return {
             "weights": weights,
-            "modules": self._state.settings,
-            "foreign_code": self._state.foreign_code,
+            "modules": self._state.found.settings,
+            "foreign_code": self._state.found.foreign_code,
             "config": _settings(model.config),
             "autocast": torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
             "transformers": transformers.__version__,
@@ -220,9 +220,9 @@ class PrefixCache:
         self._facts = {}
         check_kind(model)
         self._read_facts()  # which names the weight that a probe would only trip over
-        self.shapes, random = probe(model, shapes_only=bool(self._state.foreign_code))
+        self.shapes, random = probe(model, shapes_only=bool(self._state.found.foreign_code))
         facts = self._read_facts()  # again, since a model's first call may set attributes
-        self._obstacle = self._state.foreign_code
+        self._obstacle = self._state.found.foreign_code
         if random:
             self._obstacle = "the model draws random numbers, as dropout does: call model.eval()"
         token_bytes = sum(shape.token_bytes for shape in self.shapes)

@@ -139,6 +139,16 @@ def _takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
 
+def _masks_its_window(model: Any) -> bool:
+    """A restored cache keeps every token, so it is the mask that must hide the old ones."""
+    sources = [inspect.getmodule(kind) for kind in type(model.base_model).__mro__]
+    return any(
+        hasattr(source, mask)
+        for source in sources
+        for mask in ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+    )
+
+
 def _why_not(model: Any) -> str:
     config = model.config
     if hasattr(model, "active_peft_config") or any(
@@ -151,8 +161,14 @@ def _why_not(model: Any) -> str:
         return "it has no key-value cache"
     if config.get_text_config() is not config:
         return "it takes images or sound, which the keys would leave out"
-    if kinds := {type(layer) for layer in DynamicCache(config=config).layers} - {*PLAIN_LAYERS}:
-        return f"its cache has a {kinds.pop().__name__}, not only keys and values"
+    try:
+        kinds = {type(layer) for layer in DynamicCache(config=config).layers}
+    except (AttributeError, KeyError) as error:
+        return f"its config does not describe a DynamicCache ({error})"
+    if others := kinds - {*PLAIN_LAYERS}:
+        return f"its cache has a {others.pop().__name__}, not only keys and values"
+    if DynamicSlidingWindowLayer in kinds and not _masks_its_window(model):
+        return "its config has a sliding_window that only its cache applies, not its attention"
     if any(".quantized.dynamic." in type(module).__module__ for module in model.modules()):
         return "quantize_dynamic hides its weights, and scales each token by the whole prompt"
     rope = getattr(config, "rope_parameters", None) or {}

@@ -1,8 +1,11 @@
 """Finds everything in a model that can decide its KV, wherever the model keeps it."""
 
+from collections.abc import Collection
 from enum import Enum
 from functools import partial
+from itertools import chain
 from logging import Logger
+from operator import is_
 from re import Pattern
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -27,6 +30,7 @@ _SKIPPED = frozenset(vars(torch.nn.Module())) - {"training"} | {
     "_name_or_path",
     "_old_forward",
     "_output_capturing_hooks_installed",
+    "_previous_max_cache_length",
     "_weight_conversions",
     "forward",
     "generate",
@@ -40,32 +44,56 @@ _SKIPPED = frozenset(vars(torch.nn.Module())) - {"training"} | {
 
 
 class State(Weights):
-    """The hash covers every tensor that the modules lead to, and `digest` also notes the rest."""
+    """Hashes every tensor that the modules lead to. After `digest`, `found` has all the rest."""
 
-    settings: list[Any]  # each module's class and attributes, such as a scale
-    foreign_code: str  # where a hook or a replaced `forward` may change the KV, if anywhere
+    found: "Walk"
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        walk = _Walk(self._model)
-        self.settings, self.foreign_code = walk.settings, walk.foreign_code
-        return walk.tensors
+        if not (hasattr(self, "found") and self.found.is_current()):
+            self.found = Walk(self._model)
+        return self.found.tensors
+
+    def _hash(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if isinstance(tensor, torch.nn.Parameter) and tensor.dim() and not any(tensor.shape):
+                raise Unsupported(f"the parameter {name} is empty, so its weights are elsewhere")
+        super()._hash(tensors)
 
 
-class _Walk:
+class Walk:
+    """One pass over a model's attributes. It raises `Unsupported` at one that it cannot read."""
+
     def __init__(self, model: Any) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self.settings: list[Any] = []
-        self.foreign_code = ""
-        if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+        self.settings: list[Any] = []  # classes, and plain attributes such as a scale
+        self.foreign_code = ""  # where a hook or a replaced `forward` may change the KV
+        hooks = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
+        if any(hooks):
             self.foreign_code = "every module has a forward hook"
         # The watch sees what the model's own hooks do to its inputs, and the head computes no KV.
         self._may_be_hooked = (model, model.get_output_embeddings())
         # Each value is kept, so that no other takes its id.
         self._seen: dict[int, tuple[str, Any]] = {id(model.config): ("config", model.config)}
+        self._objects: list[Any] = []
+        self._containers: list[Collection[Any]] = [*hooks]
+        self._has_hidden_parts = False  # that can change while every container stays the same
         self._visit("model", model)
+        self._members = self._read_members()
+
+    def is_current(self) -> bool:
+        """Whether every attribute is still the same object. This is far quicker than a walk."""
+        now = self._read_members()
+        same = len(now) == len(self._members) and all(map(is_, now, self._members))
+        return same and not self._has_hidden_parts
+
+    def _read_members(self) -> list[Any]:
+        containers = [*map(dict.values, map(vars, self._objects)), *self._containers]
+        return [*map(type, self._objects), *chain.from_iterable(containers)]
 
     def _visit(self, path: str, value: Any) -> None:
         if isinstance(value, list | tuple | set | frozenset):
+            self._containers.append(value)
+            self.settings.append((path, len(value)))
             items = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
             self._visit_all(path, dict(enumerate(items)))
         elif id(value) in self._seen:
@@ -73,12 +101,11 @@ class _Walk:
         else:
             self._seen[id(value)] = (path, value)
             self.settings.append((path, type(value)))
-            if parts := self._parts(path, value):
-                self._visit_all(path, parts)
+            self._visit_all(path, self._parts(path, value))
 
     def _visit_all(self, path: str, parts: dict[Any, Any]) -> None:
         for name, part in parts.items():
-            if name in _SKIPPED:
+            if name in _SKIPPED and not isinstance(part, torch.nn.Module | torch.Tensor):
                 continue
             if type(part) in _PLAIN:
                 self.settings.append((name, part))
@@ -87,23 +114,28 @@ class _Walk:
 
     def _parts(self, path: str, value: Any) -> dict[Any, Any]:
         if isinstance(value, torch.Tensor):
-            if isinstance(value, torch.nn.Parameter) and value.dim() and not any(value.shape):
-                raise Unsupported(f"the parameter {path} is empty, so its weights are elsewhere")
+            self._objects.append(value)
             if not hasattr(value, "__tensor_flatten__"):  # which only wraps other tensors
                 self.tensors[path] = value
             return vars(value)
         if isinstance(value, torch.nn.Module):
             self._look_for_code(path, value)
+            self._objects.append(value)
+            tables = (value._parameters, value._buffers, value._modules)
+            self._containers += [each.values() for each in tables]
+            self._containers += [value._forward_pre_hooks, value._forward_hooks]
             own = vars(value)
             parts = {name: own[name] for name in sorted(own.keys() - _SKIPPED)}
             return {**parts, **value._parameters, **value._buffers, **value._modules}
         if isinstance(value, dict):
+            self._containers += [value, value.values()]
             return {repr(key): value[key] for key in sorted(value, key=repr)}
         if isinstance(value, _NAMED):
             return {"name": repr(value)}
         if isinstance(value, torch.device):
             return {"type": value.type}
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            self._has_hidden_parts = True
             return {"shape": value.shape, "type": value.dtype.str, "bytes": value.tobytes()}
         if isinstance(value, ModuleType | BuiltinFunctionType):
             return {"name": value.__name__}
@@ -112,6 +144,7 @@ class _Walk:
         if isinstance(value, MethodType):
             return {"func": value.__func__, "self": value.__self__}
         if isinstance(value, FunctionType):
+            self._has_hidden_parts |= bool(value.__closure__)
             code = value.__code__
             return {
                 "name": (value.__module__, value.__qualname__, code.co_code, code.co_names),
@@ -121,7 +154,11 @@ class _Walk:
             }
         if type(value).__new__ is object.__new__ or type(value) is SimpleNamespace:
             state: Any = object.__getstate__(value)  # a pair, if the class has slots
-            return {"slots": state} if isinstance(state, tuple) else state or {}
+            if hasattr(value, "__dict__") and not isinstance(state, tuple):
+                self._objects.append(value)
+                return vars(value)
+            self._has_hidden_parts = True
+            return {"slots": state}
         raise Unsupported(f"{path} is a {type(value).__name__}, which may hide weights")
 
     def _look_for_code(self, path: str, module: torch.nn.Module) -> None:

@@ -63,11 +63,15 @@ class Record:
         conflict, doubt = _objections(inputs, held)
         if model is not self._model():
             self.unseen = True
-        elif first or fed is None or fed.shape[1] > 1:  # Too slow for every step of decoding.
+        else:
             conflict = self.changed() or conflict
         if fed is not None and (fed != fed[0]).any():
             doubt = "the cache holds several sequences"
             conflict = conflict or "the model is fed a batch of different sequences"
+        if fed is not None and self._prompt is not None and len(model._forward_pre_hooks) > 1:
+            rest = self._prompt[held : held + fed.shape[1]]
+            if held and not np.array_equal(fed[0, : len(rest)], rest):
+                conflict = conflict or "a hook on the model changes its input_ids"
         if first and held and conflict:
             raise Unsupported(
                 f"the restored prefix does not fit this call: {conflict}. Use PrefixCache.generate"

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from blake3 import blake3
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from tierd_client.errors import Unsupported
@@ -20,6 +21,8 @@ from tierd_client.torch.weights import Weights
 from tierd_client.vllm.media import media_settings
 
 _ASK = 'set "weights_id" in kv_connector_extra_config to a name that changes whenever they do'
+# Symmetric quantisation has no zero points, and vLLM leaves empty parameters in their place.
+_UNUSED = ("w_zp", "qzeros", "weight_zero_point")
 _PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
 
 
@@ -36,6 +39,25 @@ class _ServedWeights(Weights):
 
     def _new_hash(self) -> Any:
         return blake3()
+
+    def _hash(self, tensors: dict[str, torch.Tensor]) -> None:
+        if name := next(self._hidden(), None):
+            raise Unsupported(f"cannot see weights that a kernel holds ({name})")
+        super()._hash(tensors)
+
+    def _hidden(self) -> Iterator[str]:
+        """A kernel that packs weights empties their parameter, or takes it off the layer."""
+        for name, weight in self._model.named_parameters():
+            if not weight.numel() and not name.endswith(_UNUSED):
+                yield name
+        for path, module in self._model.named_modules():
+            if (
+                isinstance(module, LinearBase | torch.nn.Linear)
+                and not isinstance(module, torch.nn.Identity)  # another pipeline stage's layer
+                and all(name.endswith(("bias", "scale")) for name, _ in module.named_parameters())
+                and not any(name.endswith("weight") for name in module.state_dict())
+            ):
+                yield path or type(module).__name__
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         """Without the buffers that are scratch, or follow from the config."""
@@ -112,12 +134,7 @@ def _visible_models(runner: Any) -> list[torch.nn.Module]:
     if not runner:
         raise Unsupported(f"tierd cannot find this worker's weights: {_ASK}")
     draft = getattr(runner, "get_draft_model", lambda: None)()
-    models = [runner.get_model()] if draft is None else [runner.get_model(), draft]
-    for model in models:
-        for name, weight in model.named_parameters():
-            if name.endswith(".weight") and not weight.numel():
-                raise Unsupported(f"tierd cannot see weights that a kernel holds ({name}): {_ASK}")
-    return models
+    return [runner.get_model()] if draft is None else [runner.get_model(), draft]
 
 
 def _settings(config: Any) -> Any:

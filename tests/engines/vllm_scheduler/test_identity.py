@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+import torch
 from vllm.config import LoRAConfig, MultiModalConfig, ParallelConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
@@ -19,7 +20,7 @@ from tests.support.daemon import eventually, python
 from tierd_client import InvalidArgument, Unsupported
 from tierd_client.blocks import Blocks
 from tierd_client.router import stored_models
-from tierd_client.vllm.loaded import layout_of
+from tierd_client.vllm.loaded import Loaded, layout_of
 
 PROMPT = tokens(1, 70)
 
@@ -127,6 +128,43 @@ def test_weights_that_cannot_be_seen_need_a_weights_id(start, monkeypatch):
         start()
     reused = [start(options={"weights_id": id}).run(PROMPT) for id in ("v1", "v2", "v1")]
     assert reused == [0, 0, 64]
+
+
+def empty(name):
+    return lambda layer: layer.register_parameter(name, torch.nn.Parameter(torch.empty(0)))
+
+
+def move_out(layer):
+    layer.weight = layer._parameters.pop("weight").data
+
+
+def free(layer):
+    layer.w13_weight = torch.nn.Parameter(torch.ones(4))
+    layer.w13_weight.untyped_storage().resize_(0)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [*map(empty, ("w13_weight", "qweight", "weight_packed", "weight_scale")), move_out, free],
+)
+def test_weights_that_a_kernel_has_taken_do_not_pass_for_hashed_ones(start, hide):
+    engine = start()
+    assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 64]
+    hide(engine.ranks[0].model)
+    with pytest.raises(Unsupported, match='set "weights_id"'):
+        Loaded(engine.ranks[0], "", torch.device("cpu"))
+    assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 0]
+
+
+def test_an_unused_zero_point_may_be_empty(start):
+    engine = start()
+    empty("w_zp")(engine.ranks[0].model)
+    assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 64]
+
+
+def test_the_hash_of_ordinary_weights_stays_as_released(start):
+    digest = Loaded(start().ranks[0], "", torch.device("cpu")).weights()
+    assert digest == "abf0bab6d8d582a3c6f8ad7e602a3fc2521a0a7608435a644d165b0ea3e50e3e"
 
 
 def test_salted_only_leaves_other_requests_out(start, daemon):

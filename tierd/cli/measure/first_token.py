@@ -14,8 +14,7 @@ from tierd.cli.model import options
 from tierd.cli.model.load import Model, load
 from tierd_client import Client
 from tierd_client.transformers import PrefixCache
-from tierd_client.transformers.prefix_cache import fill
-from tierd_client.transformers.shapes import cache_tensors, find_shapes
+from tierd_client.transformers.shapes import cache_tensors, fill, find_shapes
 
 _GPU_LENGTHS = (4096, 8192, 16_384, 32_768, 65_536, 131_072)
 
@@ -27,7 +26,8 @@ class _Prompt:
         self._model, self._prefixes, self._length = model, prefixes, length
         self._tokens = model.random_tokens(length + 1, seed=length)
         self._ids = torch.tensor(self._tokens)
-        model.next_token(self._tokens, computed := DynamicCache())
+        computed = prefixes.restore(self._ids[:1])  # empty, and watched so that save trusts it
+        model.next_token(self._tokens, computed)
         check(prefixes.save(self._ids, computed) == length, "save")
         self._computed = [each[:, :, :length] for each in cache_tensors(computed)]
 

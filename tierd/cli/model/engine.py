@@ -10,8 +10,7 @@ from tierd.cli.model.load import Model
 from tierd_client import Client, block_keys
 from tierd_client.torch import BlockPool, PagedCache
 from tierd_client.transformers import PrefixCache
-from tierd_client.transformers.prefix_cache import fill
-from tierd_client.transformers.shapes import cache_tensors
+from tierd_client.transformers.shapes import cache_tensors, fill
 
 
 class Reply(NamedTuple):
