@@ -75,6 +75,17 @@ def test_restored_prefix_gives_the_same_tokens(client, device, kind):
     assert not torch.equal(generate(model, ids, cache=zeroed), expected)
 
 
+def test_generate_stores_a_turn_and_starts_the_next_from_it(client, device):
+    model, ids = build("llama", device), prompt(device)
+    prefixes = PrefixCache(client, model, 16)
+    for held in (0, 80):
+        assert prefixes.restore(ids).get_seq_length() == held
+        output = prefixes.generate(ids, max_new_tokens=12, pad_token_id=None)
+        assert torch.equal(output, model.generate(ids, max_new_tokens=12, pad_token_id=None))
+        ids = torch.cat([output, ids[:, :9]], 1)
+    assert prefixes.restore(ids).get_seq_length() == 96
+
+
 def test_a_token_is_left_to_compute(client, device):
     prefixes = saved(client, build("llama", device), ids := prompt(device))
     lengths = [prefixes.restore(ids[:, :n]).get_seq_length() for n in (1, 15, 16, 17, 32, 33)]

@@ -1,15 +1,19 @@
 """However a model is called or changed, it gives its uncached tokens and stores no wrong KV."""
 
 import copy
+import json
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 from tests.test_prefix_cache import build, prompt
-from tierd_client import Unsupported
+from tierd_client import Unsupported, block_keys
+from tierd_client.keys import namespace_name
+from tierd_client.torch.weights import Weights
 from tierd_client.transformers import PrefixCache
 from tierd_client.transformers.shapes import cache_argument, cache_tensors, compute, forward
 
@@ -184,6 +188,29 @@ def test_call_that_is_not_plain_refuses_a_hit_and_is_not_saved(
     assert stored(prefixes, IDS) == held
 
 
+def test_padded_conversation_goes_on_in_a_restored_cache_that_missed(prefixes, model):
+    output, cache = in_three_steps(prefixes, model, IDS, attention_mask=PADDED)
+    ids = torch.cat([output, IDS[:, :9]], 1)
+    options = {"attention_mask": (torch.arange(91) >= 5).long()[None], **NEW}
+    output = model.generate(ids, **options, **{cache_argument(model): cache})
+    assert torch.equal(output, llama().generate(ids, **options))
+
+
+def test_blocks_of_the_first_release_miss(client, prefixes, model):
+    settings = model.config.to_dict() | {"attention": "sdpa", "_name_or_path": ""}
+    name = namespace_name(
+        "llama",
+        layout=[(2, 16, "torch.float32")] * 4,
+        weights=Weights(model).digest(),
+        config=json.dumps(settings, sort_keys=True, default=str),
+        training=False,
+        transformers=transformers.__version__,
+    )
+    old = client.namespace(name, prefixes.blocks.block_bytes)
+    assert old.put(block_keys(IDS[0], 16), bytes(4 * old.block_bytes)) == 4
+    assert stored(prefixes, IDS) == 0
+
+
 @pytest.mark.parametrize("origin", ["restore", "copy", "caller"])
 def test_save_takes_only_the_tokens_that_made_the_cache(prefixes, model, origin, caplog):
     cache = DynamicCache() if origin == "caller" else prefixes.restore(IDS)
@@ -267,6 +294,35 @@ def test_hook_that_rewrites_the_prompt_refuses_a_hit(prefixes, model):
     )
     with pytest.raises(Unsupported, match="hook on the model changes its input_ids"):
         prefixes.generate(IDS, **NEW)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_model_that_was_just_trained_with_checkpointing_hits(prefixes, model):
+    model.gradient_checkpointing_enable()
+    assert torch.equal(prefixes.generate(IDS, **NEW), llama().generate(IDS, **NEW))
+    assert stored(prefixes, IDS) == 64
+
+
+def test_model_with_hub_kernels_hits_in_a_namespace_of_its_own(prefixes, model):
+    kernels = pytest.importorskip("kernels")
+
+    class Norm(torch.nn.Module):
+        def forward(self, hidden_states):
+            return torch.nn.functional.rms_norm(hidden_states, (64,), self.weight, 1e-6)
+
+    class StandInRepository:
+        def load(self):
+            return Norm
+
+    prefixes.generate(IDS, **NEW)
+    with kernels.use_kernel_mapping(
+        {"RMSNorm": {"cpu": StandInRepository()}}, inherit_mapping=False
+    ):
+        kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device="cpu")
+    assert model.model.norm.forward.__func__ is Norm.forward
+    assert stored(prefixes, IDS) == 0
+    prefixes.generate(IDS, **NEW)
+    assert stored(prefixes, IDS) == 64
 
 
 def test_collecting_hidden_states_once_does_not_end_the_hits(prefixes, model):

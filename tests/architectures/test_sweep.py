@@ -1,6 +1,8 @@
 """Each causal architecture of transformers gives the uncached tokens from a hit, or is refused."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -74,6 +76,18 @@ def test_architecture_gives_the_uncached_tokens_or_is_refused(client, kind):
         if "num_beams" not in options:
             assert prefixes.save(output, cache) == 64, options
     cached[kind] = True
+
+
+def test_another_process_finds_the_same_namespaces(client, roomy_daemon):
+    kinds = ("llama", "gemma3_text", "gpt_oss", "deepseek_v3", "gpt2")
+    script = f"""if True:
+        from tests.architectures.tiny import build
+        from tierd_client import Client
+        from tierd_client.transformers import PrefixCache
+        for kind in {kinds}:
+            print(PrefixCache(Client({roomy_daemon.address!r}), build(kind)).blocks.name)"""
+    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert said.split() == [PrefixCache(client, build(kind)).blocks.name for kind in kinds]
 
 
 def test_most_architectures_were_cached():

@@ -13,19 +13,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.modules import module as torch_modules
+from torch.utils.hooks import RemovableHandle
 
 from tierd_client.errors import Unsupported
 from tierd_client.torch.weights import Weights
 
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 _NAMED = (Enum, Logger, Pattern, range, slice, np.generic, torch.dtype, torch.layout, type)
+# transformers leaves hooks behind that collect hidden states, or ask for gradients.
+_HARMLESS_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
 # torch's own tables, and notes on where a model came from, where it runs and how it samples.
 _SKIPPED = frozenset(vars(torch.nn.Module())) - {"training"} | {
     "_commit_hash",
     "_compiled_call",
     "_compiled_call_impl",
+    "_gradient_checkpointing_func",
     "_hf_hook",
     "_is_hf_initialized",
+    "_kernel_repo",
     "_last_compile_config",
     "_name_or_path",
     "_old_forward",
@@ -87,7 +92,7 @@ class Walk:
         return same and not self._has_hidden_parts
 
     def _read_members(self) -> list[Any]:
-        containers = [*map(dict.values, map(vars, self._objects)), *self._containers]
+        containers = [*(vars(each).values() for each in self._objects), *self._containers]
         return [*map(type, self._objects), *chain.from_iterable(containers)]
 
     def _visit(self, path: str, value: Any) -> None:
@@ -130,6 +135,8 @@ class Walk:
         if isinstance(value, dict):
             self._containers += [value, value.values()]
             return {repr(key): value[key] for key in sorted(value, key=repr)}
+        if isinstance(value, RemovableHandle):  # Its hook is looked for on the module.
+            return {}
         if isinstance(value, _NAMED):
             return {"name": repr(value)}
         if isinstance(value, torch.device):
@@ -152,30 +159,36 @@ class Walk:
                 "defaults": (value.__defaults__, value.__kwdefaults__),
                 "closure": [cell.cell_contents for cell in value.__closure__ or ()],
             }
-        if type(value).__new__ is object.__new__ or type(value) is SimpleNamespace:
+        kind: Any = type(value)
+        if kind.__new__ is object.__new__ or kind is SimpleNamespace:  # so it is not native
             state: Any = object.__getstate__(value)  # a pair, if the class has slots
             if hasattr(value, "__dict__") and not isinstance(state, tuple):
                 self._objects.append(value)
-                return vars(value)
+                return dict(vars(value))
             self._has_hidden_parts = True
             return {"slots": state}
         raise Unsupported(f"{path} is a {type(value).__name__}, which may hide weights")
 
     def _look_for_code(self, path: str, module: torch.nn.Module) -> None:
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if (
-            hooks
-            and module not in self._may_be_hooked
-            # transformers leaves hooks behind that only collect hidden states.
-            and any(not _home(hook).startswith("transformers.utils.") for hook in hooks)
+        if module not in self._may_be_hooked and any(
+            _home(hook) not in _HARMLESS_HOOKS for hook in hooks
         ):
             self.foreign_code = f"{path} has a forward hook"
         if forward := vars(module).get("forward"):
             if _home(getattr(forward, "func", None)) == "accelerate.hooks":  # It moves tensors.
                 forward = module._old_forward
             forward = getattr(forward, "_torchdynamo_orig_callable", forward)
-            if getattr(forward, "__func__", None) is not type(module).forward:
+            function = getattr(forward, "__func__", None)
+            if "_kernel_repo" in vars(module) and _name(function).endswith(".forward"):
+                # A hub kernel, which from_pretrained installs by default where there is one.
+                self.settings.append((path, _name(function), str(module._kernel_repo)))
+            elif function is not type(module).forward:
                 self.foreign_code = f"{path} has had its forward replaced"
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__qualname__", "")
 
 
 def _home(function: Any) -> str:

@@ -51,6 +51,7 @@ class Record:
             else:
                 self.unseen = True
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before(self, model: Any, cache: Any, inputs: dict[str, Any]) -> None:
         self.look(cache)
         ids, first = inputs.get("input_ids"), self._prompt is not None
@@ -80,6 +81,7 @@ class Record:
         self._fed = None if self.doubt or fed is None or held != len(self.tokens) else fed[0]
         self._stamp = []  # in case the call fails halfway
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after(self, cache: Any) -> None:
         if self._fed is not None:
             length = len(self.tokens) + len(self._fed)
@@ -91,17 +93,18 @@ class Record:
 
     def _drop_what_is_fed_again(self, cache: Any, fed: Row, inputs: dict[str, Any]) -> None:
         """With drafts, or with use_cache=False, `generate` ignores what the cache holds."""
-        start = held = cache.get_seq_length()
-        if (
-            self._prompt is not None and np.array_equal(fed[: len(self._prompt)], self._prompt)
-        ) or (not inputs.get("use_cache", True) and self._prompt is None and len(fed) == held + 1):
-            start = 0
-        elif (positions := inputs.get("cache_position", inputs.get("position_ids"))) is not None:
-            start = int(positions.flatten()[0]) if len(fed) > 1 else held
-        again = self.tokens[start : start + len(fed)]
-        if 0 <= start < held and np.array_equal(fed[: len(again)], again):
-            cache.crop(start - held)
-            self.tokens = self.tokens[:start]
+        held = cache.get_seq_length()
+        if not held or len(fed) < held:
+            return
+        if self._prompt is None:
+            again = not inputs.get("use_cache", True) and len(fed) == held + 1
+        elif (positions := inputs.get("position_ids")) is not None:
+            again = positions.flatten()[0] == 0
+        else:
+            again = np.array_equal(fed[: len(self._prompt)], self._prompt)
+        if again and np.array_equal(fed[: len(self.tokens)], self.tokens):
+            cache.crop(-held)
+            self.tokens = self.tokens[:0]
 
 
 def record_of(cache: Any) -> Record | None:
