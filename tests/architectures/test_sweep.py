@@ -1,14 +1,13 @@
 """Each causal architecture of transformers gives the uncached tokens from a hit, or is refused."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.architectures.tiny import build
+from tests.support.daemon import python
 from tierd_client import Unsupported
 from tierd_client.transformers import PrefixCache
 from tierd_client.transformers.shapes import cache_argument
@@ -80,13 +79,13 @@ def test_architecture_gives_the_uncached_tokens_or_is_refused(client, kind):
 
 def test_another_process_finds_the_same_namespaces(client, roomy_daemon):
     kinds = ("llama", "gemma3_text", "gpt_oss", "deepseek_v3", "gpt2")
-    script = f"""if True:
+    script = f"""
         from tests.architectures.tiny import build
         from tierd_client import Client
         from tierd_client.transformers import PrefixCache
         for kind in {kinds}:
             print(PrefixCache(Client({roomy_daemon.address!r}), build(kind)).blocks.name)"""
-    said = subprocess.check_output([sys.executable, "-c", script], text=True)
+    said, _ = python(script).communicate()
     assert said.split() == [PrefixCache(client, build(kind)).blocks.name for kind in kinds]
 
 

@@ -93,16 +93,15 @@ class Record:
 
     def _drop_what_is_fed_again(self, cache: Any, fed: Row, inputs: dict[str, Any]) -> None:
         """With drafts, or with use_cache=False, `generate` ignores what the cache holds."""
-        held = cache.get_seq_length()
-        if not held or len(fed) < held:
+        if not (held := cache.get_seq_length()):
             return
         if self._prompt is None:
             again = not inputs.get("use_cache", True) and len(fed) == held + 1
-        elif (positions := inputs.get("position_ids")) is not None:
+        elif (positions := inputs.get("cache_position", inputs.get("position_ids"))) is not None:
             again = positions.flatten()[0] == 0
         else:
             again = np.array_equal(fed[: len(self._prompt)], self._prompt)
-        if again and np.array_equal(fed[: len(self.tokens)], self.tokens):
+        if again and np.array_equal(fed[: len(self.tokens)], self.tokens[: len(fed)]):
             cache.crop(-held)
             self.tokens = self.tokens[:0]
 
