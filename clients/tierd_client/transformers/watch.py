@@ -93,17 +93,19 @@ class Record:
 
     def _drop_what_is_fed_again(self, cache: Any, fed: Row, inputs: dict[str, Any]) -> None:
         """With drafts, or with use_cache=False, `generate` ignores what the cache holds."""
-        if not (held := cache.get_seq_length()):
-            return
-        if self._prompt is None:
-            again = not inputs.get("use_cache", True) and len(fed) == held + 1
-        elif (positions := inputs.get("cache_position", inputs.get("position_ids"))) is not None:
-            again = positions.flatten()[0] == 0
+        held = cache.get_seq_length()
+        if (places := inputs.get("cache_position")) is not None:  # Older releases pass it.
+            start = int(places[0])
+        elif self._prompt is None:
+            start = held if inputs.get("use_cache", True) or len(fed) != held + 1 else 0
+        elif (positions := inputs.get("position_ids")) is not None:
+            start = held if positions.flatten()[0] else 0
         else:
-            again = np.array_equal(fed[: len(self._prompt)], self._prompt)
-        if again and np.array_equal(fed[: len(self.tokens)], self.tokens[: len(fed)]):
-            cache.crop(-held)
-            self.tokens = self.tokens[:0]
+            start = 0 if np.array_equal(fed[: len(self._prompt)], self._prompt) else held
+        again = self.tokens[start : start + len(fed)]
+        if start < held and np.array_equal(fed[: len(again)], again):
+            cache.crop(start - held)
+            self.tokens = self.tokens[:start]
 
 
 def record_of(cache: Any) -> Record | None:
