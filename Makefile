@@ -36,7 +36,7 @@ fuzz: $(VENV)/.installed
 
 # Each of transformers' causal architectures, at a tiny size, through PrefixCache.
 test-architectures: $(VENV)/.installed
-	$(BIN)/pytest --quiet --numprocesses 2 tests/architectures/test_*.py
+	$(BIN)/pytest --quiet tests/architectures/test_*.py
 
 # Earlier releases' clients with this daemon, and this client with their daemons. Needs git history.
 test-releases: $(VENV)/.installed

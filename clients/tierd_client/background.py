@@ -9,6 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 
 from tierd_client.errand import shielded
 from tierd_client.errors import OutOfResources
-from tierd_client.resources import start_thread
+from tierd_client.resources import need_stack, no_thread, start_thread
 
 T = TypeVar("T")
 log = logging.getLogger("tierd_client")
@@ -48,6 +49,28 @@ class Background:
         finally:
             with self._lock:
                 self._running = False
+
+
+def submit(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
+    """If the pool can get no thread, the future fails with OutOfResources and `work` never runs."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+    try:
+        need_stack()
+        pool.submit(run)
+    except (OutOfResources, RuntimeError) as error:
+        if future.cancel():  # The pool has queued the job all the same.
+            failed: Future[T] = Future()
+            failed.set_exception(no_thread(error) if isinstance(error, RuntimeError) else error)
+            return failed
+    return future
 
 
 def twin(original: Any, kind: type[T]) -> T:

@@ -11,10 +11,12 @@ import os
 import resource
 import signal
 import sys
+import threading
 import traceback
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy.random  # noqa: F401  After `leave_root`, Python's own files may be out of reach.
 
@@ -64,6 +66,12 @@ def threads(left):
 def address_space(left_mib, pid=0):
     pages = int(Path(f"/proc/{pid or 'self'}/statm").read_text().split()[0])
     return limited(resource.RLIMIT_AS, pages * resource.getpagesize() + int(left_mib * MI), pid)
+
+
+def no_new_threads():
+    """A stand-in for the limit on threads, for tests that must stay root, which it spares."""
+    refusal = RuntimeError("can't start new thread")
+    return mock.patch.object(threading.Thread, "start", side_effect=refusal)
 
 
 def leave_root():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -19,13 +20,14 @@ from sglang.srt.mem_cache.hicache_storage import (
     l3_page_span,
 )
 
+from tierd_client.background import submit
 from tierd_client.blocks import Blocks
 from tierd_client.engine_keys import sglang_scheme
 from tierd_client.engine_settings import MAX_CHUNK_TOKENS, EngineSettings
-from tierd_client.errors import InvalidArgument, TierdError, Timeout, Unsupported
+from tierd_client.errors import InvalidArgument, OutOfResources, TierdError, Timeout, Unsupported
 from tierd_client.fence import Fence
 from tierd_client.link import Link, as_label, failure
-from tierd_client.misses import log
+from tierd_client.misses import log, log_miss
 from tierd_client.sglang.chunks import Chunks, Stored
 from tierd_client.sglang.hits import resumable
 from tierd_client.sglang.metrics import Metrics
@@ -102,8 +104,8 @@ class TierdStorage(HiCacheStorage):
         pool_transfers: list[PoolTransfer] | None = None,
         extra_info: Extra = None,
     ) -> PoolTransferResult:
-        transfers = pool_transfers or []
-        if not (stored := self._look_up(_binary(keys), transfers, _request_id(extra_info))):
+        transfers, request_id = pool_transfers or [], _request_id(extra_info)
+        if not (stored := self._look_up(_binary(keys), transfers, request_id)):
             self._link.count("skipped_loads", "unavailable")
             return PoolTransferResult.empty()
         found = {name: each.pages for name, each in stored.items()}
@@ -113,7 +115,7 @@ class TierdStorage(HiCacheStorage):
             self._link.count("skipped_loads", "slower")
             return PoolTransferResult.empty()
         for blocks, cold in stored[PoolName.KV].cold if result.kv_hit_pages else ():
-            self._threads.submit(self._promote, blocks, cold)
+            submit(self._threads, partial(self._promote, blocks, cold, request_id))
         return result
 
     def batch_get_v1(
@@ -184,7 +186,7 @@ class TierdStorage(HiCacheStorage):
 
         if self._overdue and not self._overdue.done():
             return {}
-        asking, seconds = self._threads.submit(ask), self._settings.lookup_timeout
+        asking, seconds = submit(self._threads, ask), self._settings.lookup_timeout
         try:
             return asking.result(seconds)
         except TimeoutError:
@@ -194,9 +196,9 @@ class TierdStorage(HiCacheStorage):
             self._link.failed("lookup", error)
         return {}
 
-    def _promote(self, blocks: Blocks, keys: list[bytes]) -> None:
+    def _promote(self, blocks: Blocks, keys: list[bytes], request_id: str | None) -> None:
         try:
-            blocks.promote(keys, wait=False)
+            blocks.promote(keys, wait=False, request_id=request_id)
         except TierdError as error:
             self._link.failed("promote", error)
 
@@ -212,7 +214,11 @@ class TierdStorage(HiCacheStorage):
             fence.close(0)  # SGLang may reuse the pages as soon as this returns
         done: dict[str, list[bool]] = {each.name: [] for each in transfers}
         for each, move in zip(transfers, moves):
-            count = 0 if move in late else move.result()
+            try:
+                count = 0 if move in late else move.result()
+            except OutOfResources as error:
+                count, fence.error = 0, error
+                log_miss(error)
             done[each.name] += [at < count for at in range(len(each.keys or ()))]
         if late:
             self._link.failed(operation, Timeout(f"a {operation} missed its deadline"))
@@ -224,14 +230,14 @@ class TierdStorage(HiCacheStorage):
         pool, before = self._pools[transfer.name], extra.prefix_keys if extra else None
         pages = pool.pages.at(_binary(transfer.keys or ()), transfer.host_indices)
         if not store:
-            return self._movers.submit(pool.load, pages, call)
+            return submit(self._movers, partial(pool.load, pages, call))
         if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:  # whose keys are not the chain's
             before = None
         elif before is None and pool.size > 1 and not self._warned:
             self._warned = True
             advice = 'set "hicache_storage_pass_prefix_keys": true'
             log.warning("tierd: storing small pages one by one: %s in %s", advice, _WHERE)
-        return self._movers.submit(pool.store, pages, before, call)
+        return submit(self._movers, partial(pool.store, pages, before, call))
 
 
 def _binary(keys: Sequence[str]) -> list[bytes]:

@@ -1,7 +1,6 @@
 """An engine's paged KV tensors, as a source and a target of blocks."""
 
 import copy
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from tierd_client.background import cleaner
 from tierd_client.batch import Batch
 from tierd_client.blocks import Blocks
 from tierd_client.cuda import Mode
@@ -45,7 +45,7 @@ class PagedCache:
         self.blocks, self._per_key = blocks, blocks_per_key
         layout = self._layout_of(tensors)
         self._path = _open_path(blocks, layout, mode, window_bytes)
-        weakref.finalize(self._path, self._path.pipeline.close).atexit = False
+        cleaner.when_dropped(self._path, self._path.pipeline.close)
         self._bind(layout)
 
     def __enter__(self) -> Self:

@@ -1,6 +1,5 @@
 """The gpu tier, for an engine that has none of its own."""
 
-import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -56,7 +55,6 @@ class BlockPool:
         self._leaving: dict[int, Future[int]] = {}  # in the order that their stores started
         self._running: set[Allocation] = set()
         self._reporter = Reporter(cache.blocks)
-        weakref.finalize(self, self._reporter.close).atexit = False
 
     @property
     def used_blocks(self) -> int:

@@ -12,6 +12,7 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.request import Request
 
+from tierd_client.background import Background
 from tierd_client.errors import TierdError
 from tierd_client.link import Link
 from tierd_client.misses import log_miss
@@ -50,7 +51,8 @@ class Announcer:
         self._scheduler = caller_with("set_pause_state")
         self._inputs = getattr(caller_with("input_queue"), "input_queue", None)
         self._follow_resets(notary.pool)
-        threading.Thread(target=self._run, name="tierd-announce", daemon=True).start()
+        self._thread = Background("tierd-announce")
+        self._thread.start(self._run)
 
     @property
     def has_news(self) -> bool:
@@ -81,6 +83,9 @@ class Announcer:
 
     def take_events(self) -> list[KVCacheEvent]:
         self._heard = True
+        if self._mirror and not self._closed:  # in case there were no threads to be had before
+            self._thread.start(self._run)
+            self._mirror.start()
         if not self._lock.acquire(blocking=False):  # a step never waits for a snapshot
             return []
         try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from tierd_client.background import submit
 from tierd_client.errors import TierdError, Timeout
 from tierd_client.groups import Group
 from tierd_client.link import Link
@@ -61,7 +62,7 @@ class Lookups:
         elif not self.available:
             future.set_result(_UNAVAILABLE)
         else:
-            future = self._threads.submit(self._ask, request_id, groups, keys, held)
+            future = submit(self._threads, partial(self._ask, request_id, groups, keys, held))
         return Lookup(future, time.monotonic() + _FRESH_SECONDS)
 
     def poll(self, lookup: Lookup, waiting: bool) -> Answer | None:
@@ -92,7 +93,7 @@ class Lookups:
         seconds = min(2 ** math.ceil(math.log2(max(seconds, 1))), self._settings.max_keep_seconds)
         first, *others = group.shards
         call = partial(first.pin, keys, seconds, label=f"keep-{seconds:.0f}s", also=others)
-        self._pins.add(pinning := self._pinner.submit(self._try, "pin", call))
+        self._pins.add(pinning := submit(self._pinner, partial(self._try, "pin", call)))
         pinning.add_done_callback(self._pins.discard)
 
     def close(self) -> None:
@@ -118,7 +119,7 @@ class Lookups:
         if self._settings.recomputing_is_sooner(reach, seconds):
             return Answer(tiers, skip="slower")
         for group, chain in cold:
-            self._try("promote", partial(group.promote, chain, wait=False))
+            self._try("promote", partial(group.promote, chain, False, request_id))
         return Answer(tiers)
 
     def _try(self, operation: str, call: Callable[[], object]) -> None:

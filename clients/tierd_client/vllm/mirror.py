@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from tierd.v1 import block_store_pb2 as pb
+from tierd_client.background import Background
 from tierd_client.blocks import Blocks
 from tierd_client.errors import TierdError
 from tierd_client.misses import log_miss
@@ -26,7 +27,13 @@ class Mirror:
         self._numbers = {blocks.name: number for number, blocks in enumerate(namespaces)}
         self._stream: Any = None
         self._closed = threading.Event()
-        threading.Thread(target=self._run, name="tierd-mirror", daemon=True).start()
+        self._thread = Background("tierd-mirror")
+        self.start()
+
+    def start(self) -> None:
+        """Call it again now and then, in case there was no thread to be had."""
+        if not self._closed.is_set():
+            self._thread.start(self._run)
 
     def close(self) -> None:
         """No edit that begins after this changes the ledger."""

@@ -24,6 +24,7 @@ from tests.engines.sglang_backend.pools import (
     scramble,
 )
 from tests.support.daemon import eventually, python
+from tests.support.shortage import no_new_threads
 from tierd_client import InvalidArgument
 from tierd_client.router import stored_models
 
@@ -134,6 +135,18 @@ def test_a_frozen_daemon_misses_by_the_deadline_and_never_writes_late(backend, d
     assert contents(storage.mem_pool_host) == before
     assert metric(storage, "timeouts_total", operation="lookup") >= 1
     assert metric(storage, "timeouts_total", operation="load") == 1
+    assert all(load(storage))
+
+
+def test_no_threads_left_is_a_miss_that_never_writes_late(backend):
+    assert all(store(backend(scramble(mha_pool(), 1))))
+    storage = backend(scramble(mha_pool(), 2))
+    before = contents(storage.mem_pool_host)
+    with no_new_threads():
+        assert storage.batch_exists(KEYS) == 0
+        assert not any(load(storage)) and not any(store(storage))
+    assert storage.batch_exists(KEYS) == 4 and all(store(storage))
+    assert contents(storage.mem_pool_host) == before
     assert all(load(storage))
 
 

@@ -10,6 +10,7 @@ from tests.engines.peer_stand_in import answer_as_peer
 from tests.engines.vllm_scheduler.configs import BLOCK
 from tests.engines.vllm_scheduler.driver import continued, tokens
 from tests.support.daemon import eventually
+from tests.support.shortage import no_new_threads
 from tierd_client.engine_keys import engine_keys
 from tierd_client.router import stored_models
 
@@ -154,6 +155,15 @@ def test_stores_dropped_for_want_of_a_daemon_are_counted(start, daemon):
     with daemon.frozen():
         engine.run(tokens(1, 70))
     assert not engine.started and engine.metrics["errors", "store"]
+
+
+def test_no_threads_left_is_a_miss(start):
+    start().run(prompt := tokens(1, 70))
+    engine = start()
+    with no_new_threads():
+        assert engine.run(prompt) == 0
+    start().run(prompt := tokens(2, 70))
+    assert engine.run(prompt) == 64
 
 
 def test_a_store_gathers_its_blocks_before_the_runner_zeroes_them(start):
