@@ -110,7 +110,7 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Pinned bytes": "`ram.pin_percent` of the tenant's share of RAM",
             "Pins †": pins.MAX_PINS,
             "Pairs of a pin's label and a namespace †": pins.MAX_GROUPS,
-            "`gpu` entries, unless an engine with more of them can give up its oldest †": (
+            "`gpu` entries, unless an engine with more of them can give some up †": (
                 "Half of `index.max_blocks`"
             ),
             "Watchers": events.MAX_WATCHERS,

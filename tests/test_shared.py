@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, get, put
 from tests.support.faulty import FaultyDaemon
+from tierd.tiers.shared.file.layout import Layout
 from tierd_client import Refused
 
 KEYS = chain("a", 5)
@@ -277,19 +279,25 @@ def test_unexpected_error_from_the_backend_fails_the_tier_only_while_it_lasts(vo
     assert blocks.purge() == 5 and not volume.files()
 
 
-def test_nothing_is_written_to_the_folder_that_an_unmounted_volume_leaves(volume):
-    daemon, away = volume.node(), volume.path.with_name("away")
+@pytest.mark.parametrize("was_used", [False, True])
+def test_nothing_is_written_to_the_folder_that_an_unmounted_volume_leaves(volume, was_used):
+    under, away = volume.path.with_name("under"), volume.path.with_name("away")
+    Layout(under).create() if was_used else under.mkdir()
+    daemon, before = volume.node(), sorted(under.rglob("*"))
     put(blocks := blocks_of(daemon), KEYS)
     put(doomed := blocks_of(daemon, "doomed"), KEYS)
     assert blocks.demote(KEYS) == doomed.demote(KEYS) == 5
-    volume.path.rename(away)  # a stand-in for umount
-    volume.path.mkdir()
+    with daemon.frozen():  # a stand-in for umount
+        volume.path.rename(away)
+        under.rename(volume.path)
     put(blocks, later := chain("later", 3))
     with pytest.raises(Refused, match="purge again"):
         doomed.purge()
     eventually(lambda: "no longer on the volume" in tier(daemon).error)
-    assert daemon.metric("tier_failed", tier="shared") == 1 and not list(volume.path.iterdir())
-    away.replace(volume.path)
+    assert daemon.metric("tier_failed", tier="shared") == 1
+    with daemon.frozen():
+        assert sorted(volume.path.rename(under).rglob("*")) == before
+        away.rename(volume.path)
     eventually(lambda: not tier(daemon).error and len(volume.files()) == 8)
     other = volume.node()
     assert get(blocks_of(other), KEYS + later) == 8 and get(blocks_of(other, "doomed"), KEYS) == 0
@@ -324,9 +332,41 @@ def test_new_blocks_are_kept_after_a_purge_and_a_step_back_of_the_clock(volume, 
 
 
 def test_purge_holds_for_a_node_whose_clock_went_back_while_it_could_not_ask(volume):
-    deaf = volume.node(FaultyDaemon, fault="odd_mount", clock=3600)
+    purger = blocks_of(volume.node())
+    deaf = volume.node(FaultyDaemon, fault="odd_mount", clock=1)
     put(blocks := blocks_of(deaf), KEYS)
     deaf.set_clock(0)
-    blocks_of(volume.node()).purge()
+    purger.purge()
+    time.sleep(1)  # Its clock passes the time at which it stored the blocks.
     deaf.set_fault("")
     eventually(lambda: get(blocks, KEYS) == 0)
+
+
+def test_purge_takes_a_first_put_that_is_waiting_for_its_generation(volume):
+    daemon = volume.node(FaultyDaemon)
+    blocks, purger = blocks_of(daemon), blocks_of(daemon)
+    with ThreadPoolExecutor(2) as threads:
+        with daemon.fault("hung_mount"):
+            putting = threads.submit(put, blocks, KEYS)
+            eventually(lambda: daemon.metric("queue_depth", queue="calls") or putting.done())
+            purging = threads.submit(purger.purge)
+            error = putting.exception()
+        purging.result()
+        assert error is None or error.reason == "purged"
+    assert get(blocks, KEYS) == 0
+
+
+def test_node_keeps_up_with_the_stamps_of_one_whose_clock_ran_ahead(volume):
+    healthy = blocks_of(volume.node(shared_size="8Mi"))
+    ahead = blocks_of(volume.node(FaultyDaemon, clock=3600, shared_size="8Mi"), "ahead")
+    names = iter(range(10_000))
+
+    def keeps_six_chains(blocks):
+        chains = [chain(next(names), 5) for _ in range(6)]
+        for keys in chains:
+            put(blocks, keys)
+            blocks.demote(keys)
+        return all(blocks.lookup(keys).prefix == 5 for keys in chains)
+
+    assert all(keeps_six_chains(ahead) for _ in range(3))
+    eventually(lambda: keeps_six_chains(healthy), 30)

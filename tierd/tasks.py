@@ -78,13 +78,16 @@ async def wait_until(task: asyncio.Task[Any], deadline: float) -> None:
 
 
 async def answer_by(question: Awaitable[T], deadline: float) -> T:
-    """Raises TimeoutError at the monotonic `deadline`. The question then runs on alone."""
+    """Raises only OSError. At the monotonic `deadline` the question is left to run on alone."""
 
     async def ask() -> T | OSError:
         try:
             return await question
         except OSError as error:
             return error
+        except Exception as error:  # Whatever another party does, it only costs a miss.
+            log.error("internal error", exc_info=error)
+            return OSError(repr(error))
 
     await wait_until(task := spawn(ask()), deadline)
     if not task.done():

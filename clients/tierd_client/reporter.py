@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from tierd.v1 import wire
@@ -15,6 +15,8 @@ from tierd_client.session import Session
 _RETRY_SECONDS = 0.5
 _MAX_USES = 1024  # chains waiting; they are only hints
 
+Keys = dict[bytes, None]  # in order, so that the heads of chains are sent first
+
 
 class Reporter:
     """Keeps the latest state, not a log, so its memory is bounded while the daemon is away.
@@ -25,9 +27,9 @@ class Reporter:
     def __init__(self, blocks: Blocks, also: Sequence[Blocks] = ()) -> None:
         self._blocks, self._also = blocks, also
         self._state, self._sending = threading.Lock(), threading.Lock()
-        self._held: set[bytes] = set()
-        self._unsent: set[bytes] = set()
-        self._waiting: set[bytes] = set()  # held, and not yet accepted by the daemon
+        self._held: Keys = {}
+        self._unsent: Keys = {}
+        self._waiting: Keys = {}  # held, and not yet accepted by the daemon
         self._full_until = 0.0
         self._uses: deque[Sequence[bytes]] = deque(maxlen=_MAX_USES)
         self._told: Session | None = None  # which knows all but the unsent
@@ -39,13 +41,13 @@ class Reporter:
 
     def holds(self, keys: Sequence[bytes]) -> None:
         with self._state:
-            self._held.update(keys)
+            self._held.update(dict.fromkeys(keys))
             self._changed(keys)
         self._start()
 
     def dropped(self, keys: Sequence[bytes]) -> None:
         with self._state:
-            self._held.difference_update(keys)
+            _remove(self._held, keys)
             self._changed(keys)
         self._start()
 
@@ -73,7 +75,7 @@ class Reporter:
 
     def _changed(self, keys: Sequence[bytes]) -> None:
         if self._told:
-            self._unsent.update(keys)
+            self._unsent.update(dict.fromkeys(keys))
         self._wake.set()
 
     def _run(self) -> None:
@@ -89,16 +91,18 @@ class Reporter:
         session = self._blocks.connection.session(grace=False)
         with self._state:
             afresh = self._told is not session
-            changed = set(self._held) if afresh else self._unsent
-            held, dropped = changed & self._held, changed - self._held
-            self._told, self._unsent = session, set()
+            held = [key for key in self._unsent if key in self._held]
+            dropped = self._unsent.keys() - held
+            if afresh:
+                held, dropped = list(self._held), set()
+            self._told, self._unsent = session, {}
         if afresh:
-            self._waiting, self._full_until = set(), 0.0
+            self._waiting, self._full_until = {}, 0.0
             self._blocks.report("cleared", also=self._also)
         if dropped:
             self._blocks.report("dropped", dropped, also=self._also)
-        self._waiting -= dropped
-        self._waiting |= held
+        _remove(self._waiting, dropped)
+        self._waiting.update(dict.fromkeys(held))
         self._send_waiting()
         while self._uses:
             self._blocks.report("uses", self._uses.popleft(), also=self._also)
@@ -116,4 +120,9 @@ class Reporter:
                 if not (step := len(keys) // 2):
                     self._full_until = time.monotonic() + _RETRY_SECONDS
             else:
-                self._waiting.difference_update(keys)
+                _remove(self._waiting, keys)
+
+
+def _remove(table: Keys, keys: Iterable[bytes]) -> None:
+    for key in keys:
+        table.pop(key, None)

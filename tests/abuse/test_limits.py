@@ -9,6 +9,7 @@ import resource
 import runpy
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -152,6 +153,30 @@ def test_pins(crowded, tenant, labels, keys):
     assert blocks.pin(keys, label="extra") == len(keys)
 
 
+def test_wide_pin_beside_others_is_whole_or_pins_nothing(start_daemon):
+    daemon, keys = start_daemon(ram_size="512Mi"), chain("a", 4096)
+    first, *also, other = (daemon.client().namespace(f"m{number}", 1) for number in range(17))
+    for blocks in first, *also, other:
+        blocks.put(keys, bytes(len(keys)))
+    done = threading.Event()
+
+    def compete():
+        while not done.is_set():
+            refused(lambda: other.pin(keys[:1]))
+            other.unpin(keys[:1])
+
+    with ThreadPoolExecutor(1) as threads:
+        competing = threads.submit(compete)
+        try:
+            for _ in range(10):  # The wide pin takes all the room that there is.
+                if refused(lambda: first.pin(keys, also=also)):
+                    assert daemon.metric("pinned_bytes") <= 4096
+                first.unpin(keys, also=also)
+        finally:
+            done.set()
+        competing.result()
+
+
 def test_gpu_entries(crowded):
     blocks = client_of(crowded, "t4").namespace("m", 1)
     *allowed, extra = chain("a", 65_536 // 2 // MAX_TENANTS + 1)
@@ -177,7 +202,7 @@ def test_refused_report_changes_nothing_and_a_new_engine_is_not_locked_out(crowd
     assert entries() == [limit - 10]
     new.namespace("c", 1).report("holds", keys[:100])
     assert sorted(entries()) == [100, limit - 100]
-    assert not first.locate(keys[89:]) and first.locate(keys[90:])[0].prefix == limit - 100
+    assert first.locate(keys)[0].prefix == limit - 100
 
 
 def test_reporter_past_the_limit_keeps_its_entries_and_adds_the_rest_as_room_comes(crowded):
@@ -188,7 +213,7 @@ def test_reporter_past_the_limit_keeps_its_entries_and_adds_the_rest_as_room_com
         reporter.holds(keys)
         reporter.flush()
         assert blocks.locate(first)[0].prefix == len(first)
-    assert client.status().clients[0].gpu_blocks == limit
+    assert client.status().clients[0].gpu_blocks == limit and blocks.locate(more)[0].prefix == 10
     reporter.dropped(first[-90:])
     eventually(lambda: [each.prefix for each in blocks.locate(more)] == [100])
     assert blocks.locate(first)[0].prefix == len(first) - 90

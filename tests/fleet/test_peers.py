@@ -202,3 +202,11 @@ def test_long_call_finds_all_that_short_ones_would(fleet, volume, holder):
     if holder == "peer":
         eventually(lambda: [each[3] for each in holders(first, keys, also=also)] == [2048])
         eventually(lambda: first.get(keys, bytearray(8192)) == 8192)
+
+
+def test_peer_with_a_name_that_cannot_be_resolved_is_a_miss(fleet):
+    put(blocks_of(fleet.node("a", cluster_advertise="a..localhost:1")), KEYS)
+    blocks = blocks_of(b := fleet.node("b"))
+    eventually(lambda: blocks.locate(KEYS))
+    assert blocks.lookup(KEYS).prefix == get(blocks, KEYS) == 0
+    assert "cannot use the peer at a..localhost:1" in b.log

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.daemon import eventually, tierd
 from tests.support.data import chain, get, put
+from tests.support.faulty import FaultyDaemon
 from tests.support.fleet import blocks_of, holders, listed_blocks, wait_for_peer
 from tests.support.raw import Raw
 from tests.support.tools import SAMPLES
@@ -205,3 +206,14 @@ def test_purge_of_many_namespaces_unlists_them_before_it_returns(fleet):
     eventually(lambda: listed_blocks(fleet.index) == 3600)
     a.client().purge_tenant()
     assert listed_blocks(fleet.index) == 0
+
+
+def test_blocks_stored_after_a_purge_and_a_step_back_of_the_clock_outlive_a_restart(fleet):
+    a = fleet.node("a", FaultyDaemon, clock=0, disk_size="64Mi")
+    blocks_of(a).purge()
+    a.set_clock(-3600)
+    a.crash_and_restart()
+    put(blocks := blocks_of(a), KEYS)
+    assert blocks.demote(KEYS) == 12
+    a.crash_and_restart()
+    assert get(blocks_of(a), KEYS) == 12

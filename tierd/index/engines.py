@@ -60,10 +60,11 @@ class Engines:
                 del engine.blocks[id]
             self._changed(Change.REMOVED, engine, id, gone)
 
-    def remove_oldest(self, engine: Engine, count: int) -> None:
+    def give_up(self, engine: Engine, count: int) -> None:
+        """From its stalest namespace, latest key first: a chain is found only from its head."""
         while count:
             id, held = next(iter(engine.blocks.items()))
-            self.remove(engine, id, keys := list(islice(held, count)))
+            self.remove(engine, id, keys := list(islice(reversed(held), count)))
             count -= len(keys)
 
     def clear(self, engine: Engine, id: NamespaceId) -> None:

@@ -76,7 +76,7 @@ class Namespace:
         self.block_bytes = id.block_bytes
         self.stride = padded(id.block_bytes)
         self.model = self.key_scheme = ""
-        self.used_at = time.monotonic()
+        self.created_at = self.used_at = time.monotonic()
         self.purged = False
         self.born = microseconds()
         self.generation: Generation | None = None  # of its blocks, once the shared tier has said
@@ -84,6 +84,11 @@ class Namespace:
         # Not a list: the garbage collector would walk the dicts of thousands of namespaces.
         self._shards = np.array([{} for _ in range(SHARDS)], object)
         self.uses = 0  # entries, and calls that may add some
+        self.calls = 0  # those calls alone
+
+    @property
+    def is_empty(self) -> bool:
+        return self.uses == self.calls
 
     def find(self, keys: Sequence[bytes]) -> Handles:
         shards, mask = self._shards.tolist(), SHARDS - 1
@@ -131,9 +136,11 @@ class NodeIndex:
         known = self.namespaces.get(id)
         namespace = known or self._create(id, salt)
         namespace.uses += 1
+        namespace.calls += 1
         try:
             yield namespace
         finally:
+            namespace.calls -= 1
             self._leave(namespace, 1)
             if not known and salt is None and namespace.uses:
                 count = self._tenant_namespaces[namespace.tenant]

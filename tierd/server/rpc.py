@@ -20,6 +20,7 @@ from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
 _GRACE_SECONDS = 0.5
+_MAX_LATER_SERVERS = 16  # Each keeps the connections that came before its socket was removed.
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
@@ -40,18 +41,19 @@ class RpcServer:
         self._calls, self._budget, self._uploads = calls, budget, Uploads()
         self._health = health.aio.HealthServicer()
         self._server = self._new_server()
-        self._later_server: Any = None
+        self._later_servers: list[Any] = []
 
     def listen(self, setting: str, address: str) -> int:
         return _listen(self._server, setting, address)
 
     async def listen_again(self, address: str) -> None:
         """A running gRPC server takes no new address, so the socket gets a server of its own."""
-        if self._later_server:  # It goes first, since it removes its socket's path as it stops.
-            await self._later_server.stop(_GRACE_SECONDS)
-        self._later_server = self._new_server()
-        _listen(self._later_server, "socket", address)
-        await self._later_server.start()
+        if len(self._later_servers) >= _MAX_LATER_SERVERS:
+            # It goes first, since it removes its socket's path as it stops.
+            await self._later_servers.pop(0).stop(_GRACE_SECONDS)
+        _listen(server := self._new_server(), "socket", address)
+        self._later_servers.append(server)
+        await server.start()
 
     async def start(self) -> None:
         await self._health.set(wire.SERVICE, health_pb2.HealthCheckResponse.SERVING)
@@ -62,7 +64,7 @@ class RpcServer:
         await self._health.enter_graceful_shutdown()
         for call in self._calls.running.values():
             self._calls.hurry(call)
-        servers = filter(None, (self._server, self._later_server))
+        servers = self._server, *self._later_servers
         await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in servers))
 
     def _new_server(self) -> Any:

@@ -70,7 +70,7 @@ class ClusterSettings:
     lookup_timeout: float = setting(
         0.25,
         parse_timeout,
-        "How long a call waits for the index and for peers to say what they have. Default: 250ms.",
+        "How long a call waits for each answer of the index or of a peer. Default: 250ms.",
     )
     timeout: float = setting(
         2.0, parse_timeout, "A peer or index that is this slow counts as failed. Default: 2s."

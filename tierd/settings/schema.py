@@ -96,7 +96,7 @@ class SharedSettings:
     lookup_timeout: float = setting(
         0.25,
         parse_duration,
-        "How long a lookup waits for it, before a miss. Default: 250ms.",
+        "How long a lookup waits for each of its answers, before a miss. Default: 250ms.",
         at_zero="no lookup waits for the shared tier, so its blocks are misses",
     )
     timeout: float = setting(

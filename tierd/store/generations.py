@@ -5,12 +5,15 @@ tier, the fleet index or a peer, keep the highest that they have heard, and drop
 they stored under a lower one. Otherwise they would serve and upload them again.
 """
 
+import time
 from collections.abc import Callable, Iterable
 
 from tierd.blocks import MAX_SCOPES, Generation, NamespaceId, microseconds
 from tierd.index.engines import Engines
 from tierd.index.node import Namespace, NodeIndex
 from tierd.tiers.scopes import scopes
+
+_CLOCK_SLACK = 100_000  # microseconds by which the wall clock may fall behind without a step
 
 
 class Generations:
@@ -80,7 +83,10 @@ class Generations:
         own = scopes(namespace.id)
         if namespace.generation:
             return any(map(int.__gt__, map(self.number, own), namespace.generation))
+        if namespace.is_empty:
+            return False
         # Its blocks came before this node could ask. A generation is also the time of its purge,
         # but that says nothing if this node's clock has gone back since.
         newest = max(self.number(scope) for scope in own if scope in risen)
-        return not newest <= namespace.born <= microseconds()
+        latest_birth = microseconds() - (time.monotonic() - namespace.created_at) * 1e6
+        return not newest <= namespace.born <= latest_birth + _CLOCK_SLACK

@@ -85,9 +85,7 @@ class Pins:
             raise OverLimit(f"there are at most {most_pins} pins, under {most_groups} labels")
 
     def add(self, namespace: Namespace, label: str, handles: Handles, ttl: float) -> None:
-        """Raises OverLimit, and then adds nothing."""
         handles = unique(handles)
-        self.check_room(namespace.tenant, [self.need(namespace, label, handles)])
         self._ram.hold(handles)
         self.by_tenant[namespace.tenant] += namespace.stride * int((~self.has(handles)).sum())
         self._labels[handles] += 1

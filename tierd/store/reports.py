@@ -28,7 +28,7 @@ class Reports:
         async for id in paced(ids, len(keys)):
             count = len(engine.lacks(id, keys))
             for donor, share in self._plan_room(engine, count):
-                self._engines.remove_oldest(donor, share)
+                self._engines.give_up(donor, share)
             if not await self._tiers.make_index_room(count, call.deadline):
                 raise OverLimit(_FULL)
             self._engines.add(engine, id, keys)

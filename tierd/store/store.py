@@ -4,6 +4,7 @@ None of them may be cancelled: a copy or a read runs on in its thread, and the m
 must stay held until it ends. To end one early, move its call's deadline.
 """
 
+import asyncio
 import math
 from collections.abc import Sequence
 from contextlib import closing
@@ -41,6 +42,7 @@ class Store:
         self.demoter = Demoter(tiers)
         self.reports = Reports(tiers)
         self._index, self._ram = tiers.index, tiers.ram
+        self._pinning = asyncio.Lock()
         self._putter = Putter(tiers)
         self._promoter = Promoter(tiers)
         tiers.generations.on_outdated = partial(purge_outdated, tiers)
@@ -49,11 +51,9 @@ class Store:
     async def put(
         self, call: Call, id: NamespaceId, keys: Keys, parent: bytes, source: Endpoint
     ) -> int:
-        is_new = id not in self._index.namespaces
-        up_to_date = is_new and await self.tiers.shared.ask_generation(id, call.deadline)
         with self._index.open(id) as namespace:
-            if up_to_date:
-                self.tiers.generations.confirm(id)
+            if not namespace.generation and namespace.is_empty:
+                await self._settle_generation(call, namespace)
             namespace.model = call.model or namespace.model
             namespace.key_scheme = call.key_scheme or namespace.key_scheme
             return await self._putter.put(call, namespace, keys, parent, source)
@@ -105,14 +105,14 @@ class Store:
         keys = keys[: (await self.lookups.find(call, ids, keys)).prefix]
         await self._check_pin_room(call, ids, keys, label)
         keys = keys[: await self.promote(call, ids, keys)]
-        await self._check_pin_room(call, ids, keys, label)  # Others may have pinned meanwhile.
-        async for id in paced(ids, len(keys)):
-            # After a pause, both what is in RAM and the room for pins may have changed.
-            handles = self._index.find(id, keys)
-            keys = keys[: leading(self._index.has(handles, IN_RAM))]
-            if len(handles := handles[: len(keys)]):
-                self.tiers.pins.add(self._index.namespaces[id], label, handles, ttl or math.inf)
-                self.tiers.leases.end(handles)
+        async with self._pinning:  # so that the room is still there after each pause
+            await self._check_pin_room(call, ids, keys, label)
+            async for id in paced(ids, len(keys)):
+                handles = self._index.find(id, keys)
+                keys = keys[: leading(self._index.has(handles, IN_RAM))]
+                if len(handles := handles[: len(keys)]):
+                    self.tiers.pins.add(self._index.namespaces[id], label, handles, ttl or math.inf)
+                    self.tiers.leases.end(handles)
         return len(keys)
 
     async def unpin(self, ids: Ids, keys: Keys, label: str) -> int:
@@ -125,6 +125,14 @@ class Store:
     def detach(self, engine: Engine) -> None:
         self.tiers.leases.end_all_of(engine)
         self.tiers.engines.leave(engine)
+
+    async def _settle_generation(self, call: Call, namespace: Namespace) -> None:
+        """Runs before a namespace's first blocks, so that no clock must order them and a purge."""
+        shared, fleet = self.tiers.shared, self.tiers.fleet
+        if shared.settings.url:
+            await shared.ask_generation(namespace.id, call.deadline)
+        elif fleet and fleet.link.answers:  # It tells of every purge without being asked.
+            self.tiers.generations.confirm(namespace.id)
 
     def _served(self, call: Call, namespace: Namespace, piece: Handles) -> bytes:
         """Notes that these blocks were loaded, and returns the tier that each came from."""

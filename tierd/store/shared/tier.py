@@ -4,6 +4,7 @@ Other nodes write and evict there too, so this node keeps no index of it, and as
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,6 +32,7 @@ _ASKS_AT_ONCE = 8  # for one call
 _MAX_ASKS = 512  # for all
 _START_SECONDS = 2
 _FIRST_PUT_SECONDS = 0.25
+_STAMP_SECONDS = 5
 _MAX_STAMP = 1 << 52  # in the year 2112; a later one is damage
 
 
@@ -51,9 +53,10 @@ class SharedTier:
         self.meter = Meter("read", Tier.SHARED, guess=0.5e9)
         self.hashers = Workers("shared-hash", 2)
         self.used_bytes = 0
+        self.is_evicting = True  # or may be, since the newest stamp was last asked for
         self.arena = arena
         self._index = index
-        self._has_newest_stamp = False
+        self._stamp_asked_at = -math.inf
 
     async def start(self) -> None:
         """Learns of the purges that this node missed, but a hung mount does not hold it up."""
@@ -80,18 +83,13 @@ class SharedTier:
             starts.clear()
         return found.copy()
 
-    async def ask_generation(self, id: NamespaceId, deadline: float) -> bool:
-        """Says whether this node now knows of every purge of the namespace so far.
-
-        A namespace's first put asks. Otherwise only the clocks could say whether its blocks came
-        before a purge or after it, and a clock that is behind would cost them.
-        """
+    async def ask_generation(self, id: NamespaceId, deadline: float) -> None:
+        """Settles the namespace's generation, unless the backend is slow to tell it."""
         silence = min(self.settings.lookup_timeout, _FIRST_PUT_SECONDS)
         if self._answers(silence):
+            deadline = min(deadline, time.monotonic() + silence)
             with suppress(OSError):
-                deadline = min(deadline, time.monotonic() + silence)
-                return (await answer_by(self.purges.current([id]), deadline))[0] is not None
-        return False
+                await answer_by(self.purges.current([id]), deadline)
 
     async def read(self, namespace: Namespace, handles: Handles, target: Places) -> Mask:
         """Reads blocks into the arena, and says which arrived intact."""
@@ -130,11 +128,11 @@ class SharedTier:
                     await self._ask_newest_stamp()
 
     async def _ask_newest_stamp(self) -> None:
-        """Once for each start, in case the clock has gone back since the last."""
-        if not self._has_newest_stamp:
-            newest = await self.link.call("look", self.link.backend.newest_stamp())
+        """At the start and while it evicts, since this node's stamps must not lag behind others."""
+        if self.is_evicting and time.monotonic() > self._stamp_asked_at + _STAMP_SECONDS:
+            newest = await self.link.call("write", self.link.backend.newest_stamp())
             self.stamps.go_on_from(newest if newest < _MAX_STAMP else 0)
-            self._has_newest_stamp = True
+            self.is_evicting, self._stamp_asked_at = False, time.monotonic()
 
     async def _ask(
         self,

@@ -226,6 +226,7 @@ class SharedWriter:
             "write", link.backend.write(list(map(Object, names, buffers, stamps)))
         )
         metrics.EVICTIONS.labels("shared", "full").inc(evicted)
+        self._shared.is_evicting |= bool(evicted)
         if namespace.purged:  # meanwhile, so the purge may have missed these
             for name in names:
                 await link.call("write", link.backend.delete(name))

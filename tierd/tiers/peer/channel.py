@@ -38,7 +38,11 @@ class Channel:
     async def dial(cls, address: Address, seconds: float) -> Self:
         loop, error = asyncio.get_running_loop(), OSError("the name has no address")
         async with asyncio.timeout(seconds):
-            for family, *_, target in await loop.getaddrinfo(*address, type=socket.SOCK_STREAM):
+            try:
+                found = await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)
+            except (UnicodeError, RuntimeError) as failure:  # a malformed name, or no thread
+                raise OSError(str(failure)) from None
+            for family, *_, target in found:
                 channel = cls(socket.socket(family))
                 try:
                     await loop.sock_connect(channel.socket, target)

@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from tierd.blocks import PAGE, padded
 from tierd.errors import StartError
+from tierd.tiers.disk.folder import identity
 
 FORMAT = "tierd shared format 1"
 BUCKETS = [f"{number:02x}" for number in range(256)]
@@ -68,17 +69,7 @@ class _Volume(NamedTuple):
     root: tuple[int, int]  # device and inode
     parent: tuple[int, int]
     made: int  # when FORMAT was written, which stays the same when the volume is mounted again
-
-    def has(self, marker: os.stat_result) -> bool:
-        """Another node may have written FORMAT anew, after the volume was emptied."""
-        return marker.st_mtime_ns == self.made or marker.st_dev == self.root[0]
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    with suppress(FileNotFoundError):
-        found = path.stat()
-        return found.st_dev, found.st_ino
-    return None
+    seen: int  # when this node saw all that
 
 
 class Layout:
@@ -94,9 +85,11 @@ class Layout:
 
     def check(self) -> None:
         """Raises unless the folder is still on the volume that `create` last saw."""
-        with suppress(FileNotFoundError):
-            if self._volume and self._volume.has(self._marker.stat()):
-                return
+        if (volume := self._volume) and (marker := regular(str(self._marker))):
+            if (marker.st_dev, marker.st_mtime_ns) == (volume.root[0], volume.made):
+                return None
+            if self._is_on(volume):
+                return self._remember()
         raise OSError(errno.ENODEV, "its folder was unmounted, emptied or replaced")
 
     def create(self) -> None:
@@ -104,7 +97,7 @@ class Layout:
             raise OSError(
                 errno.ENODEV,
                 f"{self.root} is no longer on the volume that tierd opened: mount that again, "
-                "or restart tierd to use what is there now",
+                "or restart tierd if what is there now has replaced it for good",
             )
         if not self.root.parent.is_dir():
             raise StartError(
@@ -120,19 +113,24 @@ class Layout:
             folder.mkdir(0o700, exist_ok=True)
         if not marker.exists():
             self.replace(marker, FORMAT)
-        root, parent = self.root.stat(), self.root.parent.stat()
-        self._volume = _Volume(
-            (root.st_dev, root.st_ino), (parent.st_dev, parent.st_ino), marker.stat().st_mtime_ns
-        )
+        self._remember()
+
+    def _remember(self) -> None:
+        made, root, parent = self._marker.stat().st_mtime_ns, self.root, self.root.parent
+        self._volume = _Volume(identity(root), identity(parent), made, time.time_ns())
 
     def _is_on(self, volume: _Volume) -> bool:
         """Whether the volume is there, though it may have been emptied or mounted again."""
-        with suppress(FileNotFoundError):
-            return volume.has(self._marker.stat())
-        if root := _identity(self.root):
-            return root == volume.root
-        was_mount_point = volume.root[0] != volume.parent[0]
-        return not was_mount_point and _identity(self.root.parent) == volume.parent
+        if not self.root.exists():
+            was_mount_point, parent = volume.root[0] != volume.parent[0], self.root.parent
+            return not was_mount_point and parent.exists() and identity(parent) == volume.parent
+        if identity(self.root) == volume.root:
+            return True
+        if not (marker := regular(str(self._marker))):
+            return False
+        # Another node may have set it up anew. An older FORMAT was hidden under the mount.
+        is_renewed = marker.st_dev == volume.root[0] and marker.st_mtime_ns > volume.seen
+        return is_renewed or marker.st_mtime_ns == volume.made
 
     def replace(self, path: Path, line: str) -> None:
         """Atomic and durable."""
