@@ -2,7 +2,7 @@
 
 import copy
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +14,7 @@ from tests.test_prefix_cache import build, prompt
 from tierd_client import Unsupported, block_keys
 from tierd_client.keys import namespace_name
 from tierd_client.torch.weights import Weights
-from tierd_client.transformers import PrefixCache
+from tierd_client.transformers import PrefixCache, prefix_cache, shapes
 from tierd_client.transformers.shapes import cache_argument, cache_tensors, compute, forward
 
 IDS = prompt("cpu")
@@ -80,6 +80,7 @@ def held(request, prefixes):
         {"num_beams": 3},
         {"num_return_sequences": 2, "do_sample": True},
         {"generation_config": GenerationConfig(num_beams=2, num_return_sequences=2)},
+        {"cache_implementation": "dynamic", cache_argument(llama()): None},
     ],
     ids=lambda options: ",".join(options),
 )
@@ -224,10 +225,12 @@ def test_save_takes_only_the_tokens_that_made_the_cache(prefixes, model, origin,
     assert prefixes.save(IDS, cache) == stored(prefixes, IDS) == 64
 
 
-def test_cache_changed_out_of_sight_is_not_saved(prefixes, model):
+@pytest.mark.parametrize("inference", [False, True])
+def test_cache_changed_out_of_sight_is_not_saved(prefixes, model, inference):
     edited, other_model, embedded = (prefixes.restore(IDS) for _ in range(3))
-    forward(model, IDS, edited)
-    edited.layers[1].values[:, :, 3] = 0
+    with torch.inference_mode(inference):
+        forward(model, IDS, edited)
+        edited.layers[1].values[:, :, 3] = 0
     forward(llama(seed=1), IDS, other_model)
     model.model(inputs_embeds=torch.rand(1, 70, 64), **{cache_argument(model): embedded})
     assert [prefixes.save(IDS, each) for each in (edited, other_model, embedded)] == [0, 0, 0]
@@ -286,14 +289,97 @@ def test_hook_that_is_there_for_one_step_keeps_the_cache_from_being_saved(prefix
     assert prefixes.save(IDS, cache) == 0
 
 
-def test_hook_that_rewrites_the_prompt_refuses_a_hit(prefixes, model):
-    prefixes.generate(IDS, **NEW)
-    model.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {"input_ids": kwargs["input_ids"] - 1}),
+def rewriting(model):
+    return model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"input_ids": kwargs["input_ids"] // 2}),
         with_kwargs=True,
     )
+
+
+def test_hook_that_rewrites_the_prompt_gets_no_hit(prefixes, model):
+    prefixes.generate(IDS, **NEW)
+    rewriting(model)
     with pytest.raises(Unsupported, match="hook on the model changes its input_ids"):
+        in_three_steps(prefixes, model, IDS)
+    assert torch.equal(prefixes.generate(IDS, **NEW), model.generate(IDS, **NEW))
+
+
+def test_hook_that_rewrites_the_inputs_after_restore_poisons_nothing(prefixes, model, held):
+    cache, own = prefixes.restore(IDS), DynamicCache()
+    with rewriting(model):
+        with pytest.raises(Unsupported, match="after restore") if held else nullcontext():
+            forward(model, IDS[:, held:], cache)
+        forward(model, IDS, own)
+        assert prefixes.save(IDS, cache) == prefixes.save(IDS, own) == 0
+    assert stored(prefixes, IDS) == held
+
+
+def test_generate_that_someone_has_wrapped_is_bypassed(prefixes, model, held):
+    def wrapper(ids, plain=model.generate, **options):
+        with steered(model):
+            return plain(torch.cat([IDS[:, -9:], ids], 1), **options)
+
+    model.generate = wrapper
+    assert torch.equal(prefixes.generate(IDS, **NEW), wrapper(IDS, **NEW))
+    assert stored(prefixes, IDS) == held
+
+
+def test_processor_that_changes_the_model_for_some_steps_poisons_nothing(prefixes, model):
+    def processor(ids, scores):
+        if ids.shape[1] == 70:
+            hooks.append(steered(model))
+        elif ids.shape[1] == 78:
+            hooks[0].remove()
+        return scores
+
+    hooks = []
+    assert stored(prefixes, prefixes.generate(IDS, logits_processor=[processor], **NEW)) == 64
+
+
+def test_text_that_repeats_goes_on_from_its_prefix(prefixes, model):
+    ids = IDS[:, :16].repeat(1, 5)
+    prefixes.generate(ids[:, :33], max_new_tokens=1)
+    logits = forward(model, ids[:, 32:], cache := prefixes.restore(ids[:, :33])).logits
+    assert cache.get_seq_length() == 80
+    torch.testing.assert_close(logits, llama()(ids).logits[:, 32:], atol=1e-3, rtol=1e-3)
+
+
+def test_caller_may_copy_a_prefix_for_a_batch_that_shares_it(prefixes, model, held):
+    batch = torch.cat([IDS, torch.cat([IDS[:, :40], IDS[:, :30]], 1)])
+    (cache := prefixes.restore(IDS[:, :40])).batch_repeat_interleave(2)
+    output = model.generate(batch, **NEW, **{cache_argument(model): cache})
+    assert torch.equal(output, llama().generate(batch, **NEW))
+
+
+def test_generate_takes_transformers_names_and_a_checkpoints_own_entries(prefixes, model):
+    config, fed = model.generation_config, first_feeds(model)
+    config.chat_format, config.use_cache, config.max_new_tokens = "chatml", False, 2
+    expected = llama().generate(IDS, max_new_tokens=2)
+    assert torch.equal(prefixes.generate(inputs=IDS), expected)
+    assert torch.equal(prefixes.generate(IDS, config), expected) and fed == [70, 1, 6, 1]
+
+
+def test_random_draws_of_another_thread_are_not_blamed_on_the_model(client, monkeypatch):
+    def compute_beside_a_sampler(*arguments, **options):
+        draws.append(torch.rand(1).item())
+        return compute(*arguments, **options)
+
+    draws = []
+    monkeypatch.setattr(shapes, "compute", compute_beside_a_sampler)
+    (prefixes := PrefixCache(client, llama(), 16)).generate(IDS, **NEW)
+    assert stored(prefixes, IDS) == 64 and len(set(draws)) == len(draws)
+
+
+def test_call_keeps_its_namespace_when_another_thread_moves_on(prefixes, model, monkeypatch):
+    def then_under_autocast(cache):
+        with autocast(model):
+            prefixes.restore(IDS)
+        return cache_tensors(cache)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(prefix_cache, "cache_tensors", then_under_autocast)
         prefixes.generate(IDS, **NEW)
+    assert stored(prefixes, IDS) == 64
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")

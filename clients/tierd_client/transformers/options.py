@@ -1,10 +1,9 @@
 """Decides whether a call of `generate` may use stored KV. An option that is not listed may not."""
 
-from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 
 # These choose tokens, stop, report, or only tune a way of decoding that another option turns on.
 _SAFE = frozenset(
@@ -22,34 +21,38 @@ _SAFE = frozenset(
     _from_model_config _commit_hash _original_object_hash attention_mask use_cache
     """.split()  # noqa: SIM905
 )
-# These do nothing at this value.
-_OFF = {
-    "cache_implementation": "hybrid",  # which old checkpoints name, and transformers ignores
-    "diversity_penalty": 0,
-    "guidance_scale": 1,
-    "is_assistant": False,
-    "low_memory": False,
-    "num_beam_groups": 1,
-    "output_attentions": False,
-    "output_hidden_states": False,
-    "synced_gpus": False,
-    "token_healing": False,
-    "use_mtp": False,
+# These do nothing at these values.
+_OFF: dict[str, tuple[Any, ...]] = {
+    "cache_implementation": ("dynamic", "hybrid"),  # Old checkpoints name the second.
+    "diversity_penalty": (0,),
+    "guidance_scale": (1,),
+    "is_assistant": (False,),
+    "low_memory": (False,),
+    "num_beam_groups": (1,),
+    "output_attentions": (False,),
+    "output_hidden_states": (False,),
+    "synced_gpus": (False,),
+    "token_healing": (False,),
+    "use_mtp": (False,),
 }
+_DECLARED = frozenset(vars(GenerationConfig()))
+# Through these the caller's own code runs between two steps, and could change the model.
+CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria", "streamer")
 
 
 def why_bypass(model: Any, input_ids: torch.Tensor | None, options: dict[str, Any]) -> str:
-    given = options.get("generation_config") or GenerationConfig()
-    asked = {name: value for name, value in vars(given).items() if value is not None} | options
-    settings = vars(model.generation_config) | asked | {"generation_config": None}
+    if getattr(model.generate, "__func__", None) is not GenerationMixin.generate:
+        return "the model has a generate of its own"
+    given = options.get("generation_config")
+    is_own = given is None or given is model.generation_config
+    asked = ({} if is_own else _read(given)) | options
+    settings = _read(model.generation_config) | asked | {"generation_config": None}
     for name, value in settings.items():
-        off = value is None or (isinstance(value, int | float | str) and value == _OFF.get(name))
-        if not off and name not in _SAFE:
+        is_off = isinstance(value, int | float | str) and value in _OFF.get(name, ())
+        if not (value is None or is_off or name in _SAFE):
             return f"generate has the option {name}"
     if not asked.get("use_cache", True):
         return "generate has use_cache=False"
-    if isinstance(model.generate, partial):
-        return "the checkpoint brings a generate of its own"
     if input_ids is None or input_ids.dim() != 2 or len(input_ids) != 1 or not input_ids.numel():
         return "input_ids is not one sequence"
     if (mask := settings.get("attention_mask")) is not None:
@@ -59,6 +62,11 @@ def why_bypass(model: Any, input_ids: torch.Tensor | None, options: dict[str, An
     if any((input_ids == pad).any() for pad in pads):
         return "the prompt has the pad token, which generate hides unless it is given a mask"
     return ""
+
+
+def _read(config: Any) -> dict[str, Any]:
+    """Checkpoints add entries of their own, which transformers' `generate` never looks at."""
+    return {name: it for name, it in vars(config).items() if name in _DECLARED and it is not None}
 
 
 def _ids(tokens: Any) -> set[int]:

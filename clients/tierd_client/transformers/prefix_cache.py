@@ -1,9 +1,10 @@
 """Keeps a transformers model's prefixes in tierd."""
 
 import json
+import threading
 from collections.abc import Sequence
-from typing import Any
-from weakref import WeakSet
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from tierd_client.errors import InvalidArgument, TierdError, Unsupported
 from tierd_client.keys import block_keys, key_scheme, namespace_name
 from tierd_client.misses import log, log_miss
 from tierd_client.torch.paged import PagedCache
-from tierd_client.transformers.options import why_bypass
+from tierd_client.transformers.options import CALLBACKS, why_bypass
 from tierd_client.transformers.shapes import (
     PLAIN_LAYERS,
     Shape,
@@ -30,7 +31,7 @@ from tierd_client.transformers.shapes import (
 )
 from tierd_client.transformers.shapes import fill as fill
 from tierd_client.transformers.state import State
-from tierd_client.transformers.watch import Record, record_of, watch
+from tierd_client.transformers.watch import Misfit, Record, record_of, watch
 
 MAX_BLOCK_TOKENS = 256
 _BLOCK_BYTES = 2 << 20  # unless 16 tokens take more
@@ -38,6 +39,37 @@ _RULES = 2  # Part of the namespace. Raise it when older releases may have store
 
 Salt = bytes | str | None
 Tokens = torch.Tensor | Sequence[int]
+
+
+class _Place(NamedTuple):
+    """Where the model's KV is kept while it stays as it is. One call uses one place throughout."""
+
+    windows: PagedCache
+    shapes: list[Shape]
+    block_tokens: int
+    obstacle: str  # why nothing can be cached there
+
+    def paged(self, tensors: list[torch.Tensor], count: int) -> PagedCache:
+        """Views each [1, heads, tokens, width] as [blocks, heads, block tokens, width]."""
+        size = self.block_tokens
+        return self.windows.over(
+            [
+                each[0, :, : count * size].unflatten(1, (count, size)).transpose(0, 1)
+                for each in tensors
+            ]
+        )
+
+    def store(self, tokens: Any, tensors: list[torch.Tensor], salt: Salt, stored: int = 0) -> int:
+        """Leaves out the first `stored` tokens, which fill whole blocks."""
+        keys, first = block_keys(tokens, self.block_tokens, salt), stored // self.block_tokens
+        store = self.paged(tensors, len(keys)).store(
+            keys[first:], range(first, len(keys)), keys[first - 1] if first else None
+        )
+        try:
+            return store.result() * self.block_tokens
+        except BaseException:  # It may have come just before `result` began.
+            store.stop()
+            raise
 
 
 class PrefixCache:
@@ -56,50 +88,48 @@ class PrefixCache:
         self._state = State(self._model)
         self._facts: dict[str, Any] = {}
         self._device: torch.device | None = None
-        self._obstacle = ""  # why nothing can be cached while the model is as it is now
-        self._records: WeakSet[Record] = WeakSet()
+        self._following = threading.Lock()
+        self._places: WeakKeyDictionary[Record, _Place] = WeakKeyDictionary()
         self._told: set[str] = set()
         self._follow_model()
 
     def generate(
-        self, input_ids: Tokens | None = None, *, salt: Salt = None, **options: Any
+        self,
+        input_ids: Tokens | None = None,
+        generation_config: Any = None,
+        *,
+        salt: Salt = None,
+        **options: Any,
     ) -> Any:
         """What `model.generate` returns, from the longest stored prefix. Stores what is new.
 
         A call that stored KV cannot serve goes straight to the model, and the log says why, once.
         """
-        model, ids = self._model, input_ids
+        model, ids = self._model, options.pop("inputs", None) if input_ids is None else input_ids
         if ids is not None:
             ids = ids if isinstance(ids, torch.Tensor) else torch.tensor(ids, device=model.device)
             ids = ids[None] if ids.dim() == 1 else ids
-        if cause := why_bypass(model, ids, options) or self._why_not_now():
-            self._tell(cause)
-            return model.generate(**options) if ids is None else model.generate(ids, **options)
-        assert ids is not None
-        cache, record = self._restore(_row(ids), salt)
-        restored, changed = len(record.tokens), record.changed
-        if model.generation_config.use_cache is False:  # as training leaves many checkpoints
-            options["use_cache"] = True
-        record.changed = str  # The model was checked just now, and will be before the store.
-        output = model.generate(ids, **options, **{str(cache_argument(model)): cache})
-        record.changed = changed
-        record.look(cache)
-        if len(record.tokens) >= restored + self.block_tokens:
-            if cause := "the cache was changed out of sight" if record.unseen else changed():
-                self._tell(cause)
-            else:
-                self._store(record.tokens, cache_tensors(cache), salt, restored)
-        elif record.doubt and len(record.tokens) < ids.shape[1]:
-            self._tell(record.doubt)
-        return output
+        if generation_config is not None:
+            options["generation_config"] = generation_config
+        if not (cause := why_bypass(model, ids, options)):
+            try:
+                cause = (place := self._follow_model()).obstacle
+            except Unsupported as error:
+                cause = str(error)
+        if not cause:
+            try:
+                return self._generate_from(place, ids, salt, options)
+            except Misfit as misfit:  # A hook on the model has changed the first step's inputs.
+                cause = misfit.cause
+        self._tell(cause)
+        return model.generate(**options) if ids is None else model.generate(ids, **options)
 
     def restore(self, input_ids: Tokens, salt: Salt = None) -> Any:
         """A cache for `model.generate` with the longest stored prefix, short of the whole prompt.
 
         A call of the model that the prefix does not fit raises `Unsupported`.
         """
-        self._follow_model()
-        return self._restore(_row(input_ids), salt)[0]
+        return self._restore(self._follow_model(), _row(input_ids), salt)[0]
 
     def save(self, input_ids: Tokens, cache: Any, salt: Salt = None) -> int:
         """Stores the full blocks that `cache` has of `input_ids`. Returns how many tokens.
@@ -114,23 +144,22 @@ class PrefixCache:
             raise Unsupported(
                 f"only a plain DynamicCache can be saved, not this {type(cache).__name__}"
             )
-        if record is not None and record in self._records:
+        if record is not None and (place := self._places.get(record)):
             record.look(cache)
             if cause := record.changed():
                 return self._tell(cause)
         else:
-            record = None
-            self._follow_model()
-        if self._obstacle:
-            return self._tell(self._obstacle)
+            record, place = None, self._follow_model()
+        if place.obstacle:
+            return self._tell(place.obstacle)
         if (length := cache.get_seq_length()) > len(tokens):
             return self._tell("the cache holds more tokens than the input_ids given to save")
-        if length < self.block_tokens:
+        if length < place.block_tokens:
             return 0
         if record and record.doubt and len(cache.layers[0].keys) == 1:
             return self._tell(record.doubt)
         tokens, tensors = tokens[:length], cache_tensors(cache)
-        if [Shape.of(each) for each in tensors] != self.shapes or len(tensors[0]) != 1:
+        if [Shape.of(each) for each in tensors] != place.shapes or len(tensors[0]) != 1:
             raise Unsupported("the cache is not this model's, or holds more than one sequence")
         if any(tensor.shape[2] != length for tensor in tensors):
             return self._tell("a sliding window has dropped tokens: use the cache of restore")
@@ -141,48 +170,63 @@ class PrefixCache:
             same = np.array_equal(record.tokens, tokens)
         if not same:
             return self._tell("the cache is not the KV of the input_ids given to save")
-        return self._store(tokens, tensors, salt)
+        return place.store(tokens, tensors, salt)
 
     def close(self) -> None:
-        self._windows.close()
+        self._place.windows.close()
 
-    def _restore(self, prompt: Any, salt: Salt) -> tuple[Any, Record]:
-        keys, name = block_keys(prompt[:-1], self.block_tokens, salt), self.blocks.name
+    def _generate_from(self, place: _Place, ids: Any, salt: Salt, options: dict[str, Any]) -> Any:
+        model = self._model
+        cache, record = self._restore(place, _row(ids), salt)
+        restored, changed = len(record.tokens), record.changed
+        ours = {str(cache_argument(model)): cache}
+        if model.generation_config.use_cache is False:  # as training leaves many checkpoints
+            ours["use_cache"] = True
+        config = options.get("generation_config") or model.generation_config
+        if options.get("cache_implementation", config.cache_implementation) == "dynamic":
+            ours["cache_implementation"] = None  # transformers refuses it beside a cache.
+        if not any(map(options.get, CALLBACKS)):
+            record.changed = str  # The model was checked just now, and will be before the store.
+        output = model.generate(ids, **options | ours)
+        record.changed = changed
+        record.look(cache)
+        if len(record.tokens) >= restored + place.block_tokens:
+            if cause := "the cache was changed out of sight" if record.unseen else changed():
+                self._tell(cause)
+            else:
+                place.store(record.tokens, cache_tensors(cache), salt, restored)
+        elif record.doubt and len(record.tokens) < ids.shape[1]:
+            self._tell(record.doubt)
+        return output
+
+    def _restore(self, place: _Place, prompt: Any, salt: Salt) -> tuple[Any, Record]:
+        size, blocks = place.block_tokens, place.windows.blocks
         # With no config every layer keeps every token, so a sliding-window model can be saved too.
-        cache, hits = DynamicCache(), 0
+        keys, cache, hits = block_keys(prompt[:-1], size, salt), DynamicCache(), 0
         try:
-            if self._obstacle:
-                self._tell(self._obstacle)
+            if place.obstacle:
+                self._tell(place.obstacle)
             elif keys:
-                hits = self.blocks.lookup(keys).prefix
+                hits = blocks.lookup(keys).prefix
         except TierdError as error:
             log_miss(error)
         if hits:
-            tensors = [shape.empty(hits * self.block_tokens) for shape in self.shapes]
-            loaded = self._paged(tensors, hits).load(keys[:hits], range(hits)).result()
-            fill(
-                cache, [tensor[:, :, : loaded * self.block_tokens] for tensor in tensors if loaded]
-            )
+            tensors = [shape.empty(hits * size) for shape in place.shapes]
+            loaded = place.paged(tensors, hits).load(keys[:hits], range(hits)).result()
+            fill(cache, [tensor[:, :, : loaded * size] for tensor in tensors if loaded])
 
         def changed() -> str:
+            try:
+                now = self._follow_model()
+            except Unsupported as error:
+                return str(error)
             cause = "the model's weights, settings or autocast have changed since restore"
-            return self._why_not_now() or (cause if self.blocks.name != name else "")
+            return now.obstacle or (cause if now.windows.blocks.name != blocks.name else "")
 
         watch(self._model)
-        self._records.add(record := Record(cache, prompt.astype(np.int64), self._model, changed))
+        record = Record(cache, prompt.astype(np.int64), self._model, changed)
+        self._places[record] = place
         return cache, record
-
-    def _store(self, tokens: Any, tensors: list[torch.Tensor], salt: Salt, stored: int = 0) -> int:
-        """Leaves out the first `stored` tokens, which fill whole blocks."""
-        keys, first = block_keys(tokens, self.block_tokens, salt), stored // self.block_tokens
-        store = self._paged(tensors, len(keys)).store(
-            keys[first:], range(first, len(keys)), keys[first - 1] if first else None
-        )
-        try:
-            return store.result() * self.block_tokens
-        except BaseException:  # It may have come just before `result` began.
-            store.stop()
-            raise
 
     def _tell(self, cause: str) -> int:
         """Returns 0, for the tokens that were stored."""
@@ -190,13 +234,6 @@ class PrefixCache:
             self._told.add(cause)
             log.warning("tierd: %s; such calls are not cached", cause)
         return 0
-
-    def _why_not_now(self) -> str:
-        try:
-            self._follow_model()
-        except Unsupported as error:
-            return str(error)
-        return self._obstacle
 
     def _read_facts(self) -> dict[str, Any]:
         model, kind = self._model, self._model.device.type
@@ -213,18 +250,23 @@ class PrefixCache:
             "transformers": transformers.__version__,
         }
 
-    def _follow_model(self) -> None:
-        model = self._model
-        if self._facts and self._read_facts() == self._facts and model.device == self._device:
-            return
-        self._facts = {}
+    def _follow_model(self) -> _Place:
+        """The place for the model as this thread sees it now. Autocast differs between threads."""
+        with self._following:
+            is_known = self._facts and self._model.device == self._device
+            if not (is_known and self._read_facts() == self._facts):
+                self._open_place()
+            return self._place
+
+    def _open_place(self) -> None:
+        model, self._facts = self._model, {}
         check_kind(model)
         self._read_facts()  # which names the weight that a probe would only trip over
         self.shapes, random = probe(model, shapes_only=bool(self._state.found.foreign_code))
         facts = self._read_facts()  # again, since a model's first call may set attributes
-        self._obstacle = self._state.found.foreign_code
+        obstacle = self._state.found.foreign_code
         if random:
-            self._obstacle = "the model draws random numbers, as dropout does: call model.eval()"
+            obstacle = "the model draws random numbers, as dropout does: call model.eval()"
         token_bytes = sum(shape.token_bytes for shape in self.shapes)
         fitting = 1 << max(4, (_BLOCK_BYTES // token_bytes).bit_length() - 1)
         self.block_tokens = self._wanted_tokens or min(fitting, MAX_BLOCK_TOKENS)
@@ -236,18 +278,9 @@ class PrefixCache:
             key_scheme=key_scheme(self.block_tokens),
         )
         one_block = [shape.empty(self.block_tokens) for shape in self.shapes]
-        self._windows = PagedCache(self.blocks, one_block, mode=self._mode)
+        windows = PagedCache(self.blocks, one_block, mode=self._mode)
+        self._place = _Place(windows, self.shapes, self.block_tokens, obstacle)
         self._facts, self._device = facts, model.device
-
-    def _paged(self, tensors: list[torch.Tensor], count: int) -> PagedCache:
-        """Views each [1, heads, tokens, width] as [blocks, heads, block tokens, width]."""
-        size = self.block_tokens
-        return self._windows.over(
-            [
-                each[0, :, : count * size].unflatten(1, (count, size)).transpose(0, 1)
-                for each in tensors
-            ]
-        )
 
 
 def _row(input_ids: Tokens) -> Any:

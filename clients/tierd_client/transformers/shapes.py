@@ -66,11 +66,17 @@ def forward(model: Any, tokens: torch.Tensor, cache: Any, **options: Any) -> Any
 def compute(
     model: Any, tokens: Any, held: Sequence[torch.Tensor] = (), **options: Any
 ) -> list[torch.Tensor]:
-    """The keys and values of one sequence, which goes on from those in `held`."""
+    """The keys and values of one sequence, which goes on from those in `held`.
+
+    It passes by the hooks on the model itself, which could change the inputs.
+    """
     fill(cache := DynamicCache(), held)
     if _takes(model, "logits_to_keep"):
         options["logits_to_keep"] = 1
-    forward(model, torch.tensor(tokens, device=model.device).long()[None], cache, **options)
+    options[str(cache_argument(model))] = cache
+    ids = torch.tensor(tokens, device=model.device).long()[None]
+    with torch.no_grad():
+        model.forward(input_ids=ids, use_cache=True, **options)
     return cache_tensors(cache)
 
 
@@ -100,9 +106,13 @@ def probe(model: Any, *, shapes_only: bool = False) -> tuple[list[Shape], bool]:
 
     tokens = [token % model.config.vocab_size for token in _PROBE]
     try:
-        with torch.random.fork_rng(gpus):
-            before, tensors = generators(), compute(model, tokens)
-            random = not all(map(torch.equal, before, generators()))
+        before, tensors = generators(), compute(model, tokens)
+        # The draws may have been another thread's. Then a second run gives the same result.
+        drawn = not all(map(torch.equal, before, generators()))
+        if random := drawn and not all(map(torch.equal, tensors, compute(model, tokens))):
+            torch.set_rng_state(before[0])
+            for gpu, state in zip(gpus, before[1:]):
+                torch.cuda.set_rng_state(state, gpu)
         if not tensors or any(
             t is None or t.dim() != 4 or t.shape[2] != len(tokens) for t in tensors
         ):

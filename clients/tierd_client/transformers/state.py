@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from logging import Logger
 from operator import is_
+from pathlib import PurePath
 from re import Pattern
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -19,7 +20,18 @@ from tierd_client.errors import Unsupported
 from tierd_client.torch.weights import Weights
 
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
-_NAMED = (Enum, Logger, Pattern, range, slice, np.generic, torch.dtype, torch.layout, type)
+_NAMED = (
+    Enum,
+    Logger,
+    Pattern,
+    PurePath,
+    range,
+    slice,
+    np.generic,
+    torch.dtype,
+    torch.layout,
+    type,
+)
 # transformers leaves hooks behind that collect hidden states, or ask for gradients.
 _HARMLESS_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
 # torch's own tables, and notes on where a model came from, where it runs and how it samples.

@@ -21,6 +21,15 @@ _CHECKED = ("input_ids", "attention_mask", "position_ids", "cache_position", *CA
 _HARMLESS = ("use_cache", "return_dict", "logits_to_keep", "labels")
 
 
+class Misfit(Unsupported):
+    """A call of the model that would not have computed the restored prefix."""
+
+    def __init__(self, cause: str) -> None:
+        advice = "PrefixCache.generate takes any call"
+        super().__init__(f"the restored prefix does not fit this call: {cause}. {advice}")
+        self.cause = cause
+
+
 class Record:
     """What is known of one cache: its first `len(tokens)` positions are exactly those tokens' KV.
 
@@ -34,7 +43,9 @@ class Record:
         self._model = weakref.ref(model)
         self._prompt: Row | None = prompt  # until the first call
         self._fed: Row | None = None
-        self._stamp = _stamp(cache)
+        self._inputs: dict[str, Any] = {}  # of the call that is running
+        self._starts_from_prefix = False
+        self._stamp = _track(cache)
         cache.tierd_record = self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,10 +66,10 @@ class Record:
     def before(self, model: Any, cache: Any, inputs: dict[str, Any]) -> None:
         self.look(cache)
         ids, first = inputs.get("input_ids"), self._prompt is not None
-        fed = None if ids is None else ids.cpu().numpy().astype(np.int64)
+        fed, is_copied = None if ids is None else ids.cpu().numpy().astype(np.int64), False
         if fed is not None:
             self._drop_what_is_fed_again(cache, fed[0], inputs)
-            if len(fed) > 1 == _rows(cache):
+            if is_copied := len(fed) > 1 == _rows(cache):
                 cache.batch_repeat_interleave(len(fed))
         held = cache.get_seq_length()
         conflict, doubt = _objections(inputs, held)
@@ -68,28 +79,39 @@ class Record:
             conflict = self.changed() or conflict
         if fed is not None and (fed != fed[0]).any():
             doubt = "the cache holds several sequences"
-            conflict = conflict or "the model is fed a batch of different sequences"
-        if fed is not None and self._prompt is not None and len(model._forward_pre_hooks) > 1:
+            if is_copied:  # A caller that has copied the prefix itself says that they share it.
+                conflict = conflict or "the model is fed a batch of different sequences"
+        is_hooked = len(model._forward_pre_hooks) > 1
+        if fed is not None and self._prompt is not None and is_hooked and not doubt:
             rest = self._prompt[held : held + fed.shape[1]]
             if held and not np.array_equal(fed[0, : len(rest)], rest):
                 conflict = conflict or "a hook on the model changes its input_ids"
-        if first and held and conflict:
-            raise Unsupported(
-                f"the restored prefix does not fit this call: {conflict}. Use PrefixCache.generate"
-            )
+        self._inputs, self._starts_from_prefix = inputs, first and bool(held)
+        if conflict and self._starts_from_prefix:
+            raise Misfit(conflict)
         self.doubt, self._prompt = self.doubt or conflict or doubt, None
         self._fed = None if self.doubt or fed is None or held != len(self.tokens) else fed[0]
         self._stamp = []  # in case the call fails halfway
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def after(self, cache: Any) -> None:
+    def after(self, cache: Any, inputs: dict[str, Any]) -> None:
+        seen, self._inputs = self._inputs, {}
+        ids = inputs.get("input_ids")
+        if (
+            inputs.keys() != seen.keys()
+            or any(value is not seen[name] for name, value in inputs.items())
+            or not (ids is None or self._fed is None or np.array_equal(ids[0].cpu(), self._fed))
+        ):
+            self._fed, self.doubt = None, "a hook that was added after restore changes the inputs"
+            if self._starts_from_prefix:
+                raise Misfit(self.doubt)
         if self._fed is not None:
             length = len(self.tokens) + len(self._fed)
             if all(layer.get_seq_length() == length for layer in cache.layers):
                 self.tokens = np.concatenate([self.tokens, self._fed])
             else:
                 self.doubt = "the cache did not grow by the tokens that the model was fed"
-        self._fed, self._stamp = None, _stamp(cache)
+        self._fed, self._stamp = None, _track(cache)
 
     def _drop_what_is_fed_again(self, cache: Any, fed: Row, inputs: dict[str, Any]) -> None:
         """With drafts, or with use_cache=False, `generate` ignores what the cache holds."""
@@ -100,8 +122,12 @@ class Record:
             start = held if inputs.get("use_cache", True) or len(fed) != held + 1 else 0
         elif (positions := inputs.get("position_ids")) is not None:
             start = held if positions.flatten()[0] else 0
-        else:
-            start = 0 if np.array_equal(fed[: len(self._prompt)], self._prompt) else held
+        elif (mask := inputs.get("attention_mask")) is not None and hasattr(mask, "shape"):
+            start = 0 if mask.shape[-1] == len(fed) else held
+        else:  # Text that repeats can fit both readings. Then it goes on, as in any other cache.
+            whole, rest = self._prompt, self._prompt[held:]
+            goes_on = np.array_equal(fed[: len(rest)], rest)
+            start = 0 if np.array_equal(fed[: len(whole)], whole) and not goes_on else held
         again = self.tokens[start : start + len(fed)]
         if start < held and np.array_equal(fed[: len(again)], again):
             cache.crop(start - held)
@@ -125,16 +151,20 @@ def watch(model: torch.nn.Module) -> None:
 def _before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     for cache in (*args, *kwargs.values()):
         if record := record_of(cache):
-            names = inspect.signature(model.forward).parameters if args else ()
-            record.before(model, cache, dict(zip(names, args)) | kwargs)
+            record.before(model, cache, inputs := _named(model, args, kwargs))
             if "use_cache" in kwargs:  # Some models would ignore the restored prefix.
-                kwargs["use_cache"] = True
+                kwargs["use_cache"] = inputs["use_cache"] = True
 
 
-def _after(_model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _output: Any) -> None:
+def _after(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _output: Any) -> None:
     for cache in (*args, *kwargs.values()):
         if record := record_of(cache):
-            record.after(cache)
+            record.after(cache, _named(model, args, kwargs))
+
+
+def _named(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = inspect.signature(model.forward).parameters if args else ()
+    return dict(zip(names, args)) | kwargs
 
 
 def _objections(inputs: dict[str, Any], held: int) -> tuple[str, str]:
@@ -163,6 +193,18 @@ def _objections(inputs: dict[str, Any], held: int) -> tuple[str, str]:
 
 def _rows(cache: Any) -> int:
     return len(cache.layers[0].keys) if cache.get_seq_length() else 0
+
+
+def _track(cache: Any) -> list[tuple[Any, ...]]:
+    """Stamps the cache. torch counts no writes to inference tensors, so plain ones replace them."""
+    for layer in cache.layers:
+        for name in ("keys", "values"):
+            if (old := getattr(layer, name)) is not None and old.is_inference():
+                with torch.inference_mode(False):
+                    place = old.untyped_storage(), old.storage_offset(), old.shape, old.stride()
+                    new = torch.empty(0, dtype=old.dtype, device=old.device).set_(*place)
+                setattr(layer, name, new)
+    return _stamp(cache)
 
 
 def _stamp(cache: Any) -> list[tuple[Any, ...]]:
