@@ -132,6 +132,10 @@ def test_block_size_follows_from_the_input_lengths(write, size, whole):
     assert read(write(requests((n, n * size) for n in (1, 2, 3)))).block_tokens == size
 
 
+def test_block_size_shows_in_a_trace_that_leaves_the_last_token_out(write):
+    assert read(write(requests((n - 1, n * 16) for n in range(2, 200)))).block_tokens == 16
+
+
 def test_stated_block_size_wins_and_512_stands_where_the_lengths_allow_it(write):
     assert read(write(requests([(3, 48)], block_tokens=32))).block_tokens == 32
     for pairs in ([(3, None)], [(1, 16), (1, 30)], [(2, 1000)]):

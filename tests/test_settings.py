@@ -205,3 +205,8 @@ def test_engine_option_may_be_blank_or_null_but_no_timeout_may_be_zero():
     for name in ("timeout", "lookup_timeout"):
         with pytest.raises(InvalidArgument, match=f"{name} in the config is 0; it must be above"):
             EngineSettings.parse({name: 0}, "the config")
+
+
+def test_blank_name_of_the_file_is_refused():
+    with pytest.raises(StartError, match="--config is blank"):
+        load("", {}, {})

@@ -103,7 +103,6 @@ def test_blank_section_takes_its_defaults(blank):
             (f"socket: {{mode: {mode}}}", "socket: {mode: '0750'}")
             for mode in ("0750", "0o750", "750", "'750'")
         ),
-        ("image: {tag: 20260101}", "image: {tag: '20260101'}"),
         ("priorityClass: {existing: 100}", "priorityClass: {existing: '100'}"),
         ("nodeSelector: {gpu: true, n: 8, old: null}", "nodeSelector: {gpu: 'true', n: '8'}"),
         ("podLabels: {build: 20260101}", "podLabels: {build: '20260101'}"),
@@ -145,6 +144,7 @@ def test_mode_reaches_chmod_in_octal():
     [
         ("image: {tag: 1.10}", "tag"),
         ("image: {tag: 1.0}", "put it in quotes"),
+        ("image: {tag: 0123456}", "put it in quotes"),
         ("socket: {mode: 0777}", "mode"),
         ("socket: {hostPath: /run/}", "hostPath"),
         ("disk: {hostPath: [/mnt/a, /mnt/a/]}", "none twice"),

@@ -78,10 +78,11 @@ def _ids_and_tokens(trace: Trace) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def _share_explained(ids: NDArray[Any], tokens: NDArray[Any], size: int) -> float:
-    """Some traces give a last, partial block an id, and others do not."""
+    """Some traces give a last, partial block an id. Others do not, or leave out the last token."""
     if not len(ids):
         return 1
-    return max(float(np.mean(whole(tokens / size) == ids)) for whole in (np.ceil, np.floor))
+    counts = np.ceil(tokens / size), tokens // size, (tokens - 1) // size
+    return max(float(np.mean(count == ids)) for count in counts)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:

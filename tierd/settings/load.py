@@ -42,7 +42,9 @@ def load(
 
     `warn` hears of what is allowed but seldom meant.
     """
-    in_file = _from_file(config) if config and not is_blank(config) else {}
+    if config is not None and is_blank(config):  # Going on would mean no authentication.
+        raise StartError("--config is blank: name a file, or leave the flag out")
+    in_file = _from_file(config) if config else {}
     in_flags = {name: _Given(text, SETTINGS[name].flag) for name, text in flags.items()}
     named = [*in_file.items(), *_from_environment(environment).items(), *in_flags.items()]
     given = {name: each for name, each in named if not is_blank(each.text)}

@@ -4,9 +4,9 @@ Helm promises no order. A second call changes nothing.
 */}}
 {{- define "tierd.cleanValues" -}}
 {{- $v := .Values -}}
-{{- /* YAML has already turned 1.0 into 1, and 1.10 into 1.1. */ -}}
-{{- with $v.image }}{{ if and (kindIs "float64" .tag) (lt (float64 .tag) 100.0) -}}
-{{- fail "image.tag is a number, which YAML may have shortened: put it in quotes" -}}
+{{- /* YAML has already turned 1.10 into 1.1, and the commit 0123456 into 42798. */ -}}
+{{- with $v.image }}{{ if kindIs "float64" .tag -}}
+{{- fail "image.tag is a number, which YAML may have changed: put it in quotes" -}}
 {{- end }}{{ end -}}
 {{- /* YAML reads 0750 as 488, and 750 is meant as the same. */ -}}
 {{- with $v.socket }}{{ if and .mode (not (kindIs "string" .mode)) (lt (int .mode) 512) -}}
