@@ -1,5 +1,6 @@
 """A real daemon process, and ways to look at it from outside."""
 
+import itertools
 import os
 import signal
 import socket
@@ -9,7 +10,7 @@ import textwrap
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -28,10 +29,28 @@ def eventually(check, seconds=10):
     return result
 
 
+def _own_ports(count=500):
+    """Goes round a range of ports that no other test process uses.
+
+    They lie below those that the kernel gives to outgoing connections, one of which could
+    otherwise take a port before its server has bound it.
+    """
+    with socket.socket(socket.AF_UNIX) as claim:
+        for first in range(20000, 26000, count):
+            with suppress(OSError):
+                claim.bind(f"\0tierd-test-ports-{first}")
+                yield from itertools.cycle(range(first, first + count))
+
+
+_ports = _own_ports()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_ports, 500):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no free port")
 
 
 def tierd(*arguments, env=None, **options):

@@ -32,10 +32,7 @@ _PORTS = [
 
 class S3:
     def __init__(self, folder):
-        self.folder, ports = folder, set()
-        while len(ports) < len(_PORTS):
-            ports.add(free_port())
-        self._ports = dict(zip(_PORTS, ports))
+        self.folder, self._ports = folder, {name: free_port() for name in _PORTS}
         self.port = self._ports["s3.port"]
         self.endpoint = f"http://127.0.0.1:{self.port}"
         keys = [{"accessKey": KEY_ID, "secretKey": SECRET}]
