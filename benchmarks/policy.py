@@ -13,9 +13,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from tierd.blocks import Handles
 from tierd.cli.child import ChildDaemon
 from tierd.cli.measure.rows import HEADER, Row, check
+from tierd.core.blocks import Handles
 from tierd.replay.simulate import simulate
 from tierd.replay.trace import Trace, read
 from tierd_client import Blocks, Client

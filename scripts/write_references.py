@@ -6,8 +6,9 @@ from pathlib import Path
 
 from prometheus_client.metrics_core import Metric
 
-from tierd import metrics, secret
+from tierd.core.units import format_size
 from tierd.index import events, node, owners
+from tierd.runtime import metrics, secret
 from tierd.server import attach, call_socket, calls, clients, http, inline, peers, service, sockets
 from tierd.settings import fields, load, memory, tenants
 from tierd.settings.schema import SETTINGS
@@ -16,7 +17,6 @@ from tierd.store.fleet import purges as fleet_purges
 from tierd.store.shared import purges
 from tierd.tiers.disk import purges as disk_purges
 from tierd.transfer import ring
-from tierd.units import format_size
 from tierd.v1 import wire
 from tierd_client import pipeline
 

@@ -12,8 +12,8 @@ from tests.support import cuda_stand_in
 from tests.support.daemon import eventually, tierd
 from tests.support.data import MI, chain, content, get, put
 from tests.test_paged_cache import LAYOUTS, raw
-from tierd import cuda
 from tierd.cli.checks import transfers
+from tierd.runtime import cuda
 from tierd_client import CudaUnavailable, Timeout
 from tierd_client.cuda import BounceWindow, GpuWindows
 from tierd_client.pipeline import Pipeline

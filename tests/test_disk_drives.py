@@ -8,7 +8,7 @@ import pytest
 from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, content, get, put
 from tests.support.forked import ForkedFaultyDaemon
-from tierd.blocks import NamespaceId
+from tierd.core.blocks import NamespaceId
 from tierd.tiers.disk.purges import MAX_PURGES, Purges
 
 SIZE = 256 * KI

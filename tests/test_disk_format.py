@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from tests.support.daemon import Daemon, eventually
 from tests.support.data import KI, chain, get, put
 from tests.support.forked import ForkedDaemon
-from tierd.blocks import PAGE, Generation, NamespaceId
+from tierd.core.blocks import PAGE, Generation, NamespaceId
 from tierd.tiers.disk import survey
 from tierd.tiers.disk.purges import Purges
 from tierd.tiers.disk.records import BlockRow, BlockRows, NamespaceRow, seal

@@ -1,5 +1,5 @@
 from tests.support.data import KI, MI, chain, get, put
-from tierd import metrics
+from tierd.runtime import metrics
 
 
 def test_metrics_start_at_zero_and_count_each_lookup_and_load_once(start_daemon):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.daemon import eventually, tierd
 from tests.support.traffic import chat, jsonl, keys_of, play
-from tierd.blocks import NamespaceId, fingerprints
+from tierd.core.blocks import NamespaceId, fingerprints
 from tierd.replay.trace import read
 from tierd.store import uses
 from tierd.store.uses import Step, Uses

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.daemon import tierd
 from tests.support.traffic import chat, jsonl
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd.replay.simulate import simulate
 from tierd.replay.trace import read
 

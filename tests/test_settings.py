@@ -3,10 +3,10 @@ import json
 import pytest
 
 from tests.support.daemon import tierd
-from tierd.errors import StartError
+from tierd.core.errors import StartError
+from tierd.core.units import Address
 from tierd.settings.load import load
 from tierd.settings.schema import SETTINGS, Settings
-from tierd.units import Address
 from tierd_client import InvalidArgument
 from tierd_client.engine_settings import EngineSettings
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tierd.blocks import PAGE
+from tierd.core.blocks import PAGE
 from tierd.tiers.places import Places
 from tierd.tiers.space import Space
 

@@ -13,7 +13,7 @@ from tests.support.daemon import TIERD, eventually, free_port, tierd
 from tests.support.data import KI, chain, get, put
 from tierd.cli.view.reading import read
 from tierd.cli.view.summary import percentile, summarize
-from tierd.units import parse_address
+from tierd.core.units import parse_address
 
 
 def flags(daemon):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Literal
 
-from tierd.cuda import ALLOCATION_BYTES, CONTEXT_BYTES, CudaError, Gpu, Stream
+from tierd.runtime.cuda import ALLOCATION_BYTES, CONTEXT_BYTES, CudaError, Gpu, Stream
 from tierd.v1 import attach_pb2 as pb
 from tierd_client.connection import Connection
 from tierd_client.errors import CudaUnavailable, Refused

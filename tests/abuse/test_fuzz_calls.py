@@ -12,7 +12,7 @@ from tests.support.calls import RawCalls, packed
 from tests.support.daemon import eventually
 from tests.support.data import MI, chain, content, get, put
 from tests.support.fuzz import fuzz, mutated
-from tierd.errors import Refusal
+from tierd.core.errors import Refusal
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 

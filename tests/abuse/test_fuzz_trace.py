@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.fuzz import fuzz, mutated
 from tierd.cli import replay
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd.replay.trace import read
 
 IDS = st.lists(st.integers(0, 6) | st.integers(), max_size=6)

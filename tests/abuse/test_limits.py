@@ -23,7 +23,7 @@ from tests.support.faulty import FaultyDaemon
 from tests.support.raw import Raw, ask
 from tierd.index.events import MAX_WATCHERS
 from tierd.index.node import MAX_NAMESPACES, MAX_NAMESPACES_AT_ONCE
-from tierd.secret import _MAX_TOKEN_BYTES
+from tierd.runtime.secret import _MAX_TOKEN_BYTES
 from tierd.server.attach import MAX_CONNECTIONS
 from tierd.server.call_socket import MAX_UNOPENED
 from tierd.server.calls import MAX_CALLS

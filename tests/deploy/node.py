@@ -18,7 +18,7 @@ from pathlib import Path
 from tests.deploy.cluster import NODE
 from tests.support.daemon import eventually
 from tests.support.tools import attempt, program, server
-from tierd.units import parse_size
+from tierd.core.units import parse_size
 
 POD_IP = "192.0.2.10"  # exists only inside each container's own network namespace
 _GET = "import sys, http.client as h; c = h.HTTPConnection(sys.argv[1], timeout=5); \

@@ -7,8 +7,8 @@ from tests.deploy.cluster import NODE, Refused
 from tests.deploy.values import FULLEST, example, manifests, render
 from tests.support.daemon import eventually
 from tests.support.tools import CHART, EXAMPLES, attempt
+from tierd.core.units import parse_duration, parse_size
 from tierd.settings.memory import BASE_BYTES, BYTES_PER_BLOCK
-from tierd.units import parse_duration, parse_size
 from tierd.v1 import wire
 
 KINDS = {

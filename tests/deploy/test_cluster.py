@@ -12,7 +12,7 @@ from tests.support.daemon import eventually
 from tests.support.s3 import ENVIRONMENT
 from tests.support.tools import attempt, program
 from tests.support.valkey import make_certificate
-from tierd.units import parse_address
+from tierd.core.units import parse_address
 
 SMALL = {"ram": {"size": "64Mi"}}
 BUNDLED = {**SMALL, "cluster": {"enabled": True}, "grpc": {"enabled": True}}

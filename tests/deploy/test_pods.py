@@ -8,7 +8,7 @@ import pytest
 
 from tests.deploy.cluster import NODE
 from tests.deploy.values import FULLEST, LAPTOP, example
-from tierd.units import parse_size
+from tierd.core.units import parse_size
 
 BY_URL = {
     "ram": {"size": "64Mi"},

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tests.support.daemon import eventually
 from tests.support.data import KI, chain, content, get, put
 from tests.support.fleet import blocks_of, hold
-from tierd.blocks import Generation, NamespaceId
+from tierd.core.blocks import Generation, NamespaceId
 from tierd.index.fleet.server import IndexServer
 from tierd.tiers.peer.segments import Segments
 from tierd.tiers.places import Places

@@ -12,7 +12,7 @@ from tests.support.faulty import FaultyDaemon
 from tests.support.fleet import blocks_of, holders, listed_blocks, wait_for_peer
 from tests.support.raw import Raw
 from tests.support.tools import SAMPLES
-from tierd.blocks import NamespaceId
+from tierd.core.blocks import NamespaceId
 from tierd.index.fleet.layout import name
 from tierd.tiers.scopes import scopes
 from tierd_client import Refused

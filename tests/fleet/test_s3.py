@@ -29,7 +29,7 @@ from tests.support.s3 import ENVIRONMENT, KEY_ID, S3, SECRET
 from tests.support.s3_proxy import Proxy, Reply, error
 from tests.support.tools import SAMPLES, run
 from tests.support.valkey import make_certificate
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd.tiers.shared import remote
 from tierd.tiers.shared.conformance import Conformance
 from tierd.tiers.shared.s3 import ledgers

@@ -23,7 +23,7 @@ from tests.support.daemon import eventually, free_port
 from tests.support.data import MI, chain, get, put
 from tests.support.tools import SAMPLES
 from tests.support.valkey import Valkey, join_cluster
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd.tiers.shared.base import load_backend
 from tierd.tiers.shared.conformance import Conformance
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.daemon import eventually, free_port, tierd
 from tests.support.data import KI, chain, get, put
-from tierd.valkey_client import connect
+from tierd.runtime.valkey_client import connect
 
 PASSWORD = "p@ss-w0rd"
 LOGIN = f":{quote(PASSWORD)}@"
@@ -60,7 +60,7 @@ def test_sentinel_is_named_with_or_without_a_password_and_a_database(start_valke
 
 def test_sentinel_that_refuses_the_password_is_suspected_by_its_port(start_valkey, monkeypatch):
     server = start_valkey(sentinel=True, password="its own")
-    monkeypatch.setattr("tierd.valkey_client._SENTINEL_PORT", server.port)
+    monkeypatch.setattr("tierd.runtime.valkey_client._SENTINEL_PORT", server.port)
     cause = failure(f"valkey://{LOGIN}127.0.0.1:{server.port}")
     assert "invalid username-password" in cause and "usually a Sentinel's" in cause
 

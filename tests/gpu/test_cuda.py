@@ -7,7 +7,7 @@ import torch
 
 from tests.support.daemon import eventually, tierd
 from tests.support.data import MI, chain
-from tierd.cuda import CONTEXT_BYTES
+from tierd.runtime.cuda import CONTEXT_BYTES
 from tierd_client import CudaUnavailable
 from tierd_client.cuda import SLOTS
 from tierd_client.torch import PagedCache

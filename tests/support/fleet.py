@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.support.daemon import Daemon, eventually, free_port
 from tests.support.data import KI
-from tierd.blocks import NamespaceId, Tier
+from tierd.core.blocks import NamespaceId, Tier
 from tierd.index.fleet.layout import CHANGE, PARTS, NodeRecord, by_part, fields
 from tierd.index.fleet.server import Write
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from tierd.core.units import parse_duration, parse_size
 from tierd.settings.fields import is_blank
-from tierd.units import parse_duration, parse_size
 from tierd.v1 import wire
 from tierd_client import Blocks, Client, InvalidArgument
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tierd.cli import arguments, output
 from tierd.cli.measure.rows import HEADER
 from tierd.cli.model import options
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 
 _STEP = 64 << 20
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd_client import Client, Refused, Unavailable
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tierd.cli import arguments, output
 from tierd.cli.child import ChildDaemon
 from tierd.cli.model import options
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd_client import Client
 
 if TYPE_CHECKING:

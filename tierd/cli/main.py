@@ -8,7 +8,7 @@ import sys
 
 from tierd.cli.relaunch import relaunch
 from tierd.cli.surroundings import clean_environment
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd.v1 import wire
 
 COMMANDS = {

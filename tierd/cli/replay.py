@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tierd.blocks import padded
 from tierd.cli import arguments, output
-from tierd.errors import StartError
+from tierd.core.blocks import padded
+from tierd.core.errors import StartError
+from tierd.core.units import format_size, parse_size
 from tierd.replay import chart
 from tierd.replay.simulate import NAMES, Hits, simulate
 from tierd.replay.sizing import Hardware, Saving, saving
 from tierd.replay.trace import Trace, read
-from tierd.units import format_size, parse_size
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from tierd.cli import arguments, output
-from tierd.units import format_size
+from tierd.core.units import format_size
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 

@@ -9,9 +9,9 @@ from tierd.cli.view import screen
 from tierd.cli.view.reading import VIEWER_POD, read
 from tierd.cli.view.summary import summarize
 from tierd.cli.view.terminal import Terminal
-from tierd.errors import StartError
+from tierd.core.errors import StartError
+from tierd.core.units import Address
 from tierd.settings.load import load
-from tierd.units import Address
 from tierd_client import Client, TierdError
 
 

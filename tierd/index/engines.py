@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse, islice
 
-from tierd.blocks import NamespaceId, Tier, microseconds
+from tierd.core.blocks import NamespaceId, Tier, microseconds
 from tierd.index.events import Change, Event, Events
 
 

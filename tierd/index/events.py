@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from tierd.blocks import NamespaceId, Tier
-from tierd.errors import OverLimit
-from tierd.tasks import Signal
+from tierd.core.blocks import NamespaceId, Tier
+from tierd.core.errors import OverLimit
+from tierd.runtime.tasks import Signal
 
 MAX_WATCHERS = 64
 MAX_QUEUED_KEYS = 262_144

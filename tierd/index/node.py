@@ -16,7 +16,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import (
+from tierd.core.blocks import (
     ONE,
     Fingerprints,
     Generation,
@@ -33,8 +33,8 @@ from tierd.blocks import (
     runs,
     unique,
 )
-from tierd.columns import column
-from tierd.errors import OverLimit
+from tierd.core.columns import column
+from tierd.core.errors import OverLimit
 from tierd.index.owners import Owners
 from tierd.v1 import wire
 

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles
-from tierd.columns import column
+from tierd.core.blocks import Handles
+from tierd.core.columns import column
 
 MAX_PODS = 4096
 

@@ -5,8 +5,8 @@ from typing import Any, Protocol, TypeVar, cast
 
 from numpy.typing import DTypeLike, NDArray
 
-from tierd.blocks import Fingerprints, Handles
-from tierd.columns import column
+from tierd.core.blocks import Fingerprints, Handles
+from tierd.core.columns import column
 
 T = TypeVar("T")
 

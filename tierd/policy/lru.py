@@ -7,7 +7,7 @@ they were, so no block is scanned twice for one use.
 
 import numpy as np
 
-from tierd.blocks import ONE, Handles, Mask, distinct, integers, runs
+from tierd.core.blocks import ONE, Handles, Mask, distinct, integers, runs
 from tierd.policy.base import Facts, Use
 
 _ABSENT, _LISTED, _TRUNK, _HELD = range(4)

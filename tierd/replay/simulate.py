@@ -9,7 +9,7 @@ from heapq import heappop, heappush
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles, distinct, leading, runs
+from tierd.core.blocks import Handles, distinct, leading, runs
 from tierd.policy.base import Facts, Use
 from tierd.policy.choices import POLICIES
 from tierd.replay.trace import Trace

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles
-from tierd.errors import StartError
+from tierd.core.blocks import Handles
+from tierd.core.errors import StartError
 
 BLOCK_TOKENS = 512  # Mooncake's
 _MIN_SHARE = 0.9  # A block size is believed if it explains this share of the input lengths.

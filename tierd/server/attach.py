@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
-from tierd import metrics
-from tierd.errors import Invalid, NotAttached, OverLimit, Refusal
+from tierd.core.errors import Invalid, NotAttached, OverLimit, Refusal
+from tierd.runtime import metrics
+from tierd.runtime.tasks import spawn, until_ready
 from tierd.server import requests
 from tierd.server.auth import Auth
 from tierd.server.clients import Attached, Clients
 from tierd.server.sockets import Listener
-from tierd.tasks import spawn, until_ready
 from tierd.transfer.windows import Windows
 from tierd.v1 import attach_pb2 as pb
 from tierd.v1 import wire

@@ -3,8 +3,8 @@
 from hashlib import sha256
 from typing import NamedTuple
 
-from tierd.errors import Unauthenticated
-from tierd.secret import Secret, keep_fresh
+from tierd.core.errors import Unauthenticated
+from tierd.runtime.secret import Secret, keep_fresh
 from tierd.server import requests
 from tierd.settings.schema import Settings
 

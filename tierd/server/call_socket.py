@@ -8,18 +8,18 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from tierd.errors import Invalid, NotAttached, OverLimit, Refusal
+from tierd.core.errors import Invalid, NotAttached, OverLimit, Refusal
+from tierd.runtime.tasks import spawn
+from tierd.runtime.workers import Workers
 from tierd.server import requests
 from tierd.server.calls import MAX_CALLS, Calls, Method, count_refusal
 from tierd.server.clients import Attached, Clients
 from tierd.server.sockets import Listener
 from tierd.store.call import Call
-from tierd.tasks import spawn
 from tierd.transfer.ring import Ring, Rings
 from tierd.v1 import calls_pb2 as pb
 from tierd.v1 import wire
 from tierd.v1.frames import Frames, FrameTooLong, frame
-from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 

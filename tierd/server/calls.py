@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError, Message
 from prometheus_client import Histogram
 
-from tierd import metrics
-from tierd.errors import Invalid, Refusal
+from tierd.core.errors import Invalid, Refusal
+from tierd.runtime import metrics
+from tierd.runtime.tasks import Signal
+from tierd.runtime.turns import TENANT
 from tierd.server import requests
 from tierd.server.auth import Auth, Identity
 from tierd.server.clients import Clients
 from tierd.server.service import Service
 from tierd.store.call import Call
-from tierd.tasks import Signal
-from tierd.turns import TENANT
 from tierd.v1 import block_store_pb2 as pb
 
 MAX_CALLS = 4096

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tierd.errors import Invalid, NotAttached, OverLimit
+from tierd.core.errors import Invalid, NotAttached, OverLimit
 from tierd.index.engines import Engine
 from tierd.store.store import Store
 from tierd.transfer.base import Window

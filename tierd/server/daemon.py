@@ -12,8 +12,11 @@ from urllib.parse import quote
 
 import uvloop
 
-from tierd import metrics
-from tierd.errors import StartError
+from tierd.core.errors import StartError
+from tierd.core.units import format_size
+from tierd.runtime import metrics
+from tierd.runtime.tasks import deaths, spawn, spawn_vital
+from tierd.runtime.workers import Workers
 from tierd.server.attach import AttachServer
 from tierd.server.auth import Auth
 from tierd.server.call_socket import CallServer
@@ -30,13 +33,10 @@ from tierd.settings.memory import index_capacity
 from tierd.settings.schema import DEFAULT_HTTP, Settings
 from tierd.store.store import Store
 from tierd.store.tiers import Tiers
-from tierd.tasks import deaths, spawn, spawn_vital
 from tierd.tiers.ram import Arena
 from tierd.transfer.host import Copier, default_threads
 from tierd.transfer.windows import Windows
-from tierd.units import format_size
 from tierd.v1 import wire
-from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from prometheus_client import generate_latest
 
-from tierd import metrics
-from tierd.units import Address
+from tierd.core.units import Address
+from tierd.runtime import metrics
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 
-from tierd.errors import OverLimit
+from tierd.core.errors import OverLimit
 from tierd.index.node import NodeIndex
+from tierd.runtime.turns import Turns
 from tierd.store.call import MAX_WAIT
-from tierd.turns import Turns
 from tierd.v1 import wire
 
 MAX_RUNNING_BYTES = 2 * wire.MAX_INLINE_BYTES

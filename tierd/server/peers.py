@@ -5,22 +5,22 @@ import logging
 import socket
 import time
 
-from tierd import metrics
-from tierd.blocks import MAX_GENERATION, NamespaceId
-from tierd.errors import Invalid, StartError
+from tierd.core.blocks import MAX_GENERATION, NamespaceId
+from tierd.core.errors import Invalid, StartError
+from tierd.core.units import Address
+from tierd.runtime import metrics
+from tierd.runtime.tasks import spawn, until_ready
+from tierd.runtime.turns import TENANT
+from tierd.runtime.workers import Workers
 from tierd.server import requests
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.lending import Lender
 from tierd.store.tiers import Tiers
-from tierd.tasks import spawn, until_ready
 from tierd.tiers.peer.channel import Channel, ProtocolError
 from tierd.tiers.peer.peer import IDLE_SECONDS, count_error
 from tierd.tiers.peer.segments import MAX_READ_BYTES, Segments, read_seconds
-from tierd.turns import TENANT
-from tierd.units import Address
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1.peer_pb2 import PeerRequest, PeerResponse
-from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 

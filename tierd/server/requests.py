@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, cast
 
-from tierd.blocks import NamespaceId
-from tierd.errors import Invalid
+from tierd.core.blocks import NamespaceId
+from tierd.core.errors import Invalid
 from tierd.store.call import MAX_WAIT
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire

@@ -10,12 +10,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tierd.errors import Invalid, OverLimit, Refusal, StartError
+from tierd.core.errors import Invalid, OverLimit, Refusal, StartError
+from tierd.runtime.tasks import spawn
 from tierd.server.auth import Identity
 from tierd.server.calls import MAX_CALLS, Calls, Method, count_refusal
 from tierd.server.inline import Budget, Uploads
 from tierd.store.call import Call
-from tierd.tasks import spawn
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 

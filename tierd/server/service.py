@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tierd.errors import Invalid, OverLimit
+from tierd.core.errors import Invalid, OverLimit
+from tierd.runtime.tasks import spawn
 from tierd.server import requests
 from tierd.server.clients import Clients
 from tierd.server.status import describe
@@ -16,7 +17,6 @@ from tierd.store.locate import locate
 from tierd.store.purge import purge
 from tierd.store.store import Store
 from tierd.store.watch import watch
-from tierd.tasks import spawn
 from tierd.transfer.base import Endpoint, Span
 from tierd.transfer.host import InlineWindow
 from tierd.transfer.windows import Windows

@@ -14,8 +14,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 
-from tierd.errors import StartError
-from tierd.tasks import spawn_vital, until_ready
+from tierd.core.errors import StartError
+from tierd.runtime.tasks import spawn_vital, until_ready
 from tierd.tiers.disk.folder import identity
 from tierd.v1 import wire
 

@@ -6,8 +6,8 @@ from functools import partial
 
 from prometheus_client import Gauge
 
-from tierd import metrics
-from tierd.blocks import Tier
+from tierd.core.blocks import Tier
+from tierd.runtime import metrics
 from tierd.server.clients import Clients
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers

@@ -4,9 +4,9 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
+from tierd.core.units import Address, parse_address, parse_duration
 from tierd.settings.fields import or_off, parse_path, parse_timeout, setting
-from tierd.units import Address, parse_address, parse_duration
 from tierd.v1 import wire
 
 

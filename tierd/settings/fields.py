@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from tierd.units import format_size, parse_duration, parse_size
+from tierd.core.units import format_size, parse_duration, parse_size
 
 MAX_DRIVES = 64
 _OFF = ("off", "false")

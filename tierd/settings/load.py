@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd.settings.fields import is_blank, is_blank_node, parse_timeout
 from tierd.settings.schema import SETTINGS, Settings
 

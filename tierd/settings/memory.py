@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
+from tierd.core.units import format_size
 from tierd.settings.schema import Settings
-from tierd.units import format_size
 
 BASE_BYTES = 150 << 20  # the empty daemon, beyond its arena
 BYTES_PER_BLOCK = 400

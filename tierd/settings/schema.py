@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
+from tierd.core.units import Address, parse_address, parse_duration
 from tierd.settings.cluster import ClusterSettings
 from tierd.settings.fields import (
     choice,
@@ -20,7 +21,6 @@ from tierd.settings.fields import (
     size_from,
 )
 from tierd.settings.tenants import TenantSettings, parse_tenants
-from tierd.units import Address, parse_address, parse_duration
 from tierd.v1 import wire
 
 DEFAULT_HTTP = Address("127.0.0.1", 9470)

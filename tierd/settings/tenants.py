@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import yaml
 
+from tierd.core.units import parse_size
 from tierd.settings.fields import is_blank_node, parse_path
-from tierd.units import parse_size
 from tierd.v1 import wire
 
 MAX_TENANTS = 64

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from tierd.blocks import Handles, Mask
+from tierd.core.blocks import Handles, Mask
 from tierd.index.node import IN_RAM, Namespace, NodeIndex
 from tierd.store.disk.tier import DiskTier
 from tierd.store.level import Level

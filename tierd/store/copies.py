@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tierd.errors import Refusal
+from tierd.core.errors import Refusal
 from tierd.store.call import Call
 from tierd.transfer.base import Copied, Copy, Endpoint
 

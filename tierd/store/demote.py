@@ -6,8 +6,8 @@ from itertools import compress
 
 import numpy as np
 
-from tierd.blocks import Handles, Mask, NamespaceId
-from tierd.errors import NoLowerTier, TierFailed
+from tierd.core.blocks import Handles, Mask, NamespaceId
+from tierd.core.errors import NoLowerTier, TierFailed
 from tierd.index.node import (
     IN_RAM,
     ON_DISK,
@@ -17,9 +17,9 @@ from tierd.index.node import (
     UNWRITTEN,
     Namespace,
 )
+from tierd.runtime.tasks import paced
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
-from tierd.tasks import paced
 
 
 class Demoter:

@@ -8,7 +8,7 @@ they stored under a lower one. Otherwise they would serve and upload them again.
 import time
 from collections.abc import Callable, Iterable
 
-from tierd.blocks import MAX_SCOPES, Generation, NamespaceId, microseconds
+from tierd.core.blocks import MAX_SCOPES, Generation, NamespaceId, microseconds
 from tierd.index.engines import Engines
 from tierd.index.node import Namespace, NodeIndex
 from tierd.tiers.scopes import scopes

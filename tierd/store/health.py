@@ -4,9 +4,9 @@ import logging
 import math
 import time
 
-from tierd import metrics
-from tierd.blocks import Tier
-from tierd.tasks import Signal
+from tierd.core.blocks import Tier
+from tierd.runtime import metrics
+from tierd.runtime.tasks import Signal
 
 log = logging.getLogger(__name__)
 

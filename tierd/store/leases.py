@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierd.blocks import Handles, distinct
-from tierd.columns import column
+from tierd.core.blocks import Handles, distinct
+from tierd.core.columns import column
 from tierd.index.engines import Engine
 from tierd.index.node import Namespace, NodeIndex
 from tierd.store.level import Level

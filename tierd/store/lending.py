@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierd.blocks import Mask, NamespaceId, Tier, padded
+from tierd.core.blocks import Mask, NamespaceId, Tier, padded
 from tierd.store.borrow import borrow
 from tierd.store.tiers import Tiers
 from tierd.tiers.places import Places

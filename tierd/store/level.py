@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd import metrics
-from tierd.blocks import ONE, Extent, Handles, Tier, every, without_repeats
-from tierd.columns import column
+from tierd.core.blocks import ONE, Extent, Handles, Tier, every, without_repeats
+from tierd.core.columns import column
 from tierd.index import node
 from tierd.index.events import Change, Event, Events
 from tierd.index.node import Namespace, NodeIndex
 from tierd.policy.base import Facts, Policy
+from tierd.runtime import metrics
+from tierd.runtime.tasks import Signal
 from tierd.store.shares import Shares
-from tierd.tasks import Signal
 from tierd.tiers.places import Places
 from tierd.tiers.space import Room
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierd.blocks import NamespaceId, Tier
+from tierd.core.blocks import NamespaceId, Tier
 from tierd.index.fleet.holdings import Run
 from tierd.index.fleet.layout import NodeRecord, fields, pod_number
 from tierd.index.node import STORED
+from tierd.runtime.tasks import paced
 from tierd.store.call import Call
 from tierd.store.lookups import Lookups
 from tierd.store.tiers import Tiers
-from tierd.tasks import paced
 from tierd.v1 import wire
 
 MAX_HOLDERS = 64

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd import metrics
-from tierd.blocks import Mask, NamespaceId, Tier, every, fingerprints, leading
+from tierd.core.blocks import Mask, NamespaceId, Tier, every, fingerprints, leading
 from tierd.index.node import ON_DISK
+from tierd.runtime import metrics
+from tierd.runtime.tasks import paced, pause, per_turn
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
-from tierd.tasks import paced, pause, per_turn
 
 _REMEMBERED_REQUESTS = 16_384
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles, Mask, unique
-from tierd.columns import column
-from tierd.errors import OverLimit
+from tierd.core.blocks import Handles, Mask, unique
+from tierd.core.columns import column
+from tierd.core.errors import OverLimit
+from tierd.core.units import format_size
 from tierd.index.node import Namespace, NodeIndex
+from tierd.runtime.tasks import pause
 from tierd.store.level import Level
-from tierd.tasks import pause
-from tierd.units import format_size
 
 MAX_GROUPS = 4096  # of label and namespace
 MAX_PINS = 1 << 22

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierd import metrics
-from tierd.blocks import Handles, NamespaceId, Tier, every, leading, without_repeats
+from tierd.core.blocks import Handles, NamespaceId, Tier, every, leading, without_repeats
 from tierd.index.node import (
     IN_RAM,
     ON_PEER,
@@ -23,11 +22,12 @@ from tierd.index.node import (
     STORED,
     Namespace,
 )
+from tierd.runtime import metrics
+from tierd.runtime.tasks import spawn_vital
 from tierd.store.call import Call
 from tierd.store.runs import loadable_run
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
-from tierd.tasks import spawn_vital
 from tierd.tiers.peer.segments import MAX_READ_BYTES
 from tierd.tiers.places import Places
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierd.blocks import Extent, Handles, Mask, Tier, distinct, every, pair, runs
-from tierd.errors import DiskBehind, NoRoom, Purged, Refusal
+from tierd.core.blocks import Extent, Handles, Mask, Tier, distinct, every, pair, runs
+from tierd.core.errors import DiskBehind, NoRoom, Purged, Refusal
+from tierd.core.units import format_size
 from tierd.index.node import Namespace
+from tierd.runtime.tasks import pause
 from tierd.store.call import Call
 from tierd.store.copies import FEW_KEYS, Copies
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Request, Step
-from tierd.tasks import pause
 from tierd.tiers.places import Places
 from tierd.transfer.base import PIECES_IN_RAM, Copy, Endpoint
-from tierd.units import format_size
 
 _PIECE_BLOCKS = 4096
 _BEHIND_PIECE_BYTES = 8 << 20  # A put that waits for the disk needs only this much written.

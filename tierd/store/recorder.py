@@ -15,13 +15,13 @@ from hashlib import blake2b
 
 import numpy as np
 
-from tierd import metrics
-from tierd.blocks import Fingerprints
-from tierd.errors import StartError
+from tierd.core.blocks import Fingerprints
+from tierd.core.errors import StartError
+from tierd.runtime import metrics
+from tierd.runtime.tasks import spawn_vital
+from tierd.runtime.workers import Workers
 from tierd.settings.schema import RecordSettings
 from tierd.store.uses import Request
-from tierd.tasks import spawn_vital
-from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from tierd.blocks import NamespaceId
-from tierd.errors import OverLimit
+from tierd.core.blocks import NamespaceId
+from tierd.core.errors import OverLimit
 from tierd.index.engines import Engine
 from tierd.index.node import IN_RAM
+from tierd.runtime.tasks import paced
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
-from tierd.tasks import paced
 
 Keys = Sequence[bytes]
 Ids = Sequence[NamespaceId]

@@ -6,8 +6,8 @@ from itertools import compress
 
 import numpy as np
 
-from tierd.blocks import Handles, NamespaceId, Tier, leading
-from tierd.errors import OverLimit
+from tierd.core.blocks import Handles, NamespaceId, Tier, leading
+from tierd.core.errors import OverLimit
 from tierd.index.node import ON_PEER, ON_SHARED, Namespace
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers

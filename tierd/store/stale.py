@@ -9,8 +9,8 @@ from heapq import nsmallest
 from operator import attrgetter
 
 from tierd.index.node import MAX_NAMESPACES, Namespace
+from tierd.runtime.tasks import pause, spawn_vital
 from tierd.store.tiers import Tiers
-from tierd.tasks import pause, spawn_vital
 
 _RETRY_SECONDS = 0.1
 

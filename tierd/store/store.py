@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from tierd import metrics
-from tierd.blocks import Handles, NamespaceId, Tier, leading, padded, pair
+from tierd.core.blocks import Handles, NamespaceId, Tier, leading, padded, pair
 from tierd.index.engines import Engine
 from tierd.index.node import IN_RAM, Namespace
+from tierd.runtime import metrics
+from tierd.runtime.tasks import paced, pause
 from tierd.store.call import Call
 from tierd.store.copies import FEW_KEYS, Copies
 from tierd.store.demote import Demoter
@@ -28,7 +29,6 @@ from tierd.store.reports import Reports
 from tierd.store.stale import StaleNamespaces
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
-from tierd.tasks import paced, pause
 from tierd.transfer.base import Copy, Endpoint
 
 Keys = Sequence[bytes]

@@ -9,15 +9,16 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles, Mask, Tier, every, without_repeats
-from tierd.columns import column
+from tierd.core.blocks import Handles, Mask, Tier, every, without_repeats
+from tierd.core.columns import column
 from tierd.index.engines import Engines
 from tierd.index.events import Events
 from tierd.index.identity import Node
 from tierd.index.node import IN_RAM, ON_DISK, ON_PEER, ON_SHARED, Namespace, NodeIndex
-from tierd.meter import Meter
 from tierd.policy.choices import POLICIES
-from tierd.secret import keep_fresh
+from tierd.runtime.meter import Meter
+from tierd.runtime.secret import keep_fresh
+from tierd.runtime.tasks import Signal, spawn_vital
 from tierd.settings.schema import Settings
 from tierd.store.call import Call
 from tierd.store.disk.opening import open_disk
@@ -33,7 +34,6 @@ from tierd.store.recorder import Recorder
 from tierd.store.shared.tier import SharedTier
 from tierd.store.shared.writer import SharedWriter
 from tierd.store.uses import Request, Step, Uses
-from tierd.tasks import Signal, spawn_vital
 from tierd.tiers.peer.handshake import Handshake
 from tierd.tiers.places import Places
 from tierd.tiers.ram import Arena

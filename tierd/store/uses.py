@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from enum import IntEnum
 
-from tierd.blocks import Fingerprints, NamespaceId
+from tierd.core.blocks import Fingerprints, NamespaceId
 from tierd.policy.base import Use
 
 _MAX_OPEN = 4096

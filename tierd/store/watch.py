@@ -2,11 +2,11 @@
 
 from collections.abc import AsyncGenerator, Collection, Iterator
 
-from tierd.blocks import NamespaceId, Tier
+from tierd.core.blocks import NamespaceId, Tier
 from tierd.index.events import Change, Event, Watcher
 from tierd.index.node import IN_RAM
+from tierd.runtime.tasks import pause
 from tierd.store.tiers import Tiers
-from tierd.tasks import pause
 
 
 async def watch(

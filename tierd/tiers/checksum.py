@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from tierd.blocks import Extent, NamespaceId
+from tierd.core.blocks import Extent, NamespaceId
 
 
 def namespace_seed(id: NamespaceId, salt: int) -> int:

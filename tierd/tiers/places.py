@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Extent, Mask, integers, runs
+from tierd.core.blocks import Extent, Mask, integers, runs
 
 _FEW = 12  # blocks, for which a loop is quicker than NumPy
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from tierd.blocks import PAGE
-from tierd.errors import StartError
-from tierd.units import format_size
+from tierd.core.blocks import PAGE
+from tierd.core.errors import StartError
+from tierd.core.units import format_size
 
 _HUGE_PAGE = 2 << 20
 _MADV_POPULATE_WRITE = 23

@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 from hashlib import sha256
 
-from tierd.blocks import NamespaceId
+from tierd.core.blocks import NamespaceId
 
 
 def tenant_scope(tenant: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Protocol
 
-from tierd.blocks import Extent, padded
+from tierd.core.blocks import Extent, padded
 
 _BINS = 64
 _ZONE_BITS = 28

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from tierd.errors import Revoked
-from tierd.meter import Meter
+from tierd.core.errors import Revoked
+from tierd.runtime.meter import Meter
+from tierd.runtime.workers import Workers, settle
 from tierd.v1 import wire
-from tierd.workers import Workers, settle
 
 # A piece of a put or a ring takes at most this fraction of a tenant's RAM. A put's also takes at
 # most this fraction of the index.

@@ -7,12 +7,12 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from tierd.cuda import CudaError, Gpu, Stream
-from tierd.errors import CudaFailed, Invalid, OverLimit
+from tierd.core.errors import CudaFailed, Invalid, OverLimit
+from tierd.runtime.cuda import CudaError, Gpu, Stream
+from tierd.runtime.workers import Workers
 from tierd.transfer.base import Copy, Done, Window
 from tierd.transfer.page_lock import within_pieces
 from tierd.v1 import attach_pb2 as pb
-from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd import metrics
+from tierd.runtime import metrics
+from tierd.runtime.workers import Workers
 from tierd.transfer.base import Copy, Done, Move, Window
 from tierd.v1 import wire
-from tierd.workers import Workers
 
 _INLINE_BYTES = 2 << 20  # The loop copies this much itself: waking a thread would take longer.
 _SHARE_BYTES = 1 << 20  # the least that is worth another thread

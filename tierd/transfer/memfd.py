@@ -5,7 +5,7 @@ import fcntl
 import mmap
 import os
 
-from tierd.errors import Invalid, OverLimit
+from tierd.core.errors import Invalid, OverLimit
 from tierd.v1 import wire
 
 _GET_SEALS, _SEAL_SHRINK = 1034, 2  # conda's Python is built without these constants.

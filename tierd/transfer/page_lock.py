@@ -8,11 +8,11 @@ import asyncio
 import logging
 from collections.abc import Iterable, Iterator
 
-from tierd.cuda import CudaError, Gpu
-from tierd.tasks import spawn
+from tierd.core.units import format_size
+from tierd.runtime.cuda import CudaError, Gpu
+from tierd.runtime.tasks import spawn
+from tierd.runtime.workers import Workers
 from tierd.transfer.base import Move
-from tierd.units import format_size
-from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 

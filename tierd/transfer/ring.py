@@ -21,13 +21,13 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from tierd.errors import Invalid, NotAttached, Refusal
+from tierd.core.errors import Invalid, NotAttached, Refusal
+from tierd.runtime.turns import TENANT
+from tierd.runtime.workers import Workers, settle
 from tierd.transfer.base import PIECES_IN_RAM, Copied, Copy, Move, Window
-from tierd.turns import TENANT
 from tierd.v1 import calls_pb2 as pb
 from tierd.v1 import wire
 from tierd.v1.frames import Frames, FrameTooLong, frame
-from tierd.workers import Workers, settle
 
 # A call is paused, so that its RAM is free for others again, when its client has offered no slot
 # for this long, or has taken ten times as long over one piece.

@@ -3,8 +3,8 @@
 import asyncio
 from uuid import UUID
 
-from tierd import cuda, metrics
-from tierd.errors import CudaFailed, Invalid
+from tierd.core.errors import CudaFailed, Invalid
+from tierd.runtime import cuda, metrics
 from tierd.transfer.base import Window
 from tierd.transfer.gpu import GpuCopier, GpuWindow
 from tierd.transfer.host import Copier, HostWindow

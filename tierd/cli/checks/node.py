@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tierd.cli.checks.finding import Finding
-from tierd.errors import StartError
+from tierd.core.errors import StartError
+from tierd.core.units import format_size
 from tierd.settings.memory import index_capacity
 from tierd.settings.schema import Settings
-from tierd.units import format_size
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _FILES = 8192

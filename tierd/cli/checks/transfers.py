@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 
-from tierd import cuda
 from tierd.cli.checks.finding import Finding
+from tierd.runtime import cuda
 from tierd.v1 import wire
 from tierd_client import Blocks, Client, TierdError
 from tierd_client.cuda import GpuWindows, IpcWindow, Mode

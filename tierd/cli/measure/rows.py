@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 
 ROUNDS = 7
 _LINE = "{:<46}{:>14}  {:<34}{:>14}{:>8}  {}"

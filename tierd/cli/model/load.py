@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from tierd.cli.model.options import RANDOM_8B
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd_client.transformers.shapes import forward
 
 

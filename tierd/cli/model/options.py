@@ -5,7 +5,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM_8B = "random-8b"

@@ -7,7 +7,7 @@ from http.client import HTTPConnection, HTTPException
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from tierd.units import Address
+from tierd.core.units import Address
 from tierd.v1 import block_store_pb2 as pb
 from tierd_client import Client
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tierd.cli import output
 from tierd.cli.view.summary import PERCENTILES, Summary
-from tierd.units import format_size
+from tierd.core.units import format_size
 
 TITLE, HEADER, ALARM = "1", "1;36", "1;31"  # SGR codes
 _BAR = 16

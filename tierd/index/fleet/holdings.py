@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Mask, Tier, leading
+from tierd.core.blocks import Mask, Tier, leading
 from tierd.index.fleet.layout import CROWDED_GPU, CROWDED_STORED, HOLDER
 
 _MAX_RUNS = 128  # that are worked out, of the holders that list the most

@@ -29,7 +29,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from tierd.blocks import NamespaceId
+from tierd.core.blocks import NamespaceId
 
 PARTS = 32
 FIELD = np.dtype([("namespace", "<u8"), ("key", "<u8")])

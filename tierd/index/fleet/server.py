@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from tierd.blocks import MAX_SCOPES
+from tierd.core.blocks import MAX_SCOPES
 from tierd.index.fleet.holdings import Holdings
 from tierd.index.fleet.layout import PARTS, NodeRecord, by_part, name
-from tierd.valkey_client import as_os_error, check_url, connect
+from tierd.runtime.valkey_client import as_os_error, check_url, connect
 
 PURGES_PAGE = 1024
 _KEPT_LEASES = 3  # a dead node's entries stay so long, lest a short outage rebuild the whole index

@@ -9,7 +9,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.columns import column
+from tierd.core.columns import column
 
 Numbers = NDArray[np.int64]
 

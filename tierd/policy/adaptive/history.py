@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tierd.blocks import Handles, runs
-from tierd.columns import column
+from tierd.core.blocks import Handles, runs
+from tierd.core.columns import column
 from tierd.policy.adaptive.ghosts import MAX_GHOSTS, Ghosts, Numbers
 from tierd.policy.adaptive.survival import SHARED, Survival, body_class, bucket
 

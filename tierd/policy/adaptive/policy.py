@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tierd.blocks import Handles, every, some, unique, without_repeats
+from tierd.core.blocks import Handles, every, some, unique, without_repeats
 from tierd.policy.adaptive.ghosts import Ghosts
 from tierd.policy.adaptive.history import NO_BLOCKS, History, Progress, Run
 from tierd.policy.adaptive.queues import Queues

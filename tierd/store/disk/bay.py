@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tierd.blocks import Extent
+from tierd.core.blocks import Extent
+from tierd.runtime.workers import Workers
 from tierd.settings.schema import DiskSettings
 from tierd.tiers.disk.drive import Drive, Gone
 from tierd.tiers.disk.files import PLACE_BITS
-from tierd.workers import Workers
 
 T = TypeVar("T")
 

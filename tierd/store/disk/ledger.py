@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles, NamespaceId, Tier
+from tierd.core.blocks import Handles, NamespaceId, Tier
 from tierd.index.node import Namespace, NodeIndex
+from tierd.runtime.tasks import Signal
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.tier import DiskTier
-from tierd.tasks import Signal
 from tierd.tiers.disk.purges import Purges
 from tierd.tiers.disk.records import BlockRow, NamespaceRow
 from tierd.tiers.places import Places

@@ -5,15 +5,15 @@ import errno
 import gc
 from pathlib import Path
 
-from tierd.columns import trim_heap
-from tierd.errors import StartError
+from tierd.core.columns import trim_heap
+from tierd.core.errors import StartError
 from tierd.index.node import NodeIndex
+from tierd.runtime.tasks import spawn_vital
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.recovery import Recovery
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.upkeep import Upkeep
 from tierd.store.disk.writer import DiskWriter
-from tierd.tasks import spawn_vital
 from tierd.tiers.disk.drive import DiskError, Drive
 from tierd.tiers.disk.folder import Unusable
 from tierd.tiers.ram import Arena

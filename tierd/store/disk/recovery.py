@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd import metrics
-from tierd.blocks import Handles, NamespaceId, distinct, runs
+from tierd.core.blocks import Handles, NamespaceId, distinct, runs
 from tierd.index.node import MAX_NAMESPACES_AT_ONCE, ON_DISK, Namespace, NodeIndex
+from tierd.runtime import metrics
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.ledger import Ledger
 from tierd.store.disk.shrink import shrink

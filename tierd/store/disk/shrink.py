@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from tierd.blocks import Handles
+from tierd.core.blocks import Handles
 from tierd.index.node import ON_DISK, Namespace, NodeIndex
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.ledger import Ledger

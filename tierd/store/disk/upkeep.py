@@ -3,10 +3,10 @@
 import asyncio
 from contextlib import suppress
 
+from tierd.runtime.tasks import spawn_vital
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.writer import DiskWriter
-from tierd.tasks import spawn_vital
 from tierd.tiers.disk.drive import DiskError, Gone
 
 _CHECK_SECONDS = 1.0

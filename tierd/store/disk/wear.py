@@ -8,7 +8,7 @@ import math
 import time
 from collections import deque
 
-from tierd import metrics
+from tierd.runtime import metrics
 
 _DAY = 86_400
 _BURST = 1 / 24  # of a day's budget may be saved up

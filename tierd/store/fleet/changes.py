@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import Handles, NamespaceId, Tier
-from tierd.columns import column
+from tierd.core.blocks import Handles, NamespaceId, Tier
+from tierd.core.columns import column
 from tierd.index.engines import Engines
 from tierd.index.events import Event
 from tierd.index.fleet.layout import CHANGE, fields, pod_number

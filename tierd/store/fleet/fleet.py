@@ -10,7 +10,8 @@ from tierd.index.engines import Engines
 from tierd.index.fleet.layout import NodeRecord
 from tierd.index.identity import Node
 from tierd.index.node import NodeIndex
-from tierd.meter import Meter
+from tierd.runtime.meter import Meter
+from tierd.runtime.tasks import Signal, spawn_vital, wait_until
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.disk.bay import Bay
 from tierd.store.fleet.changes import Changes
@@ -20,7 +21,6 @@ from tierd.store.fleet.peers import PeerTier
 from tierd.store.fleet.publisher import Publisher
 from tierd.store.fleet.purges import FleetPurges
 from tierd.store.generations import Generations
-from tierd.tasks import Signal, spawn_vital, wait_until
 from tierd.tiers.peer.handshake import Handshake
 
 _TICK_SECONDS = 0.2

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from tierd.blocks import Tier
+from tierd.core.blocks import Tier
 from tierd.index.fleet.holdings import Holdings
 from tierd.index.fleet.server import IndexServer
+from tierd.runtime.tasks import Patience, Signal, answer_by
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.health import Health
-from tierd.tasks import Patience, Signal, answer_by
 from tierd.tiers.shared.base import without_secrets
 
 T = TypeVar("T")

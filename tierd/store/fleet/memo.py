@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from tierd.blocks import MAX_GENERATION
+from tierd.core.blocks import MAX_GENERATION
+from tierd.runtime.tasks import Signal, spawn_vital
+from tierd.runtime.workers import Workers
 from tierd.store.disk.bay import Bay
 from tierd.store.generations import Generations
-from tierd.tasks import Signal, spawn_vital
-from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 

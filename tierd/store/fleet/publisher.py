@@ -6,9 +6,9 @@ import secrets
 import time
 from collections.abc import Callable
 
-from tierd import metrics
 from tierd.index.fleet.layout import PARTS, NodeRecord, by_part
 from tierd.index.fleet.server import Write, Written
+from tierd.runtime import metrics
 from tierd.store.fleet.changes import Changes
 from tierd.store.fleet.link import Link
 

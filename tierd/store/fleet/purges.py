@@ -9,12 +9,12 @@ import time
 from contextlib import suppress
 from itertools import islice
 
-from tierd.errors import OverLimit
+from tierd.core.errors import OverLimit
 from tierd.index.fleet.server import PURGES_PAGE
 from tierd.index.node import NodeIndex
+from tierd.runtime.tasks import spawn, wait_until
 from tierd.store.fleet.link import Link
 from tierd.store.generations import Generations
-from tierd.tasks import spawn, wait_until
 
 _MAX_PENDING = 4096
 _POLL_SECONDS = 0.05

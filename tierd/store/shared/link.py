@@ -5,11 +5,11 @@ import secrets
 from collections.abc import Awaitable
 from typing import Literal, TypeVar
 
-from tierd.blocks import Tier
-from tierd.errors import StartError
+from tierd.core.blocks import Tier
+from tierd.core.errors import StartError
+from tierd.runtime.tasks import Signal, Waits
 from tierd.settings.schema import SharedSettings
 from tierd.store.health import Health
-from tierd.tasks import Signal, Waits
 from tierd.tiers.shared.base import Backend, Object, load_backend, without_secrets
 
 T = TypeVar("T")

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tierd.blocks import Generation, NamespaceId
-from tierd.errors import OverLimit
+from tierd.core.blocks import Generation, NamespaceId
+from tierd.core.errors import OverLimit
 from tierd.index.node import NodeIndex
+from tierd.runtime.tasks import Signal, spawn
 from tierd.store.generations import Generations
 from tierd.store.shared.link import Link
-from tierd.tasks import Signal, spawn
 from tierd.tiers.scopes import scopes, tenant_scope
 from tierd.tiers.shared.objects import Objects, tenant_prefix
 

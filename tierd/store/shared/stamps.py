@@ -10,8 +10,8 @@ from collections import deque
 
 import numpy as np
 
-from tierd.blocks import Handles, microseconds
-from tierd.columns import column
+from tierd.core.blocks import Handles, microseconds
+from tierd.core.columns import column
 from tierd.index.node import QUEUED_FOR_SHARED, Namespace, NodeIndex
 from tierd.v1 import wire
 

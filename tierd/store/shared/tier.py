@@ -12,20 +12,20 @@ from functools import partial
 
 import numpy as np
 
-from tierd import metrics
-from tierd.blocks import Extent, Handles, Mask, NamespaceId, Tier
-from tierd.errors import StartError
+from tierd.core.blocks import Extent, Handles, Mask, NamespaceId, Tier
+from tierd.core.errors import StartError
 from tierd.index.node import Namespace, NodeIndex
-from tierd.meter import Meter
+from tierd.runtime import metrics
+from tierd.runtime.meter import Meter
+from tierd.runtime.tasks import Signal, answer_by, spawn, spawn_vital
+from tierd.runtime.workers import Workers
 from tierd.settings.schema import SharedSettings
 from tierd.store.generations import Generations
 from tierd.store.shared.link import Link
 from tierd.store.shared.purges import SharedPurges
 from tierd.store.shared.stamps import Stamps
-from tierd.tasks import Signal, answer_by, spawn, spawn_vital
 from tierd.tiers.places import Places
 from tierd.tiers.shared.objects import TRAILER_BYTES, Objects, views
-from tierd.workers import Workers
 
 _ASK_KEYS = 32
 _ASKS_AT_ONCE = 8  # for one call

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierd import metrics
-from tierd.blocks import Extent, Handles, Tier, distinct
+from tierd.core.blocks import Extent, Handles, Tier, distinct
 from tierd.index.node import (
     ON_SHARED,
     OWED_TO_SHARED,
@@ -23,12 +22,13 @@ from tierd.index.node import (
     Namespace,
     NodeIndex,
 )
-from tierd.meter import Meter
+from tierd.runtime import metrics
+from tierd.runtime.meter import Meter
+from tierd.runtime.tasks import Signal
 from tierd.store.borrow import borrow
 from tierd.store.disk.tier import DiskTier
 from tierd.store.level import Level
 from tierd.store.shared.tier import SharedTier
-from tierd.tasks import Signal
 from tierd.tiers.shared.base import Object
 from tierd.tiers.shared.objects import Objects
 

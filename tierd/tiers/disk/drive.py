@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tierd.blocks import PAGE, Extent, Mask
+from tierd.core.blocks import PAGE, Extent, Mask
 from tierd.tiers.disk import catalog, folder
 from tierd.tiers.disk.files import DataFiles
 from tierd.tiers.disk.purges import Purges

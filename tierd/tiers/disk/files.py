@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from tierd.blocks import Extent, pair
+from tierd.core.blocks import Extent, pair
 from tierd.tiers.disk.folder import identity
 
 FILE_BYTES = 256 << 30

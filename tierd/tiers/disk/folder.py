@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from tierd.blocks import PAGE
-from tierd.errors import StartError
+from tierd.core.blocks import PAGE
+from tierd.core.errors import StartError
 
 FORMAT = "tierd disk format 1"
 _RECORD_BYTES = 600  # in LMDB, with half-empty pages and the copies that a commit makes

@@ -7,7 +7,7 @@ from typing import Self
 
 from xxhash import xxh3_64_intdigest
 
-from tierd.blocks import NamespaceId, microseconds
+from tierd.core.blocks import NamespaceId, microseconds
 from tierd.tiers.disk.records import seal, unseal
 
 MAX_PURGES = 4096

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_digest
 
-from tierd.blocks import Extent, Generation, Mask, NamespaceId
+from tierd.core.blocks import Extent, Generation, Mask, NamespaceId
 from tierd.v1 import wire
 
 _HEAD = struct.Struct("<QQIBBB")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tierd.blocks import Extent
+from tierd.core.blocks import Extent
 from tierd.tiers.disk.files import PLACE_BITS
 from tierd.tiers.space import Space
 

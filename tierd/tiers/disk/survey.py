@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.blocks import PAGE, Extent, Mask
+from tierd.core.blocks import PAGE, Extent, Mask
 from tierd.tiers.disk.files import OFFSET_BITS
 from tierd.tiers.places import Places
 from tierd.tiers.space import Space

@@ -13,9 +13,9 @@ from typing import Any, Self, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from tierd.tasks import until_ready
-from tierd.units import Address
-from tierd.workers import Workers
+from tierd.core.units import Address
+from tierd.runtime.tasks import until_ready
+from tierd.runtime.workers import Workers
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)

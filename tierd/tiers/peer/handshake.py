@@ -4,8 +4,8 @@ import hmac
 import secrets
 import ssl
 
-from tierd.errors import StartError
-from tierd.secret import Secret
+from tierd.core.errors import StartError
+from tierd.runtime.secret import Secret
 from tierd.settings.cluster import ClusterSettings
 from tierd.tiers.peer.channel import Channel, ProtocolError
 from tierd.v1.peer_pb2 import PeerHello

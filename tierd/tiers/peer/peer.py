@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from tierd import metrics
+from tierd.core.units import Address
+from tierd.runtime import metrics
+from tierd.runtime.tasks import Patience
 from tierd.settings.cluster import ClusterSettings
-from tierd.tasks import Patience
 from tierd.tiers.peer.channel import Channel, ProtocolError
 from tierd.tiers.peer.handshake import Handshake, WrongSecret
-from tierd.units import Address
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierd.blocks import Generation, Mask, NamespaceId
+from tierd.core.blocks import Generation, Mask, NamespaceId
 from tierd.tiers.checksum import checksum, namespace_seed
 from tierd.tiers.places import Places
 

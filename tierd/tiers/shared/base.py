@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 
 _EXTRAS = {"botocore": "s3", "obstore": "s3", "valkey": "valkey"}  # by module
 

@@ -8,7 +8,7 @@ import json
 import struct
 from collections.abc import Iterable, Sequence
 
-from tierd.blocks import Extent, Generation, NamespaceId
+from tierd.core.blocks import Extent, Generation, NamespaceId
 from tierd.tiers.checksum import checksum, namespace_seed
 from tierd.tiers.scopes import scopes, tenant_scope
 

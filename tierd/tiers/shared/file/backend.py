@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
+from tierd.runtime.workers import Workers
 from tierd.tiers.shared.base import Backend, Object
 from tierd.tiers.shared.file import layout, usage
 from tierd.tiers.shared.file.layout import Layout, charge, regular
 from tierd.tiers.shared.file.room import Room
-from tierd.workers import Workers
 
 T = TypeVar("T")
 

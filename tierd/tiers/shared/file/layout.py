@@ -20,8 +20,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tierd.blocks import PAGE, padded
-from tierd.errors import StartError
+from tierd.core.blocks import PAGE, padded
+from tierd.core.errors import StartError
 from tierd.tiers.disk.folder import identity
 
 FORMAT = "tierd shared format 1"

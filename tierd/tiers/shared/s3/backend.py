@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import starmap, takewhile
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd.tiers.shared.base import Backend, Object, without_secrets
 from tierd.tiers.shared.remote import all_of
 from tierd.tiers.shared.s3.bucket import Bucket, attempts

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from obstore.exceptions import AlreadyExistsError, PreconditionError
 from obstore.store import S3Store
 
+from tierd.runtime.workers import Workers
 from tierd.tiers.shared.remote import Slots, fill, joined, split
-from tierd.workers import Workers
 
 PAGE = 1000  # keys in one listing, and the most that DeleteObjects takes
 _PART_BYTES = 16 << 20

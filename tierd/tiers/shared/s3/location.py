@@ -14,7 +14,7 @@ import botocore.session
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from tierd.errors import StartError
+from tierd.core.errors import StartError
 from tierd.tiers.shared.remote import REQUEST_SECONDS
 
 _OPTIONS = ("endpoint_url", "region")

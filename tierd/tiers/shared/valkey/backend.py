@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from tierd.tasks import spawn
+from tierd.runtime.tasks import spawn
+from tierd.runtime.valkey_client import as_os_error, check_url, connect
+from tierd.runtime.workers import Workers
 from tierd.tiers.shared import remote
 from tierd.tiers.shared.base import Backend, Object
 from tierd.tiers.shared.remote import Slots
 from tierd.tiers.shared.valkey.room import PREFIX, SIZES, Room
-from tierd.valkey_client import as_os_error, check_url, connect
-from tierd.workers import Workers
 
 log = logging.getLogger(__name__)
 

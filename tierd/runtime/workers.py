@@ -14,7 +14,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from tierd.turns import TENANT, Turns
+from tierd.runtime.turns import TENANT, Turns
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

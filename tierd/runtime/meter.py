@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tierd import metrics
-from tierd.blocks import Tier
+from tierd.core.blocks import Tier
+from tierd.runtime import metrics
 
 _MEMORY_BYTES = 1 << 30  # older transfers fade
 

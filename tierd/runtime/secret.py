@@ -7,8 +7,8 @@ import logging
 from hashlib import sha256
 from pathlib import Path
 
-from tierd.errors import StartError
-from tierd.workers import Workers
+from tierd.core.errors import StartError
+from tierd.runtime.workers import Workers
 
 log = logging.getLogger(__name__)
 

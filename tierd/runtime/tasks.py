@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable, Itera
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tierd.errors import Refusal
+from tierd.core.errors import Refusal
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

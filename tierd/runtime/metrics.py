@@ -15,7 +15,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-from tierd.errors import Refusal
+from tierd.core.errors import Refusal
 
 M = TypeVar("M", Counter, Gauge, Histogram)
 
