@@ -1,4 +1,8 @@
-"""What a tier asks of an eviction policy. A policy does no I/O and never sees a key."""
+"""The contract between a tier and its eviction policy.
+
+A policy does no I/O and never sees a key: it knows each block by its integer handle. Blocks form
+trees. A leaf is a block with no child on the tier, and a trunk is a block with one or more.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
@@ -12,9 +16,10 @@ T = TypeVar("T")
 
 
 class Facts:
-    """Columns, indexed by handle, that the store keeps up to date and a tier's policies read.
+    """What a tier's policies may know about its blocks, as columns indexed by handle.
 
-    A tier has a policy for each tenant, made as `Policy(facts, number)`.
+    The store keeps the columns up to date, and the policies read them. A tier has one policy for
+    each tenant, made as `Policy(facts, number)`, where the numbers count from 0.
     """
 
     def __init__(
@@ -25,20 +30,23 @@ class Facts:
         policies: int = 1,
         fingerprint: Fingerprints | None = None,
     ) -> None:
-        self.parent = parent  # 0 for none; fixed while the block is on the tier
+        self.parent = parent  # It is 0 for none, and stays the same while a block is on the tier.
         self.size = size
-        self.holds = holds  # a block with holds stays
+        self.holds = holds  # A block with holds must not be evicted.
         self.policies = policies
         self._fingerprint = fingerprint
         self._columns: dict[str, NDArray[Any]] = {}
         self._shared: dict[object, object] = {}
 
     def fingerprints(self, handles: Handles) -> Fingerprints:
-        """What a block is known by if it returns. Where no handle is reused, that will do."""
+        """Numbers that identify blocks even after their eviction, when handles are reused.
+
+        A replay never reuses a handle, so there the handles themselves serve.
+        """
         return handles if self._fingerprint is None else self._fingerprint[handles]
 
     def shared(self, make: Callable[[], T]) -> T:
-        """The one of its kind among the tier's policies."""
+        """Calls `make` once for the tier, and gives all of its policies that same object."""
         if make not in self._shared:
             self._shared[make] = make()
         return cast(T, self._shared[make])
@@ -46,7 +54,7 @@ class Facts:
     def column(self, name: str, dtype: DTypeLike, spare: int = 0) -> NDArray[Any]:
         """A column that the tier's policies share, since a block has only one tenant.
 
-        Past the handles it has `spare` rows for each policy.
+        After the rows of the handles, it has `spare` extra rows for each policy.
         """
         if name not in self._columns:
             self._columns[name] = column(dtype, len(self.parent) + spare * self.policies)
@@ -57,30 +65,33 @@ class Use:
     """One request's use of one chain, which may take several calls."""
 
     def __init__(self) -> None:
-        self.storing = False  # a put of its own is making room
-        self.notes: Any = None  # the policy's
+        self.storing = False  # It is true while this request's put is evicting to make room.
+        self.policy_state: Any = None  # The policy may keep anything here between the calls.
 
 
 class Policy(Protocol):
-    """Handles come head first, and without repeats."""
+    """Follows one tenant's blocks on one tier, and picks which of them to evict.
+
+    Handles come in the order of their chain, head first, and without repeats.
+    """
 
     def learn(self, use: Use, handles: Handles) -> None:
-        """The use goes on to these blocks, which the tier has or is about to get."""
+        """Reports the next blocks of a use. The tier has them, or is about to get them."""
 
     def chance(self, handles: Handles) -> float:
         """How likely the chain that holds these just-added blocks is to be used again."""
 
     def add(self, handles: Handles, stranded: bool) -> None:
-        """The tier now has these. `stranded` ones lie past a block that it evicted."""
+        """Reports new blocks. They are `stranded` if an earlier block of theirs was evicted."""
 
     def use(self, handles: Handles) -> None:
-        """A call touched these blocks of the tier."""
+        """Reports that a call touched these blocks of the tier."""
 
     def remove(self, handles: Handles) -> None:
-        """These left the tier for a reason other than eviction."""
+        """Reports blocks that left the tier for a reason other than eviction."""
 
     def released(self, handles: Handles) -> None:
-        """Holds on these ended. They may repeat, have other holds, or not be on the tier."""
+        """Reports ended holds. The blocks may repeat, have other holds, or be off the tier."""
 
     def evict(self, size: int, count: int) -> Handles | None:
         """Picks and forgets victims, leaves before trunks, until `size` bytes or `count` blocks.

@@ -1,9 +1,4 @@
-"""Leaf-first LRU.
-
-Blocks form a linked list, oldest first. Eviction sets aside those that it may not take: a trunk
-until its last child goes, a held block until its release. They then return to the old end, where
-they were, so no block is scanned twice for one use.
-"""
+"""The LRU policy, which evicts the leaf that was used longest ago."""
 
 import numpy as np
 
@@ -15,9 +10,16 @@ _MAX_STEPS = 2048
 
 
 class Lru:
+    """Keeps blocks in a linked list, oldest first.
+
+    Eviction sets aside the blocks that it may not take: a trunk until its last child goes, and a
+    held block until its release. They then return to the old end of the list, where they were, so
+    no block is scanned twice for one use.
+    """
+
     def __init__(self, facts: Facts, number: int = 0) -> None:
         self._facts = facts
-        self._list = len(facts.parent) + 2 * number  # the two lists' sentinels
+        self._list = len(facts.parent) + 2 * number  # This row and the next are list sentinels.
         self._trunks = self._list + 1
         self._older = facts.column("older", np.int32, spare=2)
         self._newer = facts.column("newer", np.int32, spare=2)
@@ -64,7 +66,7 @@ class Lru:
             self._insert(aside[distinct(aside) & (self._facts.holds[aside] == 0)], oldest=True)
 
     def evict(self, size: int, count: int, only: memoryview | None = None) -> Handles | None:
-        """With `only`, a column of flags, it stops at the first victim that has none."""
+        """If `only` is given, it stops at the first candidate whose flag there is not set."""
         facts = self._facts
         parent_of, size_of, holds_of = facts.parent.data, facts.size.data, facts.holds.data
         state, children = self._state.data, self.children.data
@@ -113,7 +115,7 @@ class Lru:
         return count
 
     def _deep_trunk(self) -> int:
-        """When every leaf is held: the far end of the newest run of trunks, or 0."""
+        """The victim when every leaf is held: the deepest of the newest run of trunks, or 0."""
         parent_of, block = self._facts.parent.data, self._older_of[self._trunks]
         if block == self._trunks:
             return 0

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tierd.core.blocks import Handles, distinct, leading, runs
+from tierd.policy import POLICIES
 from tierd.policy.base import Facts, Use
-from tierd.policy.choices import POLICIES
 from tierd.replay.trace import Trace
 
 Hits = NDArray[np.int64]  # of each request

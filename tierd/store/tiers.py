@@ -15,7 +15,7 @@ from tierd.index.engines import Engines
 from tierd.index.events import Events
 from tierd.index.identity import Node
 from tierd.index.node import IN_RAM, ON_DISK, ON_PEER, ON_SHARED, Namespace, NodeIndex
-from tierd.policy.choices import POLICIES
+from tierd.policy import POLICIES
 from tierd.runtime.meter import Meter
 from tierd.runtime.secret import keep_fresh
 from tierd.runtime.tasks import Signal, spawn_vital

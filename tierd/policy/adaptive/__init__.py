@@ -1,3 +1,0 @@
-from tierd.policy.adaptive.policy import Adaptive
-
-__all__ = ["Adaptive"]
