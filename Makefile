@@ -20,7 +20,7 @@ bench: $(VENV)/.installed
 	$(BIN)/tierd bench
 
 test: $(VENV)/.installed
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 -m 'not abuse and not fleet'
 
 # Kills, freezes and damages a busy daemon and its clients, and checks every byte.
 soak: $(VENV)/.installed
@@ -28,15 +28,15 @@ soak: $(VENV)/.installed
 
 # Fuzzing, power loss, faults of a shared volume, and every limit.
 test-abuse: $(VENV)/.installed
-	$(BIN)/pytest --quiet --numprocesses 2 tests/abuse/test_*.py
+	$(BIN)/pytest --quiet --numprocesses 2 -m abuse
 
 # Those fuzz tests, with a hundred times the examples.
 fuzz: $(VENV)/.installed
-	FUZZ_SCALE=100 $(BIN)/pytest --quiet --numprocesses 2 --timeout 0 tests/abuse/test_fuzz*.py
+	FUZZ_SCALE=100 $(BIN)/pytest --quiet --numprocesses 2 --timeout 0 -m abuse -k test_fuzz_
 
 # Each of transformers' causal architectures, at a tiny size, through PrefixCache.
 test-architectures: $(VENV)/.installed
-	$(BIN)/pytest --quiet tests/architectures/test_*.py
+	$(BIN)/pytest --quiet tests/client/transformers/architectures
 
 # Earlier releases' clients with this daemon, and this client with their daemons. Needs git history.
 test-releases: $(VENV)/.installed
@@ -44,7 +44,7 @@ test-releases: $(VENV)/.installed
 
 # Several daemons, on real Valkey and S3 servers. Needs the programs of scripts/install_tools.sh.
 test-fleet: $(VENV)/.installed
-	$(BIN)/pytest --quiet --numprocesses 2 tests/fleet/test_*.py
+	$(BIN)/pytest --quiet --numprocesses 2 -m fleet
 
 # Builds the wheel and uses it outside the checkout. Needs grpcurl on PATH.
 test-install: $(VENV)/.installed
@@ -61,13 +61,16 @@ test-deploy: $(VENV)/.installed
 
 # The tests that lean on a dependency, with each one but torch at its lower bound. Needs the
 # programs of scripts/install_tools.sh.
-OLDEST_TESTS := adaptive api bad_input block_pool call_socket client commands cuda_windows \
-  daemon_loss disk_format formats keys metrics paged_cache prefix_cache* replay settings startup \
-  store_model tenants top
+OLDEST_TESTS := $(addprefix cli/test_,commands top) \
+  $(addprefix client/test_,client daemon_loss keys) \
+  $(addprefix client/torch/test_,block_pool paged_cache) client/transformers/test_prefix_cache* \
+  policy/test_adaptive replay/test_replay $(addprefix runtime/test_,metrics wrong_server) \
+  $(addprefix server/test_,api bad_input call_socket startup tenants) \
+  settings/test_settings store/test_store_model tiers/disk/test_disk_format \
+  $(addprefix tiers/shared/test_,s3 valkey_backend) transfer/test_cuda_windows v1/test_formats
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/pytest --quiet --numprocesses 2 $(OLDEST_TESTS:%=tests/test_%.py) \
-	  $(patsubst %,tests/fleet/test_%.py,s3 valkey_backend wrong_server) \
-	  --deselect tests/fleet/test_s3.py::TestDaemons
+	.venv-oldest/bin/pytest --quiet --numprocesses 2 $(OLDEST_TESTS:%=tests/%.py) \
+	  --deselect tests/tiers/shared/test_s3.py::TestDaemons
 
 .venv-%/.installed: pyproject.toml scripts/build_engine_env.py
 	$(PYTHON) scripts/build_engine_env.py $* .venv-$*
@@ -76,9 +79,9 @@ test-oldest: .venv-oldest/.installed
 # Runs the real vLLM and SGLang on the CPU, each in an environment of its own. Needs g++ and the
 # OpenSSL headers, for SGLang's hash, and downloads one small model.
 test-engines: .venv-vllm/.installed .venv-sglang/.installed
-	.venv-sglang/bin/pytest --quiet tests/engines/test_install.py tests/engines/sglang_backend
-	.venv-vllm/bin/pytest --quiet tests/engines/test_install.py tests/engines/vllm_scheduler
-	.venv-vllm/bin/pytest --quiet --timeout 600 tests/engines/vllm_serve
+	.venv-sglang/bin/pytest --quiet tests/engines/test_install.py tests/client/sglang
+	.venv-vllm/bin/pytest --quiet tests/engines/test_install.py tests/client/vllm/scheduler
+	.venv-vllm/bin/pytest --quiet --timeout 600 tests/client/vllm/serve
 
 bench-engines: .venv-vllm/.installed
 	.venv-vllm/bin/python -m benchmarks.engines.on_cpu conversations

@@ -1,7 +1,7 @@
 import os
 import shutil
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.daemon import Daemon
 from tests.support.faulty import FaultyDaemon
+from tests.support.network import Relay
 from tests.support.volume import Volume
 
 for name in [name for name in os.environ if name.startswith("TIERD_")]:
@@ -67,3 +68,32 @@ def mode():
 @pytest.fixture
 def volume(start_daemon):
     return Volume(start_daemon)
+
+
+@pytest.fixture
+def start_valkey(tmp_path):
+    # Imported here, like Fleet below, because the GPU tests run without the valkey package.
+    from tests.support.valkey import Valkey
+
+    servers = []
+
+    def start(**settings):
+        servers.append(Valkey(tmp_path / f"valkey-{len(servers)}", **settings))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def fleet(start_valkey, start_daemon, tmp_path):
+    from tests.support.fleet import Fleet
+
+    return Fleet(start_daemon, start_valkey(), tmp_path)
+
+
+@pytest.fixture
+def start_relay():
+    with ExitStack() as stack:
+        yield lambda port: stack.enter_context(closing(Relay(port)))

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.engines import conversations, first_token
-from tests.engines.vllm_serve.engine import MODEL, Engine, connector
+from tests.client.vllm.serve.engine import MODEL, Engine, connector
 from tests.support.daemon import Daemon
 
 _TOKEN_BYTES = 46_080

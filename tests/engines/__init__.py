@@ -1,4 +1,4 @@
-"""These run in the engines' own environments, which `make test-engines` builds."""
+"""What the tests of vLLM and SGLang share. They run in the environments of `make test-engines`."""
 
 import os
 import sys

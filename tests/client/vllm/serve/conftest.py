@@ -1,0 +1,58 @@
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.client.vllm.serve.cache import Cache, story
+from tests.client.vllm.serve.engine import MODEL, Engine, connector
+from tests.support.faulty import FaultyDaemon
+
+# Lookups get longer than by default, so that a busy machine does not turn a hit into a miss.
+PATIENT = {"timeout": 4, "lookup_timeout": 2}
+
+
+@pytest.fixture(scope="session")
+def weights():
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    return Path(snapshot_download(MODEL, allow_patterns=patterns))
+
+
+@pytest.fixture(scope="module")
+def own_weights(weights, tmp_path_factory):
+    """A copy at another path, which a test may overwrite."""
+    folder = shutil.copytree(weights, tmp_path_factory.mktemp("model") / "copy")
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def cache(start_shared_daemon):
+    daemon = start_shared_daemon(
+        started=False, kind=FaultyDaemon, ram_size="512Mi", disk_size="1Gi"
+    )
+    yield Cache(daemon)
+    daemon.close()
+
+
+@pytest.fixture(scope="module")
+def start_engine(cache, tmp_path_factory):
+    """Returns at once, so that engines start side by side. They end with the module."""
+    with ExitStack() as stack:
+
+        def start(model, *flags, pod=None, options=None, **variables):
+            if pod:
+                flags += (*connector(**PATIENT, **options or {}),)
+                variables |= {"TIERD_POD": pod, "TIERD_ADDRESS": cache.daemon.address}
+            engine = Engine(tmp_path_factory.mktemp("engine"), model, *flags, **variables)
+            stack.callback(engine.stop)
+            return engine
+
+        yield start
+
+
+@pytest.fixture
+def prompt(engine, request):
+    """One that no other test has used."""
+    return story(engine, request.node.name.removeprefix("test_").replace("_", " ")[:60])
