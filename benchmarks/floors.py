@@ -20,7 +20,7 @@ from tierd.cli.measure.rows import HEADER, Row, interleaved, speed, timed
 from tierd.cli.measure.transfers import MIB
 from tierd.cli.relaunch import tuned_environment
 from tierd.tiers.ram import Arena
-from tierd_client.staging import SLOT_BYTES
+from tierd_client._transport.pipeline import SLOT_BYTES
 
 SIZE, CALL, BLOCK, LAYER = 512 * MIB, 64 * MIB, 2 * MIB, 64 << 10
 THREADS = SLOTS = 4

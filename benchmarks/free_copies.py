@@ -21,8 +21,8 @@ from tests.support.daemon import Daemon, eventually
 from tests.support.free_copies import FreeDriver
 from tierd.cli.measure.rows import HEADER, ROUNDS, Row, check, new_keys
 from tierd.cli.measure.transfers import MIB
-from tierd_client.cuda import GpuWindows, slot_layout
-from tierd_client.pipeline import Pipeline
+from tierd_client._transport.cuda import GpuWindows, slot_layout
+from tierd_client._transport.pipeline import Pipeline
 
 CHAIN_BYTES, RAM_BYTES = 4 << 30, 5 << 30
 TARGETS = {2 * MIB: 400, 64 << 10: 50}

@@ -18,7 +18,7 @@ from tierd.store.shared import purges
 from tierd.tiers.disk import purges as disk_purges
 from tierd.transfer import ring
 from tierd.v1 import wire
-from tierd_client import pipeline
+from tierd_client._transport import pipeline
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 

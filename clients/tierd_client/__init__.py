@@ -1,5 +1,6 @@
 """The tierd client. The engine adapters are in the modules named after their engines."""
 
+from tierd_client._transport.windows import Window
 from tierd_client.blocks import Blocks, Found, Holder, Purged
 from tierd_client.client import Client
 from tierd_client.errors import (
@@ -14,7 +15,6 @@ from tierd_client.errors import (
     WindowRevoked,
 )
 from tierd_client.keys import block_keys, namespace_name
-from tierd_client.window import Window
 
 __all__ = [
     "Blocks",

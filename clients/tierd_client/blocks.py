@@ -1,5 +1,6 @@
 """The blocks of one namespace."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
@@ -7,15 +8,15 @@ import numpy as np
 
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
-from tierd_client.batch import Batch, Bytes
-from tierd_client.call_socket import CallConnection
-from tierd_client.connection import Connection
+from tierd_client._transport.calls import Batch, Bytes
+from tierd_client._transport.pipeline import Staging
+from tierd_client._transport.resources import need_message, reports_no_memory
+from tierd_client._transport.session import Connection, Session
+from tierd_client._transport.sockets import CallConnection
+from tierd_client._transport.windows import Window
 from tierd_client.errors import InvalidArgument, TierdError
-from tierd_client.misses import log
-from tierd_client.resources import need_message, reports_no_memory
-from tierd_client.session import Session
-from tierd_client.staging import Staging
-from tierd_client.window import Window
+
+log = logging.getLogger("tierd_client")
 
 _INLINE_BATCH_BYTES = 4 << 20
 _FEW_KEYS = 128  # Their message is too small to be worth a check for memory.

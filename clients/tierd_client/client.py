@@ -13,14 +13,13 @@ import grpc
 
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
-from tierd_client.background import cleaner
+from tierd_client._transport.pipeline import Staging
+from tierd_client._transport.resources import SHORTAGES, need_message, no_memory, reports_no_memory
+from tierd_client._transport.session import Connection, Options
+from tierd_client._transport.threads import cleaner
+from tierd_client._transport.windows import Window
 from tierd_client.blocks import Blocks, Purged, purge
-from tierd_client.connection import Connection
 from tierd_client.errors import InvalidArgument, OutOfResources, Unavailable
-from tierd_client.resources import SHORTAGES, need_message, no_memory, reports_no_memory
-from tierd_client.session import Options
-from tierd_client.staging import Staging
-from tierd_client.window import Window
 
 
 class Client:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tierd_client._transport.resources import reports_no_memory
+from tierd_client.adapter.groups import SHARD_NAME, Group
 from tierd_client.blocks import Blocks, Holder, Purged
 from tierd_client.client import Client
 from tierd_client.engine_keys import engine_keys
-from tierd_client.groups import SHARD_NAME, Group
-from tierd_client.resources import reports_no_memory
 
 
 @dataclass

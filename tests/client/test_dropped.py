@@ -14,8 +14,8 @@ from tests.support.data import KI, MI, chain, content, get, put
 from tests.support.shortage import works
 from tierd.index.events import MAX_WATCHERS
 from tierd_client import Client, Timeout, Window, WindowRevoked
-from tierd_client.link import Link
-from tierd_client.reporter import Reporter
+from tierd_client.adapter.gpu_reports import Reporter
+from tierd_client.adapter.metrics import Link
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,8 @@ import torch
 from tests.support.daemon import eventually
 from tests.support.data import KI, MI, chain, content, get, put
 from tests.support.interrupts import hanging, settle, signal_when
-from tierd_client import WindowRevoked, block_keys, staging
+from tierd_client import WindowRevoked, block_keys
+from tierd_client._transport import pipeline
 from tierd_client.torch import BlockPool, PagedCache
 
 REFILL = 0xEE
@@ -80,7 +81,7 @@ def test_any_handlers_exception_gets_through_and_revokes_a_lent_window(
 
 @pytest.mark.parametrize("path", ["one slot", "ring", "window"])
 def test_interrupt_at_every_step_of_a_put_and_a_get(client, monkeypatch, path):
-    monkeypatch.setattr(staging, "SLOT_BYTES", 8 * KI if path == "ring" else 64 * KI)
+    monkeypatch.setattr(pipeline, "SLOT_BYTES", 8 * KI if path == "ring" else 64 * KI)
     blocks, stored = client.namespace("m", 4 * KI), chain("stored", 6)
     put(blocks, stored)
     for op in ("put", "get"):

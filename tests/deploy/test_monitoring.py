@@ -16,7 +16,7 @@ from tests.deploy.values import FULLEST, render
 from tests.support.daemon import free_port
 from tests.support.data import KI, chain, get, put
 from tests.support.tools import opener, run, server
-from tierd_client import link
+from tierd_client.adapter.metrics import COUNTERS, GAUGES
 
 CASES = yaml.safe_load(Path(__file__).with_name("alert_cases.yaml").read_text())
 
@@ -92,7 +92,7 @@ def test_every_dashboard_query_returns_data(objects, query):
 def test_alerts_read_series_that_a_daemon_or_an_adapter_has(rules, query):
     for rule in rules:
         if in_engines := re.findall(r"(?:vllm|sglang):tierd_(\w+)", rule["expr"]):
-            assert set(in_engines) <= {*link.GAUGES, *(f"{name}_total" for name in link.COUNTERS)}
+            assert set(in_engines) <= {*GAUGES, *(f"{name}_total" for name in COUNTERS)}
             continue
         selectors = re.findall(r"\b(?:tierd_\w+|process_\w+|up\b)(?:{.*?})?", rule["expr"])
         assert selectors and all(map(query, selectors)), rule["expr"]

@@ -9,7 +9,7 @@ from tests.support.daemon import eventually, tierd
 from tests.support.data import MI, chain
 from tierd.runtime.cuda import CONTEXT_BYTES
 from tierd_client import CudaUnavailable
-from tierd_client.cuda import SLOTS
+from tierd_client._transport.cuda import SLOTS
 from tierd_client.torch import PagedCache
 
 HALF_A_SECOND = 1_000_000_000  # in GPU clock cycles, or more

@@ -12,8 +12,8 @@ from tierd.server.call_socket import MAX_CLIENT_CONNECTIONS
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client import Client, InvalidArgument, Refused
-from tierd_client.channel import Channel
-from tierd_client.session import Session
+from tierd_client._transport.channel import Channel
+from tierd_client._transport.session import Session
 
 KEYS = chain("a", 4)
 SPACE = {"name": "m", "block_bytes": KI}

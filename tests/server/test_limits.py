@@ -36,8 +36,8 @@ from tierd.store.shared.purges import _MAX_PENDING
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client import Refused, Window
-from tierd_client.pipeline import MAX_QUEUED_PARTS, Pipeline
-from tierd_client.reporter import Reporter
+from tierd_client._transport.pipeline import MAX_QUEUED_PARTS, Pipeline
+from tierd_client.adapter.gpu_reports import Reporter
 
 pytestmark = pytest.mark.abuse
 

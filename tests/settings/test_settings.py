@@ -8,7 +8,7 @@ from tierd.core.units import Address
 from tierd.settings.load import load
 from tierd.settings.schema import SETTINGS, Settings
 from tierd_client import InvalidArgument
-from tierd_client.engine_settings import EngineSettings
+from tierd_client.adapter.options import EngineSettings
 
 CLEAN = "http: off\nram:\n  size: 64Mi\n  policy: lru\ndisk: {path: /data, size: 500GB}\n"
 

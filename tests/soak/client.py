@@ -27,7 +27,8 @@ from tests.soak.board import (
 )
 from tests.support.data import chain
 from tierd.v1.block_store_pb2 import LookupRequest
-from tierd_client import Client, TierdError, Unavailable, staging
+from tierd_client import Client, TierdError, Unavailable
+from tierd_client._transport import pipeline
 
 TIMEOUT = 0.5
 _EXPECTED = {
@@ -63,7 +64,7 @@ def run(folder, seat, address, seed, watched):
     faulthandler.register(signal.SIGUSR1)  # so that a client that hangs can say where
     signal.signal(signal.SIGALRM, _interrupt)
     if seat == SMALL_SLOT_SEAT:
-        staging.SLOT_BYTES = 64 << 10
+        pipeline.SLOT_BYTES = 64 << 10
     try:
         with (
             Client(address, f"pod-{os.getpid()}", "a", timeout=TIMEOUT) as a,

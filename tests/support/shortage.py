@@ -23,11 +23,11 @@ import numpy.random  # noqa: F401  After `leave_root`, Python's own files may be
 from tests.support.daemon import eventually, free_port, python
 from tests.support.data import KI, MI, chain, content
 from tierd_client import Client, TierdError
-from tierd_client.groups import shard_name
-from tierd_client.link import Link
-from tierd_client.reporter import Reporter
+from tierd_client._transport.pipeline import host_pipeline
+from tierd_client.adapter.gpu_reports import Reporter
+from tierd_client.adapter.groups import shard_name
+from tierd_client.adapter.metrics import Link
 from tierd_client.router import stored_models
-from tierd_client.staging import host_pipeline
 
 TRANSPORTS = ("socket", "grpc", "tcp")
 MOMENTS = ("new", "unused", "used", "reconnect", "after_fork", "at_fork")

@@ -15,8 +15,8 @@ from tests.support.data import MI, chain, content, get, put
 from tierd.cli.checks import transfers
 from tierd.runtime import cuda
 from tierd_client import CudaUnavailable, Timeout
-from tierd_client.cuda import BounceWindow, GpuWindows
-from tierd_client.pipeline import Pipeline
+from tierd_client._transport.cuda import BounceWindow, GpuWindows
+from tierd_client._transport.pipeline import Pipeline
 from tierd_client.torch.layout import Layout
 from tierd_client.torch.rows import find_rows
 

@@ -14,8 +14,8 @@ from tests.support.data import KI, MI, chain, content, get, put
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client import Refused, TierdError, Window
-from tierd_client.pipeline import Pipeline
-from tierd_client.ways import Ring
+from tierd_client._transport.calls import Ring
+from tierd_client._transport.pipeline import Pipeline
 
 
 def calls(daemon, op):

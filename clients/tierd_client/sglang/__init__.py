@@ -1,6 +1,6 @@
 """tierd as a storage backend of SGLang's HiCache."""
 
-from tierd_client.versions import require
+from tierd_client.adapter.options import require
 
 require("sglang", "1.0")
 

@@ -4,7 +4,7 @@ from functools import cache
 
 from prometheus_client import Counter, Gauge
 
-from tierd_client.link import COUNTERS, GAUGES, Link
+from tierd_client.adapter.metrics import COUNTERS, GAUGES, Link
 
 _PREFIX = "sglang:tierd_"
 _LABELS = ("model_name", "dp_rank", "pp_rank", "tp_rank")

@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName, l3_page_span
 
-from tierd_client.groups import shard_name
+from tierd_client.adapter.groups import shard_name
 from tierd_client.keys import namespace_name
 from tierd_client.sglang.pages import is_a
 

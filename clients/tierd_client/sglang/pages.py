@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
+from tierd_client._transport.pipeline import Stage, host_pipeline
+from tierd_client._transport.windows import Window
+from tierd_client.adapter.transfers import Fence, count_or_miss
 from tierd_client.blocks import Blocks
 from tierd_client.errors import InvalidArgument, TierdError, Unsupported
-from tierd_client.fence import Fence
-from tierd_client.misses import count_or_miss
-from tierd_client.pipeline import Stage
-from tierd_client.staging import host_pipeline
-from tierd_client.window import Window
 
 _KEY_BYTES = 32
 

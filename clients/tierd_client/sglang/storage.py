@@ -20,14 +20,14 @@ from sglang.srt.mem_cache.hicache_storage import (
     l3_page_span,
 )
 
-from tierd_client.background import submit
+from tierd_client.adapter.background import submit
+from tierd_client.adapter.metrics import Link, as_label, failure
+from tierd_client.adapter.misses import log, log_miss
+from tierd_client.adapter.options import MAX_CHUNK_TOKENS, EngineSettings
+from tierd_client.adapter.transfers import Fence
 from tierd_client.blocks import Blocks
 from tierd_client.engine_keys import sglang_scheme
-from tierd_client.engine_settings import MAX_CHUNK_TOKENS, EngineSettings
 from tierd_client.errors import InvalidArgument, OutOfResources, TierdError, Timeout, Unsupported
-from tierd_client.fence import Fence
-from tierd_client.link import Link, as_label, failure
-from tierd_client.misses import log, log_miss
 from tierd_client.sglang.chunks import Chunks, Stored
 from tierd_client.sglang.hits import resumable
 from tierd_client.sglang.metrics import Metrics

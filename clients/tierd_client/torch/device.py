@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from tierd_client._transport.cuda import BounceWindow, GpuWindow, GpuWindows, Mode, slot_layout
+from tierd_client._transport.pipeline import Pipeline, Stage
 from tierd_client.blocks import Blocks
-from tierd_client.cuda import BounceWindow, GpuWindow, GpuWindows, Mode, slot_layout
 from tierd_client.errors import Unavailable
-from tierd_client.pipeline import Pipeline, Stage
 from tierd_client.torch.layout import WORDS, Ids, Layout
 from tierd_client.torch.rows import find_rows
 

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tierd_client._transport.pipeline import Stage, host_pipeline
+from tierd_client._transport.windows import Window
 from tierd_client.blocks import Blocks
-from tierd_client.pipeline import Stage
-from tierd_client.staging import host_pipeline
 from tierd_client.torch.layout import Ids, Layout
 from tierd_client.torch.rows import Rows, find_rows
-from tierd_client.window import Window
 
 
 class HostPath:

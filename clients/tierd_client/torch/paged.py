@@ -8,17 +8,15 @@ from typing import Any, Self
 
 import torch
 
-from tierd_client.background import cleaner
-from tierd_client.batch import Batch
+from tierd_client._transport.calls import Batch
+from tierd_client._transport.cuda import Mode
+from tierd_client._transport.pipeline import Stage
+from tierd_client._transport.threads import cleaner
+from tierd_client.adapter.transfers import Fence, Transfer, count_or_miss
 from tierd_client.blocks import Blocks
-from tierd_client.cuda import Mode
 from tierd_client.errors import InvalidArgument, Unsupported
-from tierd_client.fence import Fence
-from tierd_client.misses import count_or_miss
-from tierd_client.pipeline import Stage
 from tierd_client.torch.host import HostPath
 from tierd_client.torch.layout import Layout
-from tierd_client.transfer import Transfer
 
 BlockIds = Sequence[int] | torch.Tensor
 

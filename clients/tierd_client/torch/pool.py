@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tierd_client.adapter.gpu_reports import Reporter
+from tierd_client.adapter.misses import log_miss
 from tierd_client.errors import InvalidArgument, TierdError
 from tierd_client.keys import block_keys
-from tierd_client.misses import log_miss
-from tierd_client.reporter import Reporter
 from tierd_client.torch.paged import PagedCache
 
 

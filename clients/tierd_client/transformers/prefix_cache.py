@@ -11,11 +11,11 @@ import torch
 import transformers
 from transformers import DynamicCache
 
+from tierd_client._transport.cuda import Mode
+from tierd_client.adapter.misses import log, log_miss
 from tierd_client.client import Client
-from tierd_client.cuda import Mode
 from tierd_client.errors import InvalidArgument, TierdError, Unsupported
 from tierd_client.keys import block_keys, key_scheme, namespace_name
-from tierd_client.misses import log, log_miss
 from tierd_client.torch.paged import PagedCache
 from tierd_client.transformers.options import CALLBACKS, why_bypass
 from tierd_client.transformers.shapes import (

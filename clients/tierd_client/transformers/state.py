@@ -16,8 +16,8 @@ import torch
 from torch.nn.modules import module as torch_modules
 from torch.utils.hooks import RemovableHandle
 
+from tierd_client.adapter.weights import Weights
 from tierd_client.errors import Unsupported
-from tierd_client.torch.weights import Weights
 
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 _NAMED = (

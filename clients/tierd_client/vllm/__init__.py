@@ -1,6 +1,6 @@
 """tierd behind vLLM's offloading connector."""
 
-from tierd_client.versions import require
+from tierd_client.adapter.options import require
 
 require("vllm", "0.35")
 

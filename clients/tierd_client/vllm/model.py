@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
+from tierd_client.adapter.groups import Group, shard_name
+from tierd_client.adapter.metrics import Link
 from tierd_client.errors import Unsupported
-from tierd_client.groups import Group, shard_name
 from tierd_client.keys import namespace_name
-from tierd_client.link import Link
 from tierd_client.vllm.messages import Shard
 
 

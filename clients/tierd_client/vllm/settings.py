@@ -9,7 +9,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from tierd_client.engine_settings import MAX_CHUNK_TOKENS, EngineSettings
+from tierd_client.adapter.options import MAX_CHUNK_TOKENS, EngineSettings
 from tierd_client.errors import InvalidArgument, Unsupported
 
 

@@ -1,7 +1,7 @@
 import torch
 
 from tests.support.data import chain
-from tierd_client.fence import Fence
+from tierd_client.adapter.transfers import Fence
 from tierd_client.torch import PagedCache
 
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 from tests.client.transformers.test_prefix_cache import build, prompt
 from tierd_client import Unsupported, block_keys
+from tierd_client.adapter.weights import Weights
 from tierd_client.keys import namespace_name
-from tierd_client.torch.weights import Weights
 from tierd_client.transformers import PrefixCache, prefix_cache, shapes
 from tierd_client.transformers.shapes import cache_argument, cache_tensors, compute, forward
 

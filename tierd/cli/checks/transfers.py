@@ -9,7 +9,7 @@ from tierd.cli.checks.finding import Finding
 from tierd.runtime import cuda
 from tierd.v1 import wire
 from tierd_client import Blocks, Client, TierdError
-from tierd_client.cuda import GpuWindows, IpcWindow, Mode
+from tierd_client._transport.cuda import GpuWindows, IpcWindow, Mode
 
 _SIZE = 64 << 10
 _ADVICE = {

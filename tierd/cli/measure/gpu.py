@@ -13,7 +13,7 @@ from tierd.cli.child import ChildDaemon
 from tierd.cli.measure.rows import Row, Trial, check, interleaved, new_keys, sooner, speed, timed
 from tierd.cli.measure.transfers import MIB
 from tierd_client import Client
-from tierd_client.cuda import Mode
+from tierd_client._transport.cuda import Mode
 from tierd_client.torch import PagedCache
 
 _LAYERS = 32

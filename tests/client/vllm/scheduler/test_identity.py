@@ -20,7 +20,7 @@ from tests.support.daemon import eventually, python
 from tierd_client import InvalidArgument, Unsupported
 from tierd_client.blocks import Blocks
 from tierd_client.router import stored_models
-from tierd_client.vllm.loaded import Loaded, layout_of
+from tierd_client.vllm.worker.identity import Loaded, layout_of
 
 PROMPT = tokens(1, 70)
 

@@ -7,7 +7,7 @@ from vllm.v1.request import RequestStatus
 
 from tests.client.vllm.scheduler.driver import continued, tokens
 from tests.client.vllm.scheduler.rank import Rank
-from tierd_client.vllm.loaded import Loaded
+from tierd_client.vllm.worker.identity import Loaded
 
 PROMPT = tokens(1, 70)
 

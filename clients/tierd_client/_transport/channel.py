@@ -1,0 +1,132 @@
+"""A session's gRPC channel. It opens at its first call, so most clients never start gRPC's core."""
+
+import os
+import threading
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+
+from tierd.v1 import block_store_pb2 as pb
+from tierd.v1 import wire
+from tierd_client._transport.resources import (
+    need_descriptors,
+    need_message,
+    need_threads,
+    no_thread,
+)
+
+_OPTIONS = (
+    ("grpc.default_authority", "localhost"),
+    ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the old one's back-off
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+)
+_METHODS = pb.DESCRIPTOR.services_by_name["BlockStore"].methods_by_name
+RESPONSES = {name: getattr(pb, method.output_type.name) for name, method in _METHODS.items()}
+
+# gRPC's core takes 4 descriptors, and a pool of 4 to 16 threads with 2 more beside it.
+_CORE_DESCRIPTORS = 8
+_CORE_THREADS = min(max(os.cpu_count() or 1, 4), 16) + 4
+
+_stuck: list[grpc.Channel] = []  # Closing one of these would wait for good.
+
+
+def need_core() -> None:
+    """Checks that gRPC's core could start."""
+    need_threads(_CORE_THREADS)
+    need_descriptors(_CORE_DESCRIPTORS)
+
+
+class Core:
+    """Keeps gRPC's core running from a client's first gRPC call until it closes.
+
+    The core starts with a process's first channel and stops with its last. Starting is the step
+    that aborts the process if it lacks descriptors, so a reconnect must not repeat it.
+    """
+
+    _lock = threading.Lock()  # One for all, or one client's check could starve another's start.
+
+    def __init__(self, address: str, socket_path: str | None) -> None:
+        self._target = f"unix:{quote(socket_path)}" if socket_path else address
+        self._idle: grpc.Channel | None = None  # It makes no call, and so never connects.
+
+    def open_channel(self) -> grpc.Channel:
+        with self._lock:
+            need_message(0)
+            if not self._idle:
+                need_core()
+                self._idle = grpc.insecure_channel(self._target, _OPTIONS)
+            return grpc.insecure_channel(self._target, _OPTIONS)
+
+    @property
+    def running(self) -> bool:
+        return self._idle is not None
+
+    def stop(self) -> None:
+        """The next channel starts it again."""
+        with self._lock:
+            if self._idle:
+                self._idle.close()
+                self._idle = None
+
+    @staticmethod
+    def _after_fork() -> None:
+        Core._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=Core._after_fork)
+
+
+class Channel:
+    """Its calls must be shielded. Once it is closed they raise ValueError, as gRPC's own do."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._lock = threading.Lock()
+        self._channel: grpc.Channel | None = None
+        self._methods: dict[str, Any] = {}
+        self._closed = False
+
+    def method(self, name: str) -> Any:
+        with self._lock:
+            if self._closed:
+                raise ValueError("the channel is closed")
+            if name not in self._methods:
+                channel = self._channel = self._channel or self._core.open_channel()
+                method = _METHODS[name]
+                kind = channel.unary_stream if method.server_streaming else channel.unary_unary
+                self._methods[name] = kind(
+                    f"/{wire.SERVICE}/{name}",
+                    getattr(pb, method.input_type.name).SerializeToString,
+                    RESPONSES[name].FromString,
+                )
+            return self._methods[name]
+
+    def call(self, name: str, request: Any, timeout: float, metadata: Any) -> Any:
+        """OutOfResources means that nothing was sent."""
+        method = self.method(name)
+        size = wire.MAX_KEY_BYTES * len(getattr(request, "keys", ()))
+        if name in ("Put", "Get") and not request.HasField("span"):
+            size += len(request.keys) * request.namespace.block_bytes
+        need_message(size)
+        return method(request, timeout, metadata)
+
+    def stream(self, name: str, request: Any, metadata: Any) -> Any:
+        method = self.method(name)
+        need_threads(1)  # gRPC starts one for the channel's streams.
+        try:
+            return method(request, None, metadata)
+        except RuntimeError as error:  # That thread failed all the same, so no stream can end.
+            with self._lock:
+                _stuck.append(self._channel)
+                self._channel, self._methods = None, {}
+            raise no_thread(error) from None
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._channel:
+                self._channel.close()
+            self._channel, self._methods = None, {}

@@ -1,0 +1,178 @@
+"""Keeps signal handlers away from work that must not stop halfway.
+
+An exception from a signal handler can land between any two steps of the main thread, also inside
+the standard library's conditions and futures. Other threads never see one. So the client's common
+paths use only plain locks and single steps, and its rare, delicate ones run on another thread.
+"""
+
+import _thread
+import logging
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+from tierd_client._transport.resources import need_stack, start_thread
+from tierd_client.errors import OutOfResources
+
+T = TypeVar("T")
+
+_MAX_IDLE = 4
+# The inbox of each idle thread. A new thread for every errand would bring a new heap with it.
+_idle: list["SimpleQueue[Errand[Any]]"] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+log = logging.getLogger("tierd_client")
+
+
+class Errand(Generic[T]):
+    """Work on a thread of its own. It runs to its end even if the waiter is interrupted."""
+
+    _result: T
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work = work
+        self.error: BaseException | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+        if sys.is_finalizing():  # No other thread will run again.
+            self._run_here()
+        elif _idle:  # Neither a signal handler nor another thread runs between these three lines.
+            inbox = _idle[-1]
+            del _idle[-1]
+            inbox.put(self)
+        else:
+            self._start_thread()
+
+    def result(self) -> T:
+        with self._running:
+            pass
+        if self.error:
+            raise self.error
+        return self._result
+
+    def _start_thread(self) -> None:
+        inbox: SimpleQueue[Errand[Any]] = SimpleQueue()
+        inbox.put(self)
+        try:
+            need_stack()
+            _thread.start_new_thread(Errand._serve, (inbox,))
+        except OutOfResources:
+            self._run_here()
+        except RuntimeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # a signal handler's
+                raise
+            self._run_here()  # There are no threads left, or the interpreter is exiting.
+
+    @staticmethod
+    def _serve(inbox: "SimpleQueue[Errand[Any]]") -> None:
+        stays = True
+        while stays:
+            (errand := inbox.get())._work_to_end()
+            if stays := len(_idle) < _MAX_IDLE:
+                _idle.append(inbox)
+            errand._running.release()
+            del errand
+
+    def _run_here(self) -> None:
+        self._work_to_end()
+        self._running.release()
+
+    def _work_to_end(self) -> None:
+        try:
+            self._result = self._work()
+        except BaseException as error:
+            self.error = error
+
+
+def shielded(work: Callable[[], T]) -> T:
+    """Does the work where no signal handler can cut it short."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return work()
+    errand = Errand(work)
+    try:
+        return errand.result()
+    finally:
+        errand.error = None  # It refers back to the errand, which would keep the work alive.
+
+
+class Background:
+    """At most one thread. Its owner calls `start` at each use, since it may have been refused."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._lock = threading.Lock()
+        self._running = False
+
+    def start(self, work: Callable[[], None]) -> None:
+        if not self._running:
+            with suppress(OutOfResources, MemoryError):
+                shielded(partial(self._start, work))
+
+    def _start(self, work: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._running:
+                start_thread(self._name, partial(self._run, work))
+                self._running = True
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            with suppress(MemoryError):  # The owner's next use starts it again.
+                work()
+        finally:
+            with self._lock:
+                self._running = False
+
+
+def twin(original: Any, kind: type[T]) -> T:
+    """An object that shares all of the original's attributes, but does not keep it alive."""
+    other = object.__new__(kind)
+    other.__dict__ = original.__dict__
+    return other
+
+
+class _Watch(weakref.ref[Any]):
+    cleanup: Callable[[], object]
+
+
+class _Cleaner:
+    def __init__(self) -> None:
+        self._watches: dict[int, _Watch] = {}
+        self._due: SimpleQueue[_Watch] = SimpleQueue()  # Its `put` is safe in a finalizer.
+        self._thread = Background("tierd-cleanup")
+
+    def when_dropped(self, owner: object, cleanup: Callable[[], object]) -> None:
+        """`cleanup` must not refer to `owner` or wait for the daemon. It may run after a fork."""
+        self._watch(owner, cleanup)
+        self.start()
+
+    def start(self) -> None:
+        self._thread.start(self._run)
+
+    def after_fork(self) -> None:
+        self._due, self._thread = SimpleQueue(), Background("tierd-cleanup")
+        for key, watch in list(self._watches.items()):
+            if (owner := watch()) is not None:
+                self._watch(owner, watch.cleanup)
+                del self._watches[key]
+
+    def _watch(self, owner: object, cleanup: Callable[[], object]) -> None:
+        watch = _Watch(owner, self._due.put)
+        watch.cleanup = cleanup
+        self._watches[id(watch)] = watch
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._watches.pop(id(self._due.get())).cleanup()
+            except Exception:
+                log.exception("tierd: cannot free something that was dropped without close")
+
+
+cleaner = _Cleaner()
+os.register_at_fork(after_in_child=cleaner.after_fork)

@@ -1,0 +1,128 @@
+"""Tells the daemon what an engine holds on `gpu`, off the engine's thread."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from tierd.v1 import wire
+from tierd_client._transport.session import Session
+from tierd_client._transport.threads import Background, cleaner, twin
+from tierd_client.blocks import Blocks
+from tierd_client.errors import Refused, TierdError
+
+_RETRY_SECONDS = 0.5
+_MAX_USES = 1024  # chains waiting; they are only hints
+
+Keys = dict[bytes, None]  # in order, so that the heads of chains are sent first
+
+
+class Reporter:
+    """Keeps the latest state, not a log, so its memory is bounded while the daemon is away.
+
+    One that is dropped closes itself.
+    """
+
+    def __init__(self, blocks: Blocks, also: Sequence[Blocks] = ()) -> None:
+        self._blocks, self._also = blocks, also
+        self._state, self._sending = threading.Lock(), threading.Lock()
+        self._held: Keys = {}
+        self._unsent: Keys = {}
+        self._waiting: Keys = {}  # held, and not yet accepted by the daemon
+        self._full_until = 0.0
+        self._uses: deque[Sequence[bytes]] = deque(maxlen=_MAX_USES)
+        self._told: Session | None = None  # which knows all but the unsent
+        self._wake = threading.Event()
+        self._closed = False
+        self._thread = Background("tierd-report")
+        cleaner.when_dropped(self, twin(self, Reporter).close)
+        self._start()
+
+    def holds(self, keys: Sequence[bytes]) -> None:
+        with self._state:
+            self._held.update(dict.fromkeys(keys))
+            self._changed(keys)
+        self._start()
+
+    def dropped(self, keys: Sequence[bytes]) -> None:
+        with self._state:
+            _remove(self._held, keys)
+            self._changed(keys)
+        self._start()
+
+    def uses(self, chain: Sequence[bytes]) -> None:
+        self._uses.append(chain)
+        self._wake.set()
+        self._start()
+
+    def flush(self) -> None:
+        """Sends what is waiting, on this thread."""
+        with self._sending:
+            try:
+                if self._blocks.connection.options.socket_path:  # reports need a lifeline
+                    self._send()
+            except (TierdError, MemoryError):  # The engine's own lookups log the cause.
+                self._told = None
+
+    def close(self) -> None:
+        self._closed = True
+        self.dropped(list(self._held))
+
+    def _start(self) -> None:
+        if not self._closed:
+            self._thread.start(twin(self, Reporter)._run)
+
+    def _changed(self, keys: Sequence[bytes]) -> None:
+        if self._told:
+            self._unsent.update(dict.fromkeys(keys))
+        self._wake.set()
+
+    def _run(self) -> None:
+        while not self._closed:
+            self._wake.wait(_RETRY_SECONDS)
+            self._wake.clear()
+            if self._held or self._told:
+                self.flush()
+        if self._told:
+            self.flush()
+
+    def _send(self) -> None:
+        session = self._blocks.connection.session(grace=False)
+        with self._state:
+            afresh = self._told is not session
+            held = [key for key in self._unsent if key in self._held]
+            dropped = self._unsent.keys() - held
+            if afresh:
+                held, dropped = list(self._held), set()
+            self._told, self._unsent = session, {}
+        if afresh:
+            self._waiting, self._full_until = {}, 0.0
+            self._blocks.report("cleared", also=self._also)
+        if dropped:
+            self._blocks.report("dropped", dropped, also=self._also)
+        _remove(self._waiting, dropped)
+        self._waiting.update(dict.fromkeys(held))
+        self._send_waiting()
+        while self._uses:
+            self._blocks.report("uses", self._uses.popleft(), also=self._also)
+
+    def _send_waiting(self) -> None:
+        """At the daemon's limit it sends what fits, and offers the rest again later."""
+        step = wire.MAX_KEYS
+        while self._waiting and time.monotonic() >= self._full_until:
+            keys = list(islice(self._waiting, step))
+            try:
+                self._blocks.report("holds", keys, also=self._also)
+            except Refused as refusal:
+                if refusal.reason != "over_limit":
+                    raise
+                if not (step := len(keys) // 2):
+                    self._full_until = time.monotonic() + _RETRY_SECONDS
+            else:
+                _remove(self._waiting, keys)
+
+
+def _remove(table: Keys, keys: Iterable[bytes]) -> None:
+    for key in keys:
+        table.pop(key, None)

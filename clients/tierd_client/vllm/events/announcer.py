@@ -1,0 +1,258 @@
+"""Adds the chunks in this node's tierd to vLLM's KV events, which llm-d's router reads."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import grpc
+from vllm.distributed.kv_events import AllBlocksCleared, KVCacheEvent
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.request import Request
+
+from tierd.v1 import block_store_pb2 as pb
+from tierd_client._transport.threads import Background
+from tierd_client.adapter.metrics import Link
+from tierd_client.adapter.misses import log_miss
+from tierd_client.blocks import Blocks
+from tierd_client.errors import TierdError
+from tierd_client.vllm.events.metadata import Notary, Notes
+from tierd_client.vllm.events.table import Ledger, place
+from tierd_client.vllm.model import Model
+from tierd_client.vllm.settings import Settings, caller_with
+
+_BATCH_CHUNKS = 512  # for each step, each hold of the lock and each call for notes
+_MAX_USES_WAITING = 4096
+_TICK_SECONDS = 0.1
+
+_RETRY_SECONDS = 0.25
+
+
+class _Use(NamedTuple):
+    request: Request
+    chain: Sequence[bytes]
+    chunks: Sequence[int]
+    local_tokens: int
+
+
+class Announcer:
+    def __init__(
+        self, link: Link, settings: Settings, notary: Notary, group: int, replayed: bool
+    ) -> None:
+        self.group = group
+        self._link, self._notary, self._patience = link, notary, settings.timeout
+        self._ledger, self._lock = Ledger(settings.announce_chunks), threading.Lock()
+        self._notes: Notes | None = None
+        self._mirror: Mirror | None = None
+        self._uses: deque[_Use] = deque(maxlen=_MAX_USES_WAITING)
+        self._cleared = self._closed = False
+        self._work = threading.Event()
+        # Without a replay socket, what goes out before a router has subscribed is lost.
+        self._heard = replayed
+        self._scheduler = caller_with("set_pause_state")
+        self._inputs = getattr(caller_with("input_queue"), "input_queue", None)
+        self._follow_resets(notary.pool)
+        self._thread = Background("tierd-announce")
+        self._thread.start(self._run)
+
+    @property
+    def has_news(self) -> bool:
+        """That is worth a step, which a paused engine must be spared: it may be asleep."""
+        running = self._scheduler.pause_state == PauseState.UNPAUSED
+        return running and self._heard and (self._cleared or self._ledger.has_news)
+
+    def start_over(self, model: Model | None) -> None:
+        with self._edit() as ledger:
+            if self._mirror:
+                self._mirror.close()
+            self._notes = self._mirror = None
+            ledger.replace({}, 0)
+            if model:
+                self._notes = Notes(self._link.client, model.id, self._link.model, self._notary)
+                shards = model.groups[self.group].shards
+                self._mirror = Mirror([self._notes.blocks, *shards], self._edit)
+
+    def used(
+        self, request: Request, chain: Sequence[bytes], chunks: Sequence[int], local_tokens: int
+    ) -> None:
+        """Chunks that the engine holds for a request, and that tierd has or is about to."""
+        if not request.resumable:  # its tokens can be taken back
+            for start in range(0, len(chunks), _BATCH_CHUNKS):
+                part = chunks[start : start + _BATCH_CHUNKS]
+                self._uses.append(_Use(request, chain, part, local_tokens))
+                self._work.set()
+
+    def take_events(self) -> list[KVCacheEvent]:
+        self._heard = True
+        if self._mirror and not self._closed:  # in case there were no threads to be had before
+            self._thread.start(self._run)
+            self._mirror.start()
+        if not self._lock.acquire(blocking=False):  # a step never waits for a snapshot
+            return []
+        try:
+            if self._cleared:
+                self._cleared = False
+                self._ledger.router_forgot()
+            return list(self._ledger.take_events(_BATCH_CHUNKS))
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._mirror:
+            self._mirror.close()
+
+    @contextmanager
+    def _edit(self) -> Iterator[Ledger]:
+        with self._lock:
+            yield self._ledger
+
+    def _follow_resets(self, pool: Any) -> None:
+        """A reset clears every tier of the pod in the router, and no hook tells a connector."""
+        take = pool.take_events
+
+        def take_events() -> Any:
+            events = take()
+            self._cleared |= any(isinstance(event, AllBlocksCleared) for event in events)
+            return events
+
+        pool.take_events = take_events
+        # A restarted container keeps its address, and with it its references in the router.
+        pool.kv_event_queue.append(AllBlocksCleared())
+
+    def _run(self) -> None:
+        last_reached = time.monotonic()
+        while not self._closed:
+            self._work.wait(_TICK_SECONDS)
+            self._work.clear()
+            notes, mirror = self._notes, self._mirror
+            reached = bool(mirror and mirror.synced and self._link.client.connected)
+            last_reached = time.monotonic() if reached else last_reached
+            with self._edit() as ledger:
+                ledger.set_reachable(time.monotonic() < last_reached + self._patience)
+            try:
+                while notes and self._uses:
+                    self._note(notes, self._uses.popleft())
+                if notes and reached:
+                    self._read(notes)
+            except TierdError as error:
+                if not self._closed:
+                    log_miss(error)
+            # vLLM asks for events only after a step, and an idle engine takes none.
+            if self._inputs and self._mirror and self._inputs.empty() and self.has_news:
+                self._inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
+
+    def _note(self, notes: Notes, use: _Use) -> None:
+        request, chain, chunks, local_tokens = use
+        with self._edit() as ledger:
+            noted = {at: ledger.used(chain[at]) for at in chunks}
+            unplaced = ledger.unplaced(chain[at] for at in chunks)
+        if unplaced and (mirror := self._mirror):
+            mirror.look_up(unplaced)
+        held = local_tokens // self._notary.shape.tokens
+        new = [at for at in chunks if at >= held or not noted[at]]
+        made = {at: self._notary.note(request, chain, at) for at in new}
+        with self._edit() as ledger:
+            for at, note in made.items():
+                ledger.describe(chain[at], note, repeat=True)
+        notes.write({chain[at]: note for at, note in made.items() if not noted[at]})
+        keys = [chain[at] for at in chunks if noted[at]]
+        if keys and notes.blocks.connection.options.socket_path:  # reports need a lifeline
+            notes.blocks.report("uses", keys)  # or they would be evicted before their chunks
+
+    def _read(self, notes: Notes) -> None:
+        with self._edit() as ledger:
+            keys = ledger.take_unread(_BATCH_CHUNKS)
+        try:
+            found = list(notes.read(keys))
+        except TierdError:
+            with self._edit() as ledger:
+                ledger.update(keys)  # which queues them again
+            raise
+        with self._edit() as ledger:
+            for key, note in found:
+                ledger.describe(key, note, repeat=False)
+        if keys:
+            self._work.set()
+
+
+class Mirror:
+    def __init__(
+        self, namespaces: Sequence[Blocks], edit: Callable[[], AbstractContextManager[Ledger]]
+    ) -> None:
+        """The notes' namespace comes first, then the shards'."""
+        self.synced = False
+        self._namespaces, self._edit = namespaces, edit
+        self._numbers = {blocks.name: number for number, blocks in enumerate(namespaces)}
+        self._stream: Any = None
+        self._closed = threading.Event()
+        self._thread = Background("tierd-mirror")
+        self.start()
+
+    def start(self) -> None:
+        """Call it again now and then, in case there was no thread to be had."""
+        if not self._closed.is_set():
+            self._thread.start(self._run)
+
+    def close(self) -> None:
+        """No edit that begins after this changes the ledger."""
+        self._closed.set()
+        if self._stream:
+            self._stream.cancel()
+
+    def look_up(self, keys: Sequence[bytes]) -> None:
+        """For chunks that the ledger had forgotten. Raises TierdError."""
+        for number, blocks in enumerate(self._namespaces):
+            tiers = blocks.lookup(keys).tiers
+            with self._edit() as ledger:
+                for key, tier in zip(keys, tiers):
+                    if tier in ("ram", "disk") and not self._closed.is_set():
+                        ledger.update([key], add=place(number, tier == "disk"))
+
+    def _run(self) -> None:
+        request = pb.WatchRequest(namespaces=[blocks.namespace for blocks in self._namespaces])
+        while not self._closed.is_set():
+            try:
+                session = self._namespaces[0].connection.session()
+                self._stream = session.stream("Watch", request)
+                try:
+                    self._follow()
+                except grpc.RpcError as failure:
+                    if failure.code() is not grpc.StatusCode.CANCELLED:
+                        raise session.explain(failure)[0] from None
+                finally:
+                    self._stream.cancel()
+            except TierdError as error:
+                if not self._closed.is_set():
+                    log_miss(error)
+            self.synced = False
+            self._closed.wait(_RETRY_SECONDS)
+
+    def _follow(self) -> None:
+        """Returns at a gap. The ledger stays as it is until the next snapshot is complete."""
+        snapshot: dict[bytes, int] = {}
+        for sequence, event in enumerate(self._stream, 1):
+            with self._edit() as ledger:
+                if event.sequence != sequence or self._closed.is_set():
+                    return
+                if event.kind == event.KIND_SYNCED:
+                    ledger.replace(snapshot, len(self._namespaces) - 1)
+                    self.synced, snapshot = True, {}
+                    continue
+                number = self._numbers[event.namespace.name]
+                bit = place(number, event.tier == pb.TIER_DISK)
+                if event.kind == event.KIND_PURGED:
+                    ledger.update(None, clear=place(number, False) | place(number, True))
+                elif event.tier not in (pb.TIER_RAM, pb.TIER_DISK):
+                    continue
+                elif not self.synced:
+                    for key in event.keys:
+                        if key in snapshot or len(snapshot) < ledger.limit:
+                            snapshot[key] = snapshot.get(key, 0) | bit
+                elif event.kind == event.KIND_STORED:
+                    ledger.update(event.keys, add=bit)
+                elif event.kind == event.KIND_REMOVED:
+                    ledger.update(event.keys, clear=bit)

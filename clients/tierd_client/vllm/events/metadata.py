@@ -1,0 +1,106 @@
+"""What a KV event says about a chunk, which its key does not give away.
+
+A note is stored under the chunk's key, for this engine's next life and its neighbours on the node.
+"""
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+from vllm.distributed.kv_events import BlockStored
+from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra_keys
+from vllm.v1.request import Request
+
+from tierd_client.adapter.groups import shard_name
+from tierd_client.client import Client
+from tierd_client.vllm.model import Shape
+
+_PAGE = 4096
+_LENGTH_BYTES = 4
+
+
+class Note(NamedTuple):
+    parent: bytes  # tierd's key, or empty
+    hashes: list[int | bytes]  # the engine's, one for each of its blocks
+    block_size: int
+    tokens: bytes = b""  # 4 bytes each. This and what follows need `keep_tokens`.
+    extra_keys: list[tuple[Any, ...] | None] | None = None  # the salt is among them
+    lora_name: str | None = None
+
+    def stored(self, medium: str, parent: "Note | None") -> BlockStored:
+        return BlockStored(
+            block_hashes=self.hashes,
+            parent_block_hash=parent.hashes[-1] if parent else None,
+            token_ids=array("I", self.tokens).tolist(),
+            block_size=self.block_size,
+            lora_id=None,
+            medium=medium,
+            lora_name=self.lora_name,
+            extra_keys=self.extra_keys,
+        )
+
+
+class Notary(NamedTuple):
+    pool: Any
+    shape: Shape
+    blocks_per_chunk: int
+    keep_tokens: bool
+
+    def note(self, request: Request, chain: Sequence[bytes], at: int) -> Note:
+        shape, parent = self.shape, chain[at - 1] if at else b""
+        step, size = shape.hashes // self.blocks_per_chunk, shape.tokens // self.blocks_per_chunk
+        ends = request.block_hashes[at * shape.hashes + step - 1 : (at + 1) * shape.hashes : step]
+        hashes = list(map(maybe_convert_block_hash, ends))
+        if not self.keep_tokens or request.prompt_embeds is not None:
+            return Note(parent, hashes, size)
+        start, stop = at * shape.tokens, (at + 1) * shape.tokens
+        extra = to_event_extra_keys(
+            [
+                self.pool.generate_event_extra_keys(request, first, first + size, 0)[0]
+                for first in range(start, stop, size)
+            ]
+        )
+        tokens = array("I", request.all_token_ids[start:stop]).tobytes()
+        lora = request.lora_request.name if request.lora_request else None
+        return Note(parent, hashes, size, tokens, extra, lora)
+
+
+class Notes:
+    """Named like a KV group, so that a router's purge of the model takes them too."""
+
+    def __init__(self, client: Client, model_id: str, label: str, notary: Notary) -> None:
+        group, tokens = "notes.tokens" if notary.keep_tokens else "notes", notary.shape.tokens
+        self._notary, self._size = notary, (1 + (4 * tokens + _PAGE // 2) // _PAGE) * _PAGE
+        self.blocks = client.namespace(
+            shard_name(model_id, group, 0, 0, 1),
+            self._size,
+            model=label,
+            key_scheme=notary.shape.key_scheme,
+        )
+
+    def write(self, notes: Mapping[bytes, Note]) -> None:
+        blocks = {}
+        for key, note in notes.items():
+            data = msgspec.msgpack.encode(note)
+            if _LENGTH_BYTES + len(data) <= self._size:  # unless its salt is very long
+                blocks[key] = (len(data).to_bytes(_LENGTH_BYTES) + data).ljust(self._size, b"\0")
+        if blocks:
+            self.blocks.put(blocks, b"".join(blocks.values()), notes[next(iter(blocks))].parent)
+
+    def read(self, keys: Sequence[bytes]) -> Iterator[tuple[bytes, Note]]:
+        out = bytearray(len(keys) * self._size)
+        while keys:
+            count = self.blocks.get(keys, out)
+            for key, start in zip(keys[:count], range(0, len(out), self._size)):
+                body = start + _LENGTH_BYTES
+                data = out[body : body + int.from_bytes(out[start:body])]
+                with suppress(msgspec.DecodeError):  # from a release with other notes
+                    if self._fits(note := msgspec.msgpack.decode(data, type=Note)):
+                        yield key, note
+            keys = keys[count + 1 :]
+
+    def _fits(self, note: Note) -> bool:
+        whole = len(note.tokens) in (0, 4 * self._notary.shape.tokens)
+        return whole and len(note.hashes) == self._notary.blocks_per_chunk

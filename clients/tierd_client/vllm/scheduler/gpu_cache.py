@@ -1,0 +1,125 @@
+"""Follows the engine's own prefix cache, and reports it to the daemon as the `gpu` tier."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from vllm.v1.kv_offload.base import get_offload_block_hash, make_offload_key
+from vllm.v1.request import Request
+
+from tierd_client.adapter.gpu_reports import Reporter
+from tierd_client.adapter.groups import Group
+from tierd_client.adapter.misses import log_miss
+from tierd_client.errors import Refused
+from tierd_client.vllm.model import Shape
+
+_Scope = tuple[str, str] | None  # a LoRA adapter's name and path, as vLLM hashes it, or all
+
+
+class _Chunk(NamedTuple):
+    group: int
+    key: bytes
+    engine_key: bytes
+
+
+class Held:
+    """A chunk counts as held while its last block is, since the engine evicts tails first."""
+
+    def __init__(self, pool: Any) -> None:
+        self._cached = pool.cached_block_hash_to_block
+        self._reporters: list[Reporter] = []
+        self._chunks: dict[int, _Chunk] = {}  # by block id
+
+    def start_over(self, groups: Sequence[Group]) -> None:
+        self.close()
+        self._reporters = [Reporter(group.shards[0], group.shards[1:]) for group in groups]
+
+    def leading_chunks(self, request: Request, shape: Shape) -> int:
+        ends = request.block_hashes[shape.hashes - 1 :: shape.hashes]
+        held = (self._block(make_offload_key(end, shape.id)) for end in ends)
+        return next((at for at, block in enumerate(held) if not block), len(ends))
+
+    def add(self, group: int, key: bytes, engine_key: bytes) -> None:
+        chunk = _Chunk(group, key, engine_key)
+        if (block := self._block(engine_key)) and self._chunks.get(block.block_id) != chunk:
+            self._chunks[block.block_id] = chunk
+            self._reporters[group].holds([key])
+
+    def used(self, group: int, keys: Sequence[bytes]) -> None:
+        self._reporters[group].uses(keys)
+
+    def allocated(self, block_ids: Iterable[int]) -> None:
+        for block_id in self._chunks.keys() & block_ids:
+            chunk = self._chunks.pop(block_id)
+            if block := self._block(chunk.engine_key):  # a hit, or the engine has a second copy
+                self._chunks[block.block_id] = chunk
+            else:
+                self._reporters[chunk.group].dropped([chunk.key])
+
+    def notice_reset(self) -> None:
+        """vLLM can empty its cache without a word to the connector."""
+        if not len(self._cached):
+            self.allocated(list(self._chunks))
+
+    def close(self) -> None:
+        self._chunks.clear()
+        for reporter in self._reporters:
+            reporter.close()
+
+    def _block(self, engine_key: bytes) -> Any:
+        return self._cached.get_one_block(engine_key)
+
+
+class Outdated:
+    def __init__(
+        self, pool: Any, groups: Sequence[int], requests: Callable[[], Iterable[Request]]
+    ) -> None:
+        self._pool, self._groups, self._requests = pool, groups, requests
+        self._keys: dict[_Scope, dict[bytes, list[bytes]]] = {}  # the engine's, by block hash
+        self._adapters: dict[_Scope, dict[int, str]] = {}
+        self._under_way: dict[str, Request] = {}  # with old KV in blocks that get hashes later
+
+    def mark(self, scope: _Scope = None) -> None:
+        """Everything that the engine has cached now, or has begun to load or compute."""
+        keys = self._keys[scope] = {}
+        for block in self._pool.blocks:
+            if key := block.block_hash:
+                keys.setdefault(get_offload_block_hash(key), []).append(key)
+        for request in self._requests():
+            if request.num_computed_tokens and scope in (None, _scope(request)):
+                self._under_way[request.request_id] = request
+
+    def admitted(self, request: Request, adapter: dict[int, str]) -> None:
+        """KV from an adapter that is unknown belongs to none that becomes known later."""
+        if request.lora_request and not adapter:
+            self._adapters[_scope(request)] = {}
+
+    def covers(self, request: Request, adapter: dict[int, str], tokens: int) -> bool:
+        """Whether the engine's own hit of that many tokens comes from earlier weights."""
+        scope = _scope(request)
+        if adapter and self._adapters.setdefault(scope, adapter) != adapter:
+            self._adapters[scope] = adapter
+            self.mark(scope)
+        self._mark_finished()
+        hit = request.block_hashes[: tokens // self._pool.hash_block_size]
+        covered = any(hit[0] in each.block_hashes[:1] for each in self._under_way.values() if hit)
+        for keys in filter(None, map(self._keys.get, {None, scope})):
+            for hash in keys.keys() & request.block_hashes:
+                if not any(map(self._pool.cached_block_hash_to_block.get_one_block, keys[hash])):
+                    del keys[hash]
+            covered |= not keys.keys().isdisjoint(hit)
+        if covered:
+            advice = "vLLM reuses KV from before a weight update: reset its prefix cache"
+            log_miss(Refused(advice, reason="outdated"))
+        return covered
+
+    def _mark_finished(self) -> None:
+        for request in [each for each in self._under_way.values() if each.is_finished()]:
+            del self._under_way[request.request_id]
+            keys = self._keys.setdefault(_scope(request), {})
+            for hash in request.block_hashes:
+                keys[hash] = [make_offload_key(hash, group) for group in self._groups]
+
+
+def _scope(request: Request) -> _Scope:
+    lora = request.lora_request
+    return (lora.lora_name, lora.lora_path) if lora else None

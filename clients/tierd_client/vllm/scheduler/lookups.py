@@ -1,0 +1,129 @@
+"""Asks the daemon about requests, off the scheduler's thread."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from tierd_client.adapter.background import submit
+from tierd_client.adapter.groups import Group
+from tierd_client.adapter.metrics import Link
+from tierd_client.errors import TierdError, Timeout
+from tierd_client.vllm.model import Shape
+from tierd_client.vllm.settings import Settings
+
+_FRESH_SECONDS = 5.0
+_THREADS = 4
+_MAX_PINS_WAITING = 1024
+
+
+class Answer(NamedTuple):
+    tiers: Sequence[Sequence[str | None]] = ()  # by group and chunk
+    skip: str = ""  # why nothing is to be loaded
+
+    def tier(self, group: int, chunk: int) -> str | None:
+        return self.tiers[group][chunk] if self.tiers and chunk < len(self.tiers[group]) else None
+
+
+_UNAVAILABLE = Answer(skip="unavailable")
+
+
+@dataclass
+class Lookup:
+    future: Future[Answer]
+    fresh_until: float
+    deadline: float = math.inf  # counts from when the scheduler first waits
+    answer: Answer | None = None
+
+
+class Lookups:
+    def __init__(self, link: Link, settings: Settings, shapes: Sequence[Shape]) -> None:
+        self._link, self._settings, self._shapes = link, settings, shapes
+        self._threads = ThreadPoolExecutor(_THREADS, "tierd-lookup")
+        self._pinner = ThreadPoolExecutor(1, "tierd-pin")  # apart, since a pin waits for the disk
+        self._pins: set[Future[None]] = set()
+        self._overdue: Future[Answer] | None = None
+
+    @property
+    def available(self) -> bool:
+        """False from the first missed deadline, which is long before the client's own timeout."""
+        return self._link.client.connected and not (self._overdue and not self._overdue.done())
+
+    def start(
+        self, request_id: str, groups: Sequence[Group], keys: list[list[bytes]], held: list[int]
+    ) -> Lookup:
+        """Also starts to promote what it finds, past the `held` chunks that the engine has."""
+        future: Future[Answer] = Future()
+        if not any(keys):
+            future.set_result(Answer())
+        elif not self.available:
+            future.set_result(_UNAVAILABLE)
+        else:
+            future = submit(self._threads, partial(self._ask, request_id, groups, keys, held))
+        return Lookup(future, time.monotonic() + _FRESH_SECONDS)
+
+    def poll(self, lookup: Lookup, waiting: bool) -> Answer | None:
+        now = time.monotonic()
+        if lookup.answer is None and lookup.future.done():
+            if error := lookup.future.exception():
+                self._link.failed("lookup", error)
+            lookup.answer = _UNAVAILABLE if error else lookup.future.result()
+        elif lookup.answer is None and now > lookup.deadline:
+            seconds = self._settings.lookup_timeout
+            self._link.failed("lookup", Timeout(f"a lookup took over {seconds:g}s"))
+            lookup.answer = _UNAVAILABLE
+            if not lookup.future.cancel():
+                self._overdue = lookup.future
+        if lookup.answer is not None:
+            lookup.fresh_until = min(lookup.fresh_until, now + _FRESH_SECONDS)
+        elif waiting:
+            lookup.deadline = min(lookup.deadline, now + self._settings.lookup_timeout)
+            lookup.fresh_until = math.inf  # however long the step, its answer is used once
+        return lookup.answer
+
+    def pin(self, group: Group, keys: list[bytes], seconds: float) -> None:
+        if len(self._pins) >= _MAX_PINS_WAITING:
+            self._link.count("errors", "pin")
+            return
+        # A label for each time, or a short pin would replace a long one on a shared prefix.
+        # The daemon allows only so many labels, so times are rounded up to a power of two.
+        seconds = min(2 ** math.ceil(math.log2(max(seconds, 1))), self._settings.max_keep_seconds)
+        first, *others = group.shards
+        call = partial(first.pin, keys, seconds, label=f"keep-{seconds:.0f}s", also=others)
+        self._pins.add(pinning := submit(self._pinner, partial(self._try, "pin", call)))
+        pinning.add_done_callback(self._pins.discard)
+
+    def close(self) -> None:
+        for threads in (self._threads, self._pinner):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(
+        self, request_id: str, groups: Sequence[Group], keys: list[list[bytes]], held: list[int]
+    ) -> Answer:
+        found = [group.lookup(chain, request_id) for group, chain in zip(groups, keys)]
+        tiers = [each.tiers for each in found]
+        reach = min(
+            group.needed(each).stop * shape.tokens
+            for group, each, shape in zip(groups, tiers, self._shapes)
+        )
+        seconds, cold = 0.0, []
+        for number, (group, shape, each) in enumerate(zip(groups, self._shapes, found)):
+            needed = group.needed(each.tiers[: reach // shape.tokens])
+            seconds += each.load_seconds * min(1, len(needed) / (each.prefix or 1))
+            missing = [at for at in needed if at >= held[number]]
+            if any(each.tiers[at] != "ram" for at in missing):
+                cold.append((group, [keys[number][at] for at in missing]))
+        if self._settings.recomputing_is_sooner(reach, seconds):
+            return Answer(tiers, skip="slower")
+        for group, chain in cold:
+            self._try("promote", partial(group.promote, chain, False, request_id))
+        return Answer(tiers)
+
+    def _try(self, operation: str, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except TierdError as error:
+            self._link.failed(operation, error)

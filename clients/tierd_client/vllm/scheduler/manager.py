@@ -1,0 +1,233 @@
+"""The connector in the scheduler: it decides what each request loads and stores."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from vllm.v1.kv_offload.base import (
+    LookupResult,
+    OffloadingManager,
+    OffloadPolicy,
+    PrepareStoreOutput,
+    ReqContext,
+    RequestOffloadingContext,
+    get_offload_group_idx,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.request import Request
+
+from tierd_client.adapter.metrics import Link, as_label
+from tierd_client.vllm.events.announcer import Announcer
+from tierd_client.vllm.events.metadata import Notary
+from tierd_client.vllm.messages import Job, Shard
+from tierd_client.vllm.model import Shape, lora_id
+from tierd_client.vllm.scheduler.gpu_cache import Held, Outdated
+from tierd_client.vllm.scheduler.lookups import Answer, Lookups
+from tierd_client.vllm.scheduler.requests import Chains, Keyed, Place, Tracked, read_hints
+from tierd_client.vllm.scheduler.weights import Roll
+from tierd_client.vllm.settings import Settings
+
+_SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "peer": CacheHitSource.P2P}
+
+
+class Manager(OffloadingManager):
+    def __init__(
+        self,
+        settings: Settings,
+        link: Link,
+        shapes: Sequence[Shape],
+        lookahead: int,
+        replicated: bool,
+    ) -> None:
+        self.link, self.roll = link, Roll(link, shapes, replicated)
+        self._settings, self._shapes, self._lookahead = settings, shapes, lookahead
+        self._groups = {shape.id: number for number, shape in enumerate(shapes)}
+        self._lookups = Lookups(link, settings, shapes)
+        self._requests: dict[str, Tracked] = {}
+        self._last_reset = 0
+        self.announcer: Announcer | None = None
+
+    def bind(self, pool: Any) -> None:
+        self.held = Held(pool)
+        self._outdated = Outdated(
+            pool, list(self._groups), lambda: (each.request for each in self._requests.values())
+        )
+
+    def announce(self, pool: Any, blocks_per_chunk: int, replayed: bool) -> None:
+        """The first group with full attention, since llm-d scores no other kind."""
+        for group, shape in enumerate(self._shapes):
+            if not shape.window and not self.announcer:
+                notary = Notary(pool, shape, blocks_per_chunk, self._settings.keep_tokens)
+                self.announcer = Announcer(self.link, self._settings, notary, group, replayed)
+
+    def workers_have(self, shards: Sequence[Shard]) -> None:
+        if self.roll.update(shards):
+            self._outdated.mark()
+            self.held.start_over(self.roll.model.groups if self.roll.model else ())
+            if self.announcer:
+                self.announcer.start_over(self.roll.model)
+
+    def arrived(self, request: Request) -> None:
+        self.held.notice_reset()
+        if self._settings.salted_only and not request.cache_salt:
+            return
+        hints = read_hints(request.kv_transfer_params, self._settings.max_keep_seconds)
+        call = self.roll.call()
+        # Weights mostly change in an idle engine, where an answer takes no time. A busy one goes
+        # on with what it knows: if that is wrong, the workers refuse the job.
+        waits = request.lora_request or not self._requests
+        tracked = Tracked(request, hints, call if waits else self._last_reset)
+        self._requests[request.request_id] = tracked
+        self._look_up(tracked)
+
+    def considered(self, request: Request, local_tokens: int) -> None:
+        """The scheduler is about to ask what this request can load."""
+        if tracked := self._requests.get(request.request_id):
+            tracked.local_tokens, tracked.skipped = local_tokens, ""
+            tracked.outdated = self._outdated.covers(request, self._adapter(request), local_tokens)
+            keyed = self._current(tracked)
+            if (
+                not keyed
+                or keyed.loaded  # and it failed, or the request would not be back
+                or keyed.preemptions != request.num_preemptions
+                or keyed.lookup.fresh_until < time.monotonic()
+            ):
+                self._look_up(tracked)
+
+    def admitted(self, request: Request) -> None:
+        if not (tracked := self._requests.get(request.request_id)):
+            return
+        self._outdated.admitted(request, self._adapter(request))
+        if tracked.skipped:
+            self.link.count("skipped_loads", tracked.skipped)
+        if (keyed := self._current(tracked)) and not keyed.loaded:
+            for group, shape in enumerate(self._shapes):
+                if count := tracked.local_tokens // shape.tokens:
+                    self.held.used(group, keyed.chains.of(group)[:count])
+
+    def on_new_request(self, context: ReqContext) -> RequestOffloadingContext:
+        # Offer what the engine had cached too: the daemon may have lost it, or never had it.
+        return RequestOffloadingContext(OffloadPolicy.REQUEST_LEVEL)
+
+    def lookup(self, key: bytes, context: ReqContext) -> LookupResult:
+        tracked, place = self._requests.get(context.req_id), self._place(key, context)
+        if not tracked or not place:
+            return LookupResult.MISS
+        if not self.roll.answered(tracked.roll_call):
+            return LookupResult.RETRY
+        answer: Answer | None = Answer(skip="weights")
+        if tracked.keyed:
+            answer = self._lookups.poll(tracked.keyed.lookup, waiting=True)
+        if answer is None:
+            return LookupResult.RETRY
+        if answer.skip and (answer.tier(*place) or not answer.tiers):
+            tracked.skipped = answer.skip
+        return LookupResult.HIT if answer.tier(*place) and not answer.skip else LookupResult.MISS
+
+    def get_load_source(self, key: bytes, context: ReqContext) -> CacheHitSource:
+        tracked, place = self._requests.get(context.req_id), self._place(key, context)
+        answer = tracked.keyed.lookup.answer if tracked and tracked.keyed else None
+        tier = answer.tier(*place) if answer and place else None
+        return _SOURCES.get(tier or "", CacheHitSource.EXTERNAL_UNSPECIFIED)
+
+    def prepare_load(self, keys: Collection[bytes], context: ReqContext) -> Job:
+        tracked = self._requests[context.req_id]
+        assert tracked.keyed
+        tracked.keyed.loaded = True
+        return tracked.keyed.job(
+            tracked.request, [place for _, place in self._places(keys, context)]
+        )
+
+    def prepare_store(
+        self, keys: Collection[bytes], context: ReqContext, *, trigger: object
+    ) -> PrepareStoreOutput:
+        tracked = self._requests.get(context.req_id)
+        keyed = self._current(tracked) if tracked else None
+        if not (tracked and keyed) or tracked.outdated or not tracked.hints.store:
+            return PrepareStoreOutput([], None, [])
+        answer, new = self._lookups.poll(keyed.lookup, waiting=False), {}
+        places = dict(self._places(keys, context))
+        if announcer := self.announcer:
+            chunks = [chunk for group, chunk in places.values() if group == announcer.group]
+            chain = keyed.chains.of(announcer.group)
+            announcer.used(tracked.request, chain, chunks, tracked.local_tokens)
+        for key, (group, chunk) in places.items():
+            self.held.add(group, keyed.chains.of(group)[chunk], key)
+            if answer is None:  # so guess that whoever computed the engine's own hit stored it
+                known = (chunk + 1) * self._shapes[group].tokens <= tracked.local_tokens
+            else:
+                known = bool(answer.tier(group, chunk))
+            if not known:
+                new[key] = group, chunk
+        if new and not self._lookups.available:
+            self.link.count("errors", "store")
+            new.clear()
+        keyed.stored.update(new.values())
+        tracked.stores += bool(new)
+        return PrepareStoreOutput(list(new), keyed.job(tracked.request, new.values()), [])
+
+    def complete_store(
+        self, keys: Collection[bytes], context: ReqContext, *, trigger: object, success: bool = True
+    ) -> None:
+        tracked = self._requests[context.req_id]
+        tracked.stores -= 1
+        self._end_if_done(tracked)
+
+    def on_request_finished(self, context: ReqContext) -> None:
+        if tracked := self._requests.get(context.req_id):
+            tracked.finished = True
+            self._end_if_done(tracked)
+
+    def reset_cache(self) -> None:
+        """vLLM forgets its jobs. Stored blocks stay: they are right for the weights they name."""
+        self._last_reset = self.roll.call()
+        self.held.notice_reset()
+        for tracked in list(self._requests.values()):
+            tracked.stores, tracked.roll_call = 0, self._last_reset
+            self._end_if_done(tracked)
+
+    def shutdown(self) -> None:
+        if self.announcer:
+            self.announcer.close()
+        self._lookups.close()
+        self.held.close()
+        self.link.close()
+
+    def _adapter(self, request: Request) -> dict[int, str]:
+        return self.roll.adapter(request.lora_request.lora_int_id) if request.lora_request else {}
+
+    def _current(self, tracked: Tracked) -> Keyed | None:
+        keyed = tracked.keyed
+        same = keyed and keyed.model is self.roll.model
+        return keyed if keyed and same and keyed.adapter == self._adapter(tracked.request) else None
+
+    def _look_up(self, tracked: Tracked) -> None:
+        request, model = tracked.request, self.roll.model
+        adapter, tracked.keyed = self._adapter(request), None
+        if model and (adapter or not request.lora_request):
+            lora = lora_id(adapter) if adapter else None
+            chains = Chains(request, self._shapes, self._lookahead, lora)
+            keys = [list(chains.of(group)) for group in range(len(self._shapes))]
+            held = [self.held.leading_chunks(request, shape) for shape in self._shapes]
+            lookup = self._lookups.start(as_label(request.request_id), model.groups, keys, held)
+            tracked.keyed = Keyed(model, adapter, chains, lookup, request.num_preemptions)
+
+    def _place(self, key: bytes, context: ReqContext) -> Place | None:
+        """None for the part-filled chunk that vLLM may offer at the end of a recurrent prompt."""
+        group = self._groups[get_offload_group_idx(key)]
+        count, rest = divmod(context.get_offload_key_position(key), self._shapes[group].tokens)
+        return None if rest else (group, count - 1)
+
+    def _places(
+        self, keys: Collection[bytes], context: ReqContext
+    ) -> Iterator[tuple[bytes, Place]]:
+        return ((key, place) for key in keys if (place := self._place(key, context)))
+
+    def _end_if_done(self, tracked: Tracked) -> None:
+        if not tracked.finished or tracked.stores:
+            return
+        del self._requests[tracked.request.request_id]
+        if tracked.hints.keep_seconds and (keyed := tracked.keyed):
+            answer = self._lookups.poll(keyed.lookup, waiting=False)
+            for number, group in enumerate(keyed.model.groups):
+                self._lookups.pin(group, keyed.to_keep(number, answer), tracked.hints.keep_seconds)

@@ -1,0 +1,111 @@
+"""What a request asks of the cache, under "tierd" in its `kv_transfer_params`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from vllm.v1.request import Request
+
+from tierd_client.adapter.metrics import as_label
+from tierd_client.adapter.misses import log_miss
+from tierd_client.engine_keys import request_salt, with_lookahead
+from tierd_client.errors import InvalidArgument
+from tierd_client.keys import block_keys
+from tierd_client.vllm.messages import Chunks, Job
+from tierd_client.vllm.model import Model, Shape
+from tierd_client.vllm.scheduler.lookups import Answer, Lookup
+
+Place = tuple[int, int]  # a group, and a chunk in it
+
+
+class Hints(NamedTuple):
+    store: bool = True
+    keep_seconds: float = 0
+
+
+def read_hints(params: dict[str, Any] | None, max_keep_seconds: float) -> Hints:
+    """A hint that makes no sense may have meant "do not store", so that is how it is taken."""
+    given = (params or {}).get("tierd", {})
+    if isinstance(given, dict) and given.keys() <= set(Hints._fields):
+        store, seconds = Hints(**given)
+        if type(store) is bool and type(seconds) in (int, float) and seconds >= 0:
+            return Hints(store, min(seconds, max_keep_seconds))
+    advice = 'a request\'s hints must be {"store": false} or {"keep_seconds": 600}'
+    log_miss(InvalidArgument(advice, reason="hints"))
+    return Hints(store=False)
+
+
+class Chains:
+    def __init__(
+        self, request: Request, shapes: Sequence[Shape], lookahead: int, lora_id: str | None
+    ) -> None:
+        self._request, self._shapes, self._lookahead = request, shapes, lookahead
+        self._salt = request_salt(request.cache_salt, lora_id)
+        self._keys: dict[int, list[bytes]] = {}  # by tokens in a chunk
+        self._last: dict[int, bytes] = {}
+
+    def of(self, group: int) -> list[bytes]:
+        """A key for each chunk that the request has filled so far."""
+        request, shape = self._request, self._shapes[group]
+        hashes = request.block_hashes
+        keys = self._keys.setdefault(shape.tokens, [])
+        if request.resumable:  # its tokens can be taken back
+            keys.clear()
+        count = len(hashes) // shape.hashes
+        if request.mm_features or request.prompt_embeds is not None or request.resumable:
+            ends = hashes[(len(keys) + 1) * shape.hashes - 1 :: shape.hashes]
+            keys += [sha256(b"engine" + self._salt + end).digest() for end in ends]
+        elif count > len(keys):
+            tokens, size = request.all_token_ids, shape.tokens
+            new = tokens[len(keys) * size : count * size]
+            for key in block_keys(new, size, self._salt, parent=self._last.get(size)):
+                end, self._last[size] = (len(keys) + 1) * size, key
+                keys.append(with_lookahead(key, tokens[end : end + self._lookahead]))
+        return keys
+
+
+@dataclass
+class Keyed:
+    """A request under one set of weights."""
+
+    model: Model
+    adapter: dict[int, str]
+    chains: Chains
+    lookup: Lookup
+    preemptions: int
+    loaded: bool = False
+    stored: set[Place] = field(default_factory=set)
+
+    def job(self, request: Request, places: Collection[Place]) -> Job:
+        groups = []
+        for number, group in enumerate(self.model.groups):
+            chain, chunks = self.chains.of(number), [at for each, at in places if each == number]
+            keys = [chain[at] for at in chunks]
+            parents = [chain[at - 1] if at else None for at in chunks]
+            scheme = group.shards[0].namespace.key_scheme
+            groups.append(Chunks(self.model.names[number], scheme, keys, parents))
+        adapter = request.lora_request.lora_int_id if request.lora_request else None
+        return Job(as_label(request.request_id), groups, self.model.weights, adapter, self.adapter)
+
+    def to_keep(self, group: int, answer: Answer | None) -> list[bytes]:
+        """What the conversation's next turn will load."""
+        chain = self.chains.of(group)
+        stored = [
+            answer is None or answer.tier(group, at) or (group, at) in self.stored
+            for at in range(len(chain))
+        ]
+        return [chain[at] for at in self.model.groups[group].needed(stored)]
+
+
+@dataclass
+class Tracked:
+    request: Request
+    hints: Hints
+    roll_call: int  # that it waits for
+    keyed: Keyed | None = None  # None while its weights are unknown
+    local_tokens: int = 0
+    outdated: bool = False
+    skipped: str = ""
+    stores: int = 0
+    finished: bool = False

@@ -1,0 +1,183 @@
+"""Tells what a worker has really loaded: everything but the tokens that decides its KV bytes."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from importlib.metadata import version
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from blake3 import blake3
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from tierd_client.adapter.misses import log_miss
+from tierd_client.adapter.weights import Weights
+from tierd_client.errors import Unsupported
+from tierd_client.keys import namespace_name
+
+_ASK = 'set "weights_id" in kv_connector_extra_config to a name that changes whenever they do'
+# Symmetric quantisation has no zero points, and vLLM leaves empty parameters in their place.
+_UNUSED = ("w_zp", "qzeros", "weight_zero_point")
+_PROVENANCE = ("_name_or_path", "_commit_hash", "transformers_version")
+
+_OPTIONS = (
+    "media_io_kwargs",
+    "mm_device_do_normalize",
+    "mm_encoder_attn_backend",
+    "mm_encoder_attn_dtype",
+    "mm_encoder_tp_mode",
+    "mm_processor_kwargs",
+    "video_pruning_method",
+    "video_pruning_rate",
+)
+_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+class _ServedWeights(Weights):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__(model)
+        # Noted once, since a reload may register them again as persistent.
+        self._scratch = {
+            f"{path}.{name}".lstrip(".")
+            for path, module in model.named_modules()
+            for name in module._non_persistent_buffers_set
+            if not name.endswith("scale")
+        }
+
+    def _new_hash(self) -> Any:
+        return blake3()
+
+    def _hash(self, tensors: dict[str, torch.Tensor]) -> None:
+        if name := next(self._hidden(), None):
+            raise Unsupported(f"cannot see weights that a kernel holds ({name})")
+        super()._hash(tensors)
+
+    def _hidden(self) -> Iterator[str]:
+        """A kernel that packs weights empties their parameter, or takes it off the layer."""
+        for name, weight in self._model.named_parameters():
+            if not weight.numel() and not name.endswith(_UNUSED):
+                yield name
+        for path, module in self._model.named_modules():
+            if (
+                isinstance(module, LinearBase | torch.nn.Linear)
+                and not isinstance(module, torch.nn.Identity)  # another pipeline stage's layer
+                and all(name.endswith(("bias", "scale")) for name, _ in module.named_parameters())
+                and not any(name.endswith("weight") for name in module.state_dict())
+            ):
+                yield path or type(module).__name__
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        """Without the buffers that are scratch, or follow from the config."""
+        tensors = super()._tensors()
+        return {name: each for name, each in tensors.items() if name not in self._scratch}
+
+
+class Loaded:
+    def __init__(self, runner: Any, weights_id: str, device: torch.device) -> None:
+        self._weights_id = weights_id
+        self._model = runner and runner.get_model()
+        self._adapters: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        # Reading on the engine's stream would wait for the step that is running there.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._weights = [] if weights_id else list(map(_ServedWeights, _visible_models(runner)))
+        try:
+            self._digest()
+        except Unsupported as error:
+            raise Unsupported(f"tierd {error}; {_ASK}") from None
+
+    def weights(self) -> str:
+        try:
+            return self._digest()
+        except Unsupported as error:  # in the middle of an update
+            log_miss(error)
+            return ""
+
+    def adapters(self) -> dict[int, str]:
+        """The LoRA adapters in memory. Their files may have changed since."""
+        manager = getattr(self._model, "lora_manager", None)
+        adapters = manager.list_adapters() if manager else {}
+        for adapter in adapters.values():
+            if adapter not in self._adapters:
+                state = blake3()
+                for piece in _pieces({name: vars(each) for name, each in adapter.loras.items()}):
+                    state.update(piece)
+                self._adapters[adapter] = state.hexdigest()
+        return {number: self._adapters[adapter] for number, adapter in adapters.items()}
+
+    def _digest(self) -> str:
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            return self._weights_id or "+".join(each.digest() for each in self._weights)
+
+
+def layout_of(engine: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, torch.Tensor]) -> str:
+    model, parallel, draft = engine.model_config, engine.parallel_config, engine.speculative_config
+    layers = engine.compilation_config.static_forward_context
+    config = json.dumps(_settings(model.hf_config.to_dict()), sort_keys=True, default=str)
+    return namespace_name(
+        "layout",
+        vllm=version("vllm"),
+        config=config,
+        # These two kinds of RoPE choose their scale by the longest sequence allowed.
+        length=model.max_model_len if '"longrope"' in config or '"dynamic"' in config else None,
+        types=[str(model.dtype), model.quantization, engine.cache_config.cache_dtype],
+        media=media_settings(engine),
+        draft=[engine.num_hash_lookahead_tokens, draft and draft.method],
+        context=[parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size],
+        interleave=parallel.cp_kv_cache_interleave_size,
+        order=[cache.kv_cache_layout, os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")],
+        groups=[
+            [
+                [name, repr(spec), tensors[name].shape[1:], _backend(layers.get(name))]
+                for name, spec in group.kv_cache_specs.items()
+                if name in tensors
+            ]
+            + [repr(group.manager_config.params)]
+            for group in cache.kv_cache_groups
+        ],
+    )
+
+
+def _visible_models(runner: Any) -> list[torch.nn.Module]:
+    if not runner:
+        raise Unsupported(f"tierd cannot find this worker's weights: {_ASK}")
+    draft = getattr(runner, "get_draft_model", lambda: None)()
+    return [runner.get_model()] if draft is None else [runner.get_model(), draft]
+
+
+def _settings(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {str(name): _settings(each) for name, each in config.items() if name not in _PROVENANCE}
+
+
+def _backend(layer: Any) -> str | None:
+    return layer and str(layer.get_attn_backend().__name__)
+
+
+def _pieces(value: Any) -> Iterator[bytes]:
+    if isinstance(value, torch.Tensor):
+        yield f"{value.dtype}{tuple(value.shape)}".encode()
+        yield value.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, dict | list | tuple):
+        yield f"[{len(value)}".encode()
+        for each in sorted(value.items()) if isinstance(value, dict) else value:
+            yield from _pieces(each)
+    else:
+        yield f"{value!r},".encode()
+
+
+def media_settings(engine: VllmConfig) -> str:
+    model, lora = engine.model_config, engine.lora_config
+    if not model.multimodal_config:
+        return ""
+    settings = [
+        [getattr(model.multimodal_config, name) for name in _OPTIONS],
+        [get_hf_file_to_dict(name, model.model, model.revision) for name in _FILES],
+        bool(lora and lora.enable_tower_connector_lora),
+    ]
+    return json.dumps(settings, sort_keys=True, default=str)

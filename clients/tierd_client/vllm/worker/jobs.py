@@ -1,0 +1,235 @@
+"""The connector in a worker: it starts the scheduler's jobs, and says how they ended."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import torch
+from vllm.v1.kv_offload.base import (
+    CanonicalKVCaches,
+    DevicePointers,
+    OffloadingWorker,
+    TransferResult,
+)
+
+from tierd_client._transport.cuda import Mode
+from tierd_client.adapter.metrics import failure
+from tierd_client.adapter.transfers import Fence
+from tierd_client.blocks import Blocks
+from tierd_client.torch.paged import PagedCache
+from tierd_client.vllm.messages import Chunks, Job, Shard
+from tierd_client.vllm.settings import Settings
+from tierd_client.vllm.worker.identity import Loaded
+
+_FLUSH_SECONDS = 1.0  # the longest that the model waits for the daemon, to reuse blocks
+
+_NULL_BLOCK = 0
+
+Started = tuple[Future[int], int]  # and the count that means success
+
+
+def layers_by_group(caches: CanonicalKVCaches) -> list[list[torch.Tensor]]:
+    return [
+        [caches.tensors[ref.tensor_idx].tensor[:, : ref.page_size_bytes] for ref in refs]
+        for refs in caches.group_data_refs
+    ]
+
+
+def block_ids(pointers: DevicePointers, groups: list[list[torch.Tensor]]) -> Iterator[list[int]]:
+    """Each group's, worked back from the addresses in its first layer."""
+    at = 0
+    for count, layers in zip(pointers.group_block_counts, groups):
+        addresses = pointers.ptrs[at : at + count].tolist() if layers else []
+        yield [(address - layers[0].data_ptr()) // layers[0].stride(0) for address in addresses]
+        at += count * len(layers)
+
+
+class GroupCache:
+    def __init__(
+        self, windows: PagedCache, blocks: Blocks, layers: list[torch.Tensor], per_chunk: int
+    ) -> None:
+        self.blocks = blocks
+        self._layers, self._per_chunk = layers, per_chunk
+        self._cache = windows.over(layers, blocks, per_chunk)
+        spare = blocks.block_bytes - blocks.block_bytes // per_chunk
+        self._unwanted = layers[0].new_empty((1, spare))
+
+    def store(
+        self, chunks: Chunks, ids: list[int], request_id: str, fence: Fence
+    ) -> Iterator[Started]:
+        size, runs = self._per_chunk, list[list[int]]()
+        for at, parent in enumerate(chunks.parents):
+            # vLLM pads a window's first chunk with its null block. A longer hit would load that.
+            if _NULL_BLOCK in ids[at * size : (at + 1) * size]:
+                continue
+            if runs and chunks.keys[runs[-1][-1]] == parent:
+                runs[-1].append(at)
+            else:
+                runs.append([at])
+        for run in runs:
+            start, stop = run[0], run[-1] + 1
+            keys, blocks = chunks.keys[start:stop], ids[start * size : stop * size]
+            parent = chunks.parents[start]
+            yield (
+                self._cache.store(keys, blocks, parent, request_id=request_id, fence=fence),
+                len(run),
+            )
+
+    def load(
+        self, keys: list[bytes], ids: list[int], first_block: int, request_id: str, fence: Fence
+    ) -> Iterator[Started]:
+        """The engine may have the start of the first chunk, and not want all of the last."""
+        size, skip = self._per_chunk, first_block % self._per_chunk
+        while ids:
+            if skip or len(ids) < size:
+                count, taken = 1, size - skip
+                cache, places = self._part_of_chunk(skip, ids[:taken]), [0]
+            else:
+                count = len(ids) // size
+                cache, places, taken = self._cache, ids[: count * size], count * size
+            yield cache.load(keys[:count], places, request_id=request_id, fence=fence), count
+            keys, ids, skip = keys[count:], ids[taken:], 0
+
+    def _part_of_chunk(self, skip: int, ids: Sequence[int]) -> PagedCache:
+        """A cache of one chunk, whose other blocks land in spare memory."""
+        block_bytes = self.blocks.block_bytes // self._per_chunk
+        before = skip * block_bytes
+        after = (self._per_chunk - skip - len(ids)) * block_bytes
+        tensors = [
+            self._unwanted[:, :before],
+            *(layer[id : id + 1] for id in ids for layer in self._layers),
+            self._unwanted[:, before : before + after],
+        ]
+        return self._cache.over([tensor for tensor in tensors if tensor.numel()])
+
+
+@dataclass
+class _Running:
+    operation: str
+    size: int
+    refused: bool = False
+    fence: Fence = field(default_factory=Fence)
+    transfers: list[Started] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
+
+
+class Worker(OffloadingWorker):
+    def __init__(
+        self,
+        settings: Settings,
+        model: str,
+        caches: CanonicalKVCaches,
+        runner: Any,
+        rank: int,
+        layout: str,
+        per_chunk: int,
+    ) -> None:
+        self._client, self._model = settings.client(), model
+        self._layers = layers_by_group(caches)
+        sizes = [per_chunk * sum(layer.shape[1] for layer in group) for group in self._layers]
+        largest = self._layers[sizes.index(max(sizes))]
+        self._windows = PagedCache(
+            self._client.namespace("vllm", max(sizes)),
+            largest,
+            mode=cast(Mode, settings.transfer_mode),
+            window_bytes=settings.window_bytes or None,
+            blocks_per_key=per_chunk,
+        )
+        self._loaded = Loaded(runner, settings.weights_id, largest[0].device)
+        self.shard = Shard(
+            rank, layout, per_chunk, sizes, self._loaded.weights(), self._loaded.adapters()
+        )
+        self._told, self._checked = self.shard, False
+        self._groups: dict[int, GroupCache] = {}
+        self._running: dict[int, _Running] = {}
+        self._counts: Counter[tuple[str, str]] = Counter()
+
+    def begin_step(self, roll_call: int) -> None:
+        """Weights change only between steps, so one look at them serves a whole step."""
+        self._checked = False
+        if roll_call != self.shard.roll_call:
+            self.shard = replace(self._current(), roll_call=roll_call)
+
+    def take_news(self) -> tuple[list[Shard], Counter[tuple[str, str]]]:
+        shards = [self.shard] if self.shard != self._told else []
+        counts, self._counts, self._told = self._counts, Counter(), self.shard
+        return shards, counts
+
+    def submit_store(self, job_id: int, pointers: DevicePointers, job: Job) -> bool:
+        running = self._accept(job_id, "store", job, pointers)
+        for cache, chunks, ids, _ in self._parts(running, job, pointers):
+            running.transfers += cache.store(chunks, ids, job.request_id, running.fence)
+        return True
+
+    def submit_load(
+        self, job_id: int, job: Job, pointers: DevicePointers, expedited: bool = False
+    ) -> bool:
+        running = self._accept(job_id, "load", job, pointers)
+        for cache, chunks, ids, first in self._parts(running, job, pointers):
+            running.transfers += cache.load(chunks.keys, ids, first, job.request_id, running.fence)
+        return True
+
+    def get_finished(self) -> list[TransferResult]:
+        return [
+            self._result(job_id, self._running.pop(job_id))
+            for job_id, running in list(self._running.items())
+            if all(transfer.done() for transfer, _ in running.transfers)
+        ]
+
+    def wait(self, job_ids: set[int]) -> None:
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        for job_id in job_ids & self._running.keys():
+            self._running[job_id].fence.close(max(0, deadline - time.monotonic()))
+
+    def shutdown(self) -> None:
+        self.wait(set(self._running))
+        self._windows.close()
+        self._client.close()
+
+    def _current(self) -> Shard:
+        if not self._checked:
+            weights, adapters = self._loaded.weights(), self._loaded.adapters()
+            self.shard = replace(self.shard, weights=weights, adapters=adapters)
+            self._checked = True
+        return self.shard
+
+    def _accept(self, job_id: int, operation: str, job: Job, pointers: DevicePointers) -> _Running:
+        shard = self._current()
+        refused = shard.weights != job.weights[shard.rank] or (
+            job.adapter is not None
+            and shard.adapters.get(job.adapter) != job.adapter_weights[shard.rank]
+        )
+        running = self._running[job_id] = _Running(operation, int(pointers.sizes.sum()), refused)
+        return running
+
+    def _parts(
+        self, running: _Running, job: Job, pointers: DevicePointers
+    ) -> Iterator[tuple[GroupCache, Chunks, list[int], int]]:
+        for group, ids in enumerate(block_ids(pointers, self._layers)):
+            if ids and not running.refused:
+                chunks = job.groups[group]
+                yield self._cache(group, chunks), chunks, ids, pointers.block_indices[group]
+
+    def _cache(self, group: int, chunks: Chunks) -> GroupCache:
+        name, cache = chunks.names[self.shard.rank], self._groups.get(group)
+        if not cache or cache.blocks.name != name:
+            blocks = self._client.namespace(
+                name, self.shard.chunk_bytes[group], model=self._model, key_scheme=chunks.key_scheme
+            )
+            cache = self._groups[group] = GroupCache(
+                self._windows, blocks, self._layers[group], self.shard.blocks_per_chunk
+            )
+        return cache
+
+    def _result(self, job_id: int, running: _Running) -> TransferResult:
+        if running.refused:
+            self._counts["skipped_loads", "weights"] += running.operation == "load"
+        elif all(transfer.result() == count for transfer, count in running.transfers):
+            return TransferResult(job_id, True, running.size, time.monotonic() - running.started)
+        else:
+            self._counts[failure(running.operation, running.fence.error)] += 1
+        # vLLM has nothing to do about a failed store but to log a line for each.
+        return TransferResult(job_id, success=running.operation == "store")
