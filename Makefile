@@ -5,7 +5,7 @@ KILLS ?= 1000
 SEED ?= 1
 OUT ?= gpu-proof
 
-.PHONY: test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs
+.PHONY: test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs surface
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -119,3 +119,10 @@ docs: $(VENV)/.installed
 stubs: $(VENV)/.installed
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. proto/tierd/v1/*.proto
 	$(BIN)/python -m tests.support.api
+
+# Adds new public names, flags, settings and metrics to the samples, so that the tests guard them.
+# The adapters' are added if their environments are built.
+surface: $(VENV)/.installed
+	$(BIN)/python -m tests.support.surface
+	for engine in $(patsubst .venv-%/.installed,%,$(wildcard .venv-vllm/.installed .venv-sglang/.installed)); \
+	  do .venv-$$engine/bin/python -m tests.support.surface $$engine || exit; done
