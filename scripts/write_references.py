@@ -7,7 +7,8 @@ from pathlib import Path
 from prometheus_client.metrics_core import Metric
 
 from tierd.core.units import format_size
-from tierd.index import events, node, owners
+from tierd.index import events, node
+from tierd.index import node as owners
 from tierd.runtime import metrics, secret
 from tierd.server import attach, call_socket, calls, clients, http, inline, peers, service, sockets
 from tierd.settings import fields, load, memory, tenants

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.daemon import eventually, free_port, tierd
 from tests.support.data import KI, MI, chain, get, put
-from tierd.runtime.turns import Turns
+from tierd.runtime.workers import Turns
 from tierd.v1 import block_store_pb2 as pb
 from tierd_client import Refused
 

@@ -201,8 +201,8 @@ class StandInDriver:
 
 if __name__ == "__main__":
     from tierd.cli.main import main
-    from tierd.transfer import page_lock
+    from tierd.transfer import gpu
 
-    page_lock.PIECE_BYTES = 4 << 20  # so that a small arena has several
+    gpu.PIECE_BYTES = 4 << 20  # so that a small arena has several
     sys.modules["cuda.bindings.driver"] = StandInDriver(os.environ["STAND_IN_FOLDER"], "daemon")
     sys.exit(main())

@@ -2,8 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tierd.core.blocks import PAGE
-from tierd.tiers.places import Places
+from tierd.core.blocks import PAGE, Places
 from tierd.tiers.space import Space
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

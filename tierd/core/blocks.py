@@ -1,13 +1,18 @@
 """The words that every layer shares."""
 
+import json
 import struct
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from functools import lru_cache
+from hashlib import sha256
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 PAGE = 4096
 ONE = np.int32(1)  # For `np.add.at` on a column of counts, which is slow with any other type.
@@ -22,6 +27,7 @@ Fingerprints = NDArray[np.int64]
 
 # (offset, length) in bytes. A plain tuple, because a batch can make thousands.
 Extent = tuple[int, int]
+_FEW = 12  # blocks, for which a loop is quicker than NumPy
 
 
 class Tier(IntEnum):
@@ -139,3 +145,118 @@ def pair(left: Iterable[Extent], right: Iterable[Extent]) -> Iterator[tuple[int,
             yield offset, other, step
             offset, length = offset + step, length - step
             other, other_length = other + step, other_length - step
+
+
+@dataclass
+class Places:
+    stride: int  # each block's size, padded to a page
+    offsets: NDArray[np.int64]  # where each block starts
+    splits: dict[int, list[Extent]] = field(default_factory=dict)  # the few in several extents
+
+    @classmethod
+    def over(cls, extents: list[Extent], stride: int) -> Self:
+        """Lays blocks back to back over `extents`."""
+        if len(extents) == 1 and not extents[0][1] % stride:
+            start, length = extents[0]
+            return cls(stride, np.arange(start, start + length, stride))
+        offsets: list[int] = []
+        splits: dict[int, list[Extent]] = {}
+        owed = 0  # by the last block
+        for start, length in extents:
+            end = start + length
+            if owed:
+                part = min(owed, length)
+                splits[offsets[-1]].append((start, part))
+                start, owed = start + part, owed - part
+            offsets.extend(range(start, end, stride))
+            if part := (end - start) % stride:
+                splits[offsets[-1]] = [(offsets[-1], part)]
+                owed = stride - part
+        return cls(stride, integers(offsets, len(offsets)), splits)
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __getitem__(self, chosen: Mask | slice) -> "Places":
+        return self.among(self.stride, self.offsets[chosen], self.splits)
+
+    @classmethod
+    def among(
+        cls, stride: int, offsets: NDArray[np.int64], splits: dict[int, list[Extent]]
+    ) -> Self:
+        """Keeps the part of `splits`, which is keyed by a block's offset, that concerns these."""
+        mine = splits.keys() & offsets.tolist() if splits else ()
+        return cls(stride, offsets, {offset: splits[offset] for offset in mine})
+
+    def shifted(self, by: int) -> "Places":
+        if not by:
+            return self
+        splits = {
+            offset + by: [(start + by, length) for start, length in extents]
+            for offset, extents in self.splits.items()
+        }
+        return Places(self.stride, self.offsets + by, splits)
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets) * self.stride
+
+    def each(self) -> list[list[Extent]]:
+        """Every block's own extents."""
+        return [self.splits.get(at) or [(at, self.stride)] for at in self.offsets.tolist()]
+
+    def extents(self) -> list[Extent]:
+        """All extents in block order, with neighbours merged."""
+        if len(self) > _FEW and not self.splits:
+            joined = self.offsets[1:] - self.offsets[:-1] == self.stride
+            return [
+                (self.offsets.item(first), (stop - first) * self.stride)
+                for first, stop in runs(joined)
+            ]
+        merged: list[Extent] = []
+        first = end = -1
+        for at in self.offsets.tolist():
+            for start, length in self.splits.get(at) or ((at, self.stride),):
+                if start != end:
+                    merged.append((first, end - first))
+                    first = start
+                end = start + length
+        return [*merged, (first, end - first)][1:]
+
+    def each_payload(self, block_bytes: int) -> list[list[Extent]]:
+        """Every block's own extents, less its padding."""
+        padding = self.stride - block_bytes
+        return [[*first, (start, length - padding)] for *first, (start, length) in self.each()]
+
+    def payload(self, block_bytes: int) -> list[Extent]:
+        """All extents in block order, less the padding."""
+        if block_bytes == self.stride:
+            return self.extents()
+        if not self.splits:
+            return [(at, block_bytes) for at in self.offsets.tolist()]
+        return [extent for block in self.each_payload(block_bytes) for extent in block]
+
+
+def namespace_seed(id: NamespaceId, salt: int) -> int:
+    return xxh3_64_intdigest(json.dumps(id).encode(), salt)
+
+
+def checksum(seed: int, key: bytes, memory: memoryview, extents: Iterable[Extent]) -> int:
+    state = xxh3_64(key, seed)
+    for start, length in extents:
+        state.update(memory[start : start + length])
+    return state.intdigest()
+
+
+def tenant_scope(tenant: str) -> str:
+    return _scope(tenant)
+
+
+@lru_cache(8192)
+def scopes(id: NamespaceId) -> tuple[str, str]:
+    """In the order of a Generation."""
+    return _scope(id.tenant), _scope(id)
+
+
+def _scope(what: object) -> str:
+    return sha256(json.dumps(what).encode()).hexdigest()[:20]

@@ -2,6 +2,7 @@
 
 import re
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 _QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)")
 _SIZES = {"b": 1} | {
@@ -48,3 +49,9 @@ def parse_address(text: str) -> Address:
     if not match or int(match[3]) > 65535:
         raise ValueError("an address is HOST:PORT, such as 127.0.0.1:9470 or [::1]:9470")
     return Address(match[1] or match[2], int(match[3]))
+
+
+def without_secrets(url: str) -> str:
+    """The URL without its user, password and query, for logs and messages."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

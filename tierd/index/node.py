@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,6 @@ from tierd.core.blocks import (
 )
 from tierd.core.columns import column
 from tierd.core.errors import OverLimit
-from tierd.index.owners import Owners
 from tierd.v1 import wire
 
 MAX_NAMESPACES = 4096  # Past this, those that were used longest ago are evicted.
@@ -56,6 +56,7 @@ ON_SHARED = 128  # when this node last looked
 OWED_TO_SHARED, QUEUED_FOR_SHARED = 256, 512
 SKIPPED = 1024  # kept off the disk, to spare it
 ON_PEER = 4096  # when this node last looked
+MAX_PODS = 4096
 
 
 @cache
@@ -342,3 +343,36 @@ class NodeIndex:
     def _give_back(self, handles: Handles) -> None:
         self._free[self._free_count : self._free_count + len(handles)] = handles
         self._free_count += len(handles)
+
+
+class Owners:
+    """Pods come and go for weeks, so only the latest are remembered. Older blocks have no owner."""
+
+    def __init__(self, length: int) -> None:
+        self._number = column(np.uint32, length)
+        self._numbers: dict[str, int] = {}  # least recently seen first
+        self._names: dict[int, str] = {}
+        self._last = 0
+
+    def set(self, handles: Handles, pod: str) -> None:
+        number = self._numbers.pop(pod, None)
+        if number is None:
+            number = self._last = (self._last + 1) % (1 << 32)
+            self._names[number] = pod
+            if len(self._numbers) >= MAX_PODS:
+                del self._names[self._numbers.pop(next(iter(self._numbers)))]
+        self._numbers[pod] = number
+        self._number[handles] = number
+
+    def get(self, handles: Handles) -> list[str]:
+        return [self._names.get(number, "") for number in self._number[handles].tolist()]
+
+    def numbered(self, handles: Handles, number_of: Callable[[str], int]) -> NDArray[np.int64]:
+        """Like `get`, with each name turned into a number."""
+        own, which = np.unique(self._number[handles], return_inverse=True)
+        return np.array([number_of(self._names.get(each, "")) for each in own.tolist()], np.int64)[
+            which
+        ]
+
+    def latest(self, count: int) -> list[str]:
+        return list(islice(reversed(self._numbers), count))

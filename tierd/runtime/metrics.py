@@ -1,7 +1,9 @@
 """Every metric. Each is there at zero from the start, and no label holds a key or a pod."""
 
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import product
 from typing import Any, TypeVar
@@ -15,6 +17,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
+from tierd.core.blocks import Tier
 from tierd.core.errors import Refusal
 
 M = TypeVar("M", Counter, Gauge, Histogram)
@@ -30,6 +33,7 @@ _TIERS = ("ram", "disk", "peer", "shared")
 _RPCS = "put get lookup promote demote pin unpin purge report locate status".split()  # noqa: SIM905
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10)
 _BYTES = tuple(4096 * 4**step for step in range(10))
+_MEMORY_BYTES = 1 << 30  # older transfers fade
 
 
 def _metric(
@@ -228,3 +232,53 @@ def model_label(model: str) -> str:
         series.cache_clear()
     _models[model] = now
     return model
+
+
+class Meter:
+    """One tier's speed in one direction. Any thread may report a transfer."""
+
+    def __init__(self, op: str, tier: Tier, guess: float) -> None:
+        """`guess`, in bytes per second, stands until the first transfers outweigh it."""
+        self.in_flight = 0
+        self._sizes = TRANSFER_BYTES.labels(op, tier.label)
+        self._times = TRANSFER_SECONDS.labels(op, tier.label)
+        self._lock = threading.Lock()
+        self._bytes = float(16 << 20)
+        self._seconds = self._bytes / guess
+        self._since = 0.0
+
+    @property
+    def seconds_per_byte(self) -> float:
+        return self._seconds / self._bytes
+
+    def estimate(self, size: int) -> float:
+        """Seconds until `size` more bytes would have arrived."""
+        return (self.in_flight + size) * self.seconds_per_byte if size else 0.0
+
+    def begin(self, size: int) -> float:
+        """Notes the start of a transfer, and returns the time to give `end`."""
+        with self._lock:
+            start = time.monotonic()
+            if not self.in_flight:
+                self._since = start
+            self.in_flight += size
+        return start
+
+    def end(self, size: int, start: float) -> None:
+        with self._lock:
+            # Transfers overlap, so speed is bytes over the time in which any was running.
+            now, keep = time.monotonic(), _MEMORY_BYTES / (_MEMORY_BYTES + size)
+            self.in_flight -= size
+            self._bytes = (self._bytes + size) * keep
+            self._seconds = (self._seconds + now - self._since) * keep
+            self._since = now
+        self._sizes.observe(size)
+        self._times.observe(now - start)
+
+    @contextmanager
+    def moving(self, size: int) -> Iterator[None]:
+        start = self.begin(size)
+        try:
+            yield
+        finally:
+            self.end(size, start)

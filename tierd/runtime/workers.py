@@ -1,26 +1,54 @@
-"""Threads that move and hash bytes for the event loop. Tenants take turns at them.
-
-Unlike the standard executor's, these are daemon threads: one stuck in a hung disk must not keep
-the process from exiting.
-"""
+"""A queue at which tenants take turns."""
 
 import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
-
-from tierd.runtime.turns import TENANT, Turns
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+# Whose work the running task does. The tasks that it starts inherit this.
+TENANT: ContextVar[str] = ContextVar("tenant", default="")
 log = logging.getLogger(__name__)
 
 # Gets a job's result or its error, on the thread that ran it.
 Then = Callable[[Any, Exception | None], None]
+
+
+class Turns(Generic[T]):
+    def __init__(self) -> None:
+        self._queues: dict[Hashable, deque[T]] = {}  # next turn first; none is empty
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def put(self, tenant: Hashable, item: T) -> None:
+        self._queues.setdefault(tenant, deque()).append(item)
+        self._length += 1
+
+    def put_back(self, tenant: Hashable, item: T) -> None:
+        """Ahead of the tenant's own items."""
+        self._queues.setdefault(tenant, deque()).appendleft(item)
+        self._length += 1
+
+    def take(self) -> T:
+        queue = self._queues.pop(tenant := next(iter(self._queues)))
+        item = queue.popleft()
+        if queue:
+            self._queues[tenant] = queue
+        self._length -= 1
+        return item
+
+    def others_wait(self, tenant: Hashable) -> bool:
+        return len(self._queues) > (tenant in self._queues)
 
 
 class Workers:

@@ -14,7 +14,7 @@ from tierd.server import requests
 from tierd.server.auth import Auth
 from tierd.server.clients import Attached, Clients
 from tierd.server.sockets import Listener
-from tierd.transfer.windows import Windows
+from tierd.transfer.opener import Windows
 from tierd.v1 import attach_pb2 as pb
 from tierd.v1 import wire
 

@@ -10,7 +10,7 @@ from prometheus_client import Histogram
 from tierd.core.errors import Invalid, Refusal
 from tierd.runtime import metrics
 from tierd.runtime.tasks import Signal
-from tierd.runtime.turns import TENANT
+from tierd.runtime.workers import TENANT
 from tierd.server import requests
 from tierd.server.auth import Auth, Identity
 from tierd.server.clients import Clients

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tierd.core.errors import Invalid, NotAttached, OverLimit
 from tierd.index.engines import Engine
 from tierd.store.store import Store
-from tierd.transfer.base import Window
+from tierd.transfer.windows import Window
 
 MAX_WINDOWS = 256  # per client
 

@@ -34,8 +34,8 @@ from tierd.settings.schema import DEFAULT_HTTP, Settings
 from tierd.store.store import Store
 from tierd.store.tiers import Tiers
 from tierd.tiers.ram import Arena
-from tierd.transfer.host import Copier, default_threads
-from tierd.transfer.windows import Windows
+from tierd.transfer.opener import Windows
+from tierd.transfer.windows import Copier, default_threads
 from tierd.v1 import wire
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Hashable
 
 from tierd.core.errors import OverLimit
 from tierd.index.node import NodeIndex
-from tierd.runtime.turns import Turns
+from tierd.runtime.workers import Turns
 from tierd.store.call import MAX_WAIT
 from tierd.v1 import wire
 

@@ -10,15 +10,13 @@ from tierd.core.errors import Invalid, StartError
 from tierd.core.units import Address
 from tierd.runtime import metrics
 from tierd.runtime.tasks import spawn, until_ready
-from tierd.runtime.turns import TENANT
-from tierd.runtime.workers import Workers
+from tierd.runtime.workers import TENANT, Workers
 from tierd.server import requests
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.lending import Lender
 from tierd.store.tiers import Tiers
-from tierd.tiers.peer.channel import Channel, ProtocolError
 from tierd.tiers.peer.peer import IDLE_SECONDS, count_error
-from tierd.tiers.peer.segments import MAX_READ_BYTES, Segments, read_seconds
+from tierd.tiers.peer.protocol import MAX_READ_BYTES, Channel, ProtocolError, Segments, read_seconds
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1.peer_pb2 import PeerRequest, PeerResponse
 

@@ -17,9 +17,8 @@ from tierd.store.locate import locate
 from tierd.store.purge import purge
 from tierd.store.store import Store
 from tierd.store.watch import watch
-from tierd.transfer.base import Endpoint, Span
-from tierd.transfer.host import InlineWindow
-from tierd.transfer.windows import Windows
+from tierd.transfer.opener import Windows
+from tierd.transfer.windows import Endpoint, InlineWindow, Span
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 

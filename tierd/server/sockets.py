@@ -15,8 +15,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 
 from tierd.core.errors import StartError
+from tierd.runtime.files import identity
 from tierd.runtime.tasks import spawn_vital, until_ready
-from tierd.tiers.disk.folder import identity
 from tierd.v1 import wire
 
 log = logging.getLogger(__name__)

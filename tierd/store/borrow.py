@@ -2,11 +2,10 @@
 
 from contextlib import ExitStack
 
-from tierd.core.blocks import Handles, Mask
+from tierd.core.blocks import Handles, Mask, Places
 from tierd.index.node import IN_RAM, Namespace, NodeIndex
 from tierd.store.disk.tier import DiskTier
 from tierd.store.level import Level
-from tierd.tiers.places import Places
 
 
 async def borrow(

@@ -8,10 +8,9 @@ they stored under a lower one. Otherwise they would serve and upload them again.
 import time
 from collections.abc import Callable, Iterable
 
-from tierd.core.blocks import MAX_SCOPES, Generation, NamespaceId, microseconds
+from tierd.core.blocks import MAX_SCOPES, Generation, NamespaceId, microseconds, scopes
 from tierd.index.engines import Engines
 from tierd.index.node import Namespace, NodeIndex
-from tierd.tiers.scopes import scopes
 
 _CLOCK_SLACK = 100_000  # microseconds by which the wall clock may fall behind without a step
 

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierd.core.blocks import Mask, NamespaceId, Tier, padded
+from tierd.core.blocks import Mask, NamespaceId, Places, Tier, padded
 from tierd.store.borrow import borrow
 from tierd.store.tiers import Tiers
-from tierd.tiers.places import Places
 
 _POLL_SECONDS = 0.002
 

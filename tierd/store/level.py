@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import ONE, Extent, Handles, Tier, every, without_repeats
+from tierd.core.blocks import ONE, Extent, Handles, Places, Tier, every, without_repeats
 from tierd.core.columns import column
 from tierd.index import node
 from tierd.index.events import Change, Event, Events
@@ -18,7 +18,6 @@ from tierd.policy.base import Facts, Policy
 from tierd.runtime import metrics
 from tierd.runtime.tasks import Signal
 from tierd.store.shares import Shares
-from tierd.tiers.places import Places
 from tierd.tiers.space import Room
 
 _BITS = {Tier.RAM: (node.IN_RAM, node.CUT_FROM_RAM), Tier.DISK: (node.ON_DISK, node.CUT_FROM_DISK)}

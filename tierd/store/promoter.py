@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierd.core.blocks import Handles, NamespaceId, Tier, every, leading, without_repeats
+from tierd.core.blocks import Handles, NamespaceId, Places, Tier, every, leading, without_repeats
 from tierd.index.node import (
     IN_RAM,
     ON_PEER,
@@ -28,8 +28,7 @@ from tierd.store.call import Call
 from tierd.store.runs import loadable_run
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
-from tierd.tiers.peer.segments import MAX_READ_BYTES
-from tierd.tiers.places import Places
+from tierd.tiers.peer.protocol import MAX_READ_BYTES
 
 _READ_BYTES = 8 << 20
 _AHEAD_BYTES = 64 << 20

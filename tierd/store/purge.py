@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tierd.core.blocks import NamespaceId
+from tierd.core.blocks import NamespaceId, scopes, tenant_scope
 from tierd.core.errors import TierFailed
 from tierd.index.events import Change, Event
 from tierd.index.node import STORED, Namespace
 from tierd.runtime.tasks import pause, spawn_vital
 from tierd.store.call import Call
 from tierd.store.tiers import Tiers
-from tierd.tiers.scopes import scopes, tenant_scope
 
 
 class Outcome(NamedTuple):

@@ -6,17 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierd.core.blocks import Extent, Handles, Mask, Tier, distinct, every, pair, runs
+from tierd.core.blocks import Extent, Handles, Mask, Places, Tier, distinct, every, pair, runs
 from tierd.core.errors import DiskBehind, NoRoom, Purged, Refusal
 from tierd.core.units import format_size
 from tierd.index.node import Namespace
 from tierd.runtime.tasks import pause
 from tierd.store.call import Call
-from tierd.store.copies import FEW_KEYS, Copies
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Request, Step
-from tierd.tiers.places import Places
-from tierd.transfer.base import PIECES_IN_RAM, Copy, Endpoint
+from tierd.transfer.windows import FEW_KEYS, PIECES_IN_RAM, Copies, Copy, Endpoint
 
 _PIECE_BLOCKS = 4096
 _BEHIND_PIECE_BYTES = 8 << 20  # A put that waits for the disk needs only this much written.
@@ -36,7 +34,7 @@ class Putter:
         source: Endpoint,
     ) -> int:
         """Returns how many leading blocks are stored: all, unless the source paused."""
-        copies, start = Copies(call, source), 0
+        copies, start = Copies(source, lambda n: call.on_progress and call.on_progress(n)), 0
         room = self._room(namespace)
         overlap = room // PIECES_IN_RAM >= namespace.stride
         try:

@@ -19,7 +19,6 @@ from tierd.index.node import IN_RAM, Namespace
 from tierd.runtime import metrics
 from tierd.runtime.tasks import paced, pause
 from tierd.store.call import Call
-from tierd.store.copies import FEW_KEYS, Copies
 from tierd.store.demote import Demoter
 from tierd.store.lookups import Lookups
 from tierd.store.promoter import Promoter
@@ -29,7 +28,7 @@ from tierd.store.reports import Reports
 from tierd.store.stale import StaleNamespaces
 from tierd.store.tiers import Tiers
 from tierd.store.uses import Step
-from tierd.transfer.base import Copy, Endpoint
+from tierd.transfer.windows import FEW_KEYS, Copies, Copy, Endpoint
 
 Keys = Sequence[bytes]
 Ids = Sequence[NamespaceId]
@@ -65,7 +64,11 @@ class Store:
         run = await self._promoter.open(call, Step.GET, id, keys)
         if not run:
             return []
-        namespace, size, copies = run.namespace, id.block_bytes, Copies(call, target)
+        namespace, size, copies = (
+            run.namespace,
+            id.block_bytes,
+            Copies(target, lambda n: call.on_progress and call.on_progress(n)),
+        )
         room, offset, sources = self._ram.shares.assured[namespace.tenant], 0, list[int]()
 
         def finish(piece: Handles, count: int) -> None:

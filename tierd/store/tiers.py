@@ -9,14 +9,14 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import Handles, Mask, Tier, every, without_repeats
+from tierd.core.blocks import Handles, Mask, Places, Tier, every, without_repeats
 from tierd.core.columns import column
 from tierd.index.engines import Engines
 from tierd.index.events import Events
 from tierd.index.identity import Node
 from tierd.index.node import IN_RAM, ON_DISK, ON_PEER, ON_SHARED, Namespace, NodeIndex
 from tierd.policy import POLICIES
-from tierd.runtime.meter import Meter
+from tierd.runtime.metrics import Meter
 from tierd.runtime.secret import keep_fresh
 from tierd.runtime.tasks import Signal, spawn_vital
 from tierd.settings.schema import Settings
@@ -34,8 +34,7 @@ from tierd.store.recorder import Recorder
 from tierd.store.shared.tier import SharedTier
 from tierd.store.shared.writer import SharedWriter
 from tierd.store.uses import Request, Step, Uses
-from tierd.tiers.peer.handshake import Handshake
-from tierd.tiers.places import Places
+from tierd.tiers.peer.protocol import Handshake
 from tierd.tiers.ram import Arena
 from tierd.tiers.space import Space
 

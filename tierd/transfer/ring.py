@@ -22,9 +22,8 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from tierd.core.errors import Invalid, NotAttached, Refusal
-from tierd.runtime.turns import TENANT
-from tierd.runtime.workers import Workers, settle
-from tierd.transfer.base import PIECES_IN_RAM, Copied, Copy, Move, Window
+from tierd.runtime.workers import TENANT, Workers, settle
+from tierd.transfer.windows import PIECES_IN_RAM, Copied, Copy, Move, Window
 from tierd.v1 import calls_pb2 as pb
 from tierd.v1 import wire
 from tierd.v1.frames import Frames, FrameTooLong, frame

@@ -12,9 +12,8 @@ from tests.support.faulty import FaultyDaemon
 from tests.support.fleet import blocks_of, holders, listed_blocks, wait_for_peer
 from tests.support.raw import Raw
 from tests.support.tools import SAMPLES
-from tierd.core.blocks import NamespaceId
+from tierd.core.blocks import NamespaceId, scopes
 from tierd.index.fleet.layout import name
-from tierd.tiers.scopes import scopes
 from tierd_client import Refused
 from tierd_client.router import StoredModel
 

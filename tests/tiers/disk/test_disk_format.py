@@ -19,11 +19,10 @@ from tests.support.daemon import Daemon, eventually
 from tests.support.data import KI, chain, get, put
 from tests.support.forked import ForkedDaemon
 from tests.support.tools import SAMPLES
-from tierd.core.blocks import PAGE, Generation, NamespaceId
+from tierd.core.blocks import PAGE, Generation, NamespaceId, Places
 from tierd.tiers.disk import survey
 from tierd.tiers.disk.purges import Purges
 from tierd.tiers.disk.records import BlockRow, BlockRows, NamespaceRow, seal
-from tierd.tiers.places import Places
 
 SAMPLE = SAMPLES / "disk-1"
 # Tenant, namespace, block size and keys. The first one's rows take several pages of the catalog.

@@ -16,10 +16,9 @@ from hypothesis import strategies as st
 from tests.support.daemon import eventually
 from tests.support.data import KI, chain, content, get, put
 from tests.support.fleet import blocks_of, hold
-from tierd.core.blocks import Generation, NamespaceId
+from tierd.core.blocks import Generation, NamespaceId, Places
 from tierd.index.fleet.server import IndexServer
-from tierd.tiers.peer.segments import Segments
-from tierd.tiers.places import Places
+from tierd.tiers.peer.protocol import Segments
 from tierd.v1.peer_pb2 import PeerHello, PeerRequest, PeerResponse
 
 pytestmark = pytest.mark.fleet

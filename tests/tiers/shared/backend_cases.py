@@ -13,8 +13,7 @@ import pytest
 from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, get, put
 from tests.support.s3 import ENVIRONMENT
-from tierd.core.blocks import NamespaceId
-from tierd.tiers.scopes import scopes
+from tierd.core.blocks import NamespaceId, scopes
 from tierd.tiers.shared.base import Object, load_backend
 
 KEYS = chain("a", 5)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from tierd.cli.measure.rows import Trial, check, timed
 from tierd.cli.relaunch import tuned_environment
 from tierd.tiers.ram import Arena
-from tierd.transfer.host import default_threads
+from tierd.transfer.windows import default_threads
 
 NAME = f"memcpy as the daemon, {default_threads()} threads"
 

@@ -7,14 +7,13 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import Handles, NamespaceId, Tier
+from tierd.core.blocks import Handles, NamespaceId, Places, Tier
 from tierd.index.node import Namespace, NodeIndex
 from tierd.runtime.tasks import Signal
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.tier import DiskTier
 from tierd.tiers.disk.purges import Purges
 from tierd.tiers.disk.records import BlockRow, NamespaceRow
-from tierd.tiers.places import Places
 
 
 class Account:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import Handles, NamespaceId, distinct, runs
+from tierd.core.blocks import Handles, NamespaceId, Places, distinct, runs
 from tierd.index.node import MAX_NAMESPACES_AT_ONCE, ON_DISK, Namespace, NodeIndex
 from tierd.runtime import metrics
 from tierd.store.disk.bay import Bay
@@ -25,7 +25,6 @@ from tierd.tiers.disk.drive import DiskError
 from tierd.tiers.disk.purges import Purges
 from tierd.tiers.disk.records import BlockRows, NamespaceRow
 from tierd.tiers.disk.spread import Spread
-from tierd.tiers.places import Places
 from tierd.tiers.space import Space
 
 _BATCH = 2048

@@ -5,14 +5,13 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from tierd.core.blocks import Handles
+from tierd.core.blocks import Handles, Places
 from tierd.index.node import ON_DISK, Namespace, NodeIndex
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.ledger import Ledger
 from tierd.store.disk.tier import DiskTier
 from tierd.tiers.disk import survey
 from tierd.tiers.disk.drive import DiskError
-from tierd.tiers.places import Places
 
 _MOVE_BYTES = 4 << 20
 

@@ -7,23 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import Handles, Mask, Tier, unique
+from tierd.core.blocks import Handles, Mask, Places, Tier, checksum, namespace_seed, unique
 from tierd.core.columns import column
 from tierd.index.events import Change, Event, Events
 from tierd.index.node import ON_DISK, Namespace, NodeIndex
 from tierd.policy.lru import Lru
 from tierd.runtime import metrics
-from tierd.runtime.meter import Meter
+from tierd.runtime.metrics import Meter
 from tierd.runtime.tasks import Signal, pause
 from tierd.runtime.workers import Workers
 from tierd.settings.schema import DiskSettings
 from tierd.store.disk.bay import Bay
 from tierd.store.health import Health
 from tierd.store.level import Level
-from tierd.tiers.checksum import checksum, namespace_seed
 from tierd.tiers.disk.files import PLACE_BITS
 from tierd.tiers.disk.spread import Spread
-from tierd.tiers.places import Places
 from tierd.tiers.space import Space
 
 

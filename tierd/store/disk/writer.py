@@ -12,17 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import Handles, Tier, distinct
+from tierd.core.blocks import Handles, Places, Tier, distinct
 from tierd.index.node import IN_RAM, ON_DISK, SKIPPED, UNWRITTEN, Namespace, NodeIndex
-from tierd.runtime.meter import Meter
+from tierd.runtime.metrics import Meter
 from tierd.runtime.tasks import Signal, spawn_vital
-from tierd.runtime.turns import Turns
+from tierd.runtime.workers import Turns
 from tierd.store.disk.bay import Bay
 from tierd.store.disk.ledger import Ledger
 from tierd.store.disk.tier import DiskTier
 from tierd.store.disk.wear import Wear
 from tierd.store.level import Level
-from tierd.tiers.places import Places
 
 _BATCH_BYTES = 64 << 20  # for each drive
 _BATCH_BLOCKS = 2048

@@ -10,7 +10,7 @@ from tierd.index.engines import Engines
 from tierd.index.fleet.layout import NodeRecord
 from tierd.index.identity import Node
 from tierd.index.node import NodeIndex
-from tierd.runtime.meter import Meter
+from tierd.runtime.metrics import Meter
 from tierd.runtime.tasks import Signal, spawn_vital, wait_until
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.disk.bay import Bay
@@ -21,7 +21,7 @@ from tierd.store.fleet.peers import PeerTier
 from tierd.store.fleet.publisher import Publisher
 from tierd.store.fleet.purges import FleetPurges
 from tierd.store.generations import Generations
-from tierd.tiers.peer.handshake import Handshake
+from tierd.tiers.peer.protocol import Handshake
 
 _TICK_SECONDS = 0.2
 _RETRY_SECONDS = 0.5

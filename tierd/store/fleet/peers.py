@@ -13,23 +13,29 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import MAX_GENERATION, Generation, Handles, Mask, NamespaceId, Tier, unique
+from tierd.core.blocks import (
+    MAX_GENERATION,
+    Generation,
+    Handles,
+    Mask,
+    NamespaceId,
+    Places,
+    Tier,
+    unique,
+)
 from tierd.core.columns import column
 from tierd.core.units import parse_address
 from tierd.index.fleet.layout import fields
 from tierd.index.node import ON_PEER, Namespace, NodeIndex
 from tierd.runtime import metrics
-from tierd.runtime.meter import Meter
+from tierd.runtime.metrics import Meter
 from tierd.runtime.tasks import answer_by
 from tierd.runtime.workers import Workers
 from tierd.settings.cluster import ClusterSettings
 from tierd.store.fleet.link import ASK_KEYS, Link
 from tierd.store.generations import Generations
-from tierd.tiers.peer.channel import Channel, ProtocolError
-from tierd.tiers.peer.handshake import Handshake
 from tierd.tiers.peer.peer import Peer
-from tierd.tiers.peer.segments import Segments, read_seconds
-from tierd.tiers.places import Places
+from tierd.tiers.peer.protocol import Channel, Handshake, ProtocolError, Segments, read_seconds
 from tierd.v1.peer_pb2 import PeerRequest, PeerResponse
 
 Lives = NDArray[np.uint32]

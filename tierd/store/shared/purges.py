@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tierd.core.blocks import Generation, NamespaceId
+from tierd.core.blocks import Generation, NamespaceId, scopes, tenant_scope
 from tierd.core.errors import OverLimit
 from tierd.index.node import NodeIndex
 from tierd.runtime.tasks import Signal, spawn
 from tierd.store.generations import Generations
 from tierd.store.shared.link import Link
-from tierd.tiers.scopes import scopes, tenant_scope
 from tierd.tiers.shared.objects import Objects, tenant_prefix
 
 _POLL_SECONDS = 1.0

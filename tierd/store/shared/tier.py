@@ -12,11 +12,11 @@ from functools import partial
 
 import numpy as np
 
-from tierd.core.blocks import Extent, Handles, Mask, NamespaceId, Tier
+from tierd.core.blocks import Extent, Handles, Mask, NamespaceId, Places, Tier
 from tierd.core.errors import StartError
 from tierd.index.node import Namespace, NodeIndex
 from tierd.runtime import metrics
-from tierd.runtime.meter import Meter
+from tierd.runtime.metrics import Meter
 from tierd.runtime.tasks import Signal, answer_by, spawn, spawn_vital
 from tierd.runtime.workers import Workers
 from tierd.settings.schema import SharedSettings
@@ -24,7 +24,6 @@ from tierd.store.generations import Generations
 from tierd.store.shared.link import Link
 from tierd.store.shared.purges import SharedPurges
 from tierd.store.shared.stamps import Stamps
-from tierd.tiers.places import Places
 from tierd.tiers.shared.objects import TRAILER_BYTES, Objects, views
 
 _ASK_KEYS = 32

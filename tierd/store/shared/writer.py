@@ -23,7 +23,7 @@ from tierd.index.node import (
     NodeIndex,
 )
 from tierd.runtime import metrics
-from tierd.runtime.meter import Meter
+from tierd.runtime.metrics import Meter
 from tierd.runtime.tasks import Signal
 from tierd.store.borrow import borrow
 from tierd.store.disk.tier import DiskTier

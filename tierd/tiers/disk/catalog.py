@@ -15,7 +15,7 @@ from pathlib import Path
 import lmdb
 import numpy as np
 
-from tierd.tiers.disk import folder
+from tierd.runtime.files import replacing, sync_folder
 from tierd.tiers.disk.files import PLACE_BITS
 from tierd.tiers.disk.records import BlockRow, BlockRows, NamespaceRow
 
@@ -88,7 +88,7 @@ class Catalog:
     def fit_budget(self) -> None:
         """Rewrites a file that grew under a larger disk.size."""
         if self._environment and self._length > self._budget:
-            with folder.replacing(self.path) as file:
+            with replacing(self.path) as file:
                 self._environment.copyfd(file.fileno(), compact=True)
             self.close()
             self._map()
@@ -121,7 +121,7 @@ class Catalog:
         self._namespaces = self._environment.open_db(b"namespaces")
         self._blocks = self._environment.open_db(b"blocks")
         self._length = os.stat(self.path).st_size
-        folder.sync(self.path.parent)
+        sync_folder(self.path.parent)
 
     def _begin(self, write: bool = False) -> lmdb.Transaction:
         if not self._environment or os.stat(self.path).st_size < self._length:

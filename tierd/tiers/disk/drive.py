@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tierd.core.blocks import PAGE, Extent, Mask
+from tierd.core.blocks import PAGE, Extent, Mask, Places
+from tierd.runtime.files import replacing
 from tierd.tiers.disk import catalog, folder
 from tierd.tiers.disk.files import DataFiles
 from tierd.tiers.disk.purges import Purges
 from tierd.tiers.disk.records import BlockRow, NamespaceRow
-from tierd.tiers.places import Places
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Drive:
     def record(self, name: str, content: bytes) -> None:
         """Replaces a small file in the folder, durably."""
         self.check_folder()
-        with folder.replacing(self.path / name) as file:
+        with replacing(self.path / name) as file:
             file.write(content)
 
     def record_purges(self, encoded: bytes) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tierd.core.blocks import Extent, pair
-from tierd.tiers.disk.folder import identity
 
 FILE_BYTES = 256 << 30
 OFFSET_BITS = 40  # wider than a file, so that no extent spans two
@@ -37,7 +36,8 @@ class DataFiles:
     def in_place(self) -> bool:
         """Whether the files are still where a restart will look for them."""
         try:
-            return all(identity(self._path(at)) == identity(fd) for at, fd in enumerate(self._fds))
+            named = [os.stat(self._path(number)) for number in range(len(self._fds))]
+            return all(map(os.path.samestat, named, map(os.fstat, self._fds)))
         except (FileNotFoundError, NotADirectoryError):
             return False
 

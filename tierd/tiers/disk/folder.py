@@ -3,13 +3,11 @@
 import fcntl
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from tierd.core.blocks import PAGE
 from tierd.core.errors import StartError
+from tierd.runtime.files import identity, replacing, sync_folder
 
 FORMAT = "tierd disk format 1"
 _RECORD_BYTES = 600  # in LMDB, with half-empty pages and the copies that a commit makes
@@ -32,7 +30,7 @@ def claim(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
         raise Unusable(f"disk.path is {path}, but {path.parent} is not a folder: is it mounted?")
     if not path.is_dir():
         path.mkdir(mode=0o700, exist_ok=True)
-        sync(path.parent)
+        sync_folder(path.parent)
     lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     if (other := claimed.setdefault(identity(lock), path)) != path:
         raise StartError(f"disk.path lists one folder twice, as {other} and {path}: remove one")
@@ -57,29 +55,3 @@ def claim(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
 def mark(path: Path) -> None:
     with replacing(path / "FORMAT") as file:
         file.write(f"{FORMAT}\n".encode())
-
-
-def identity(file: Path | int) -> tuple[int, int]:
-    status = os.stat(file)
-    return status.st_dev, status.st_ino
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """After a power loss, the file has all of its old bytes or all of its new ones."""
-    new = path.with_suffix(".new")
-    with open(os.open(new, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(new, path)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    """Makes the names in a folder durable."""
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

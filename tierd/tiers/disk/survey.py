@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import PAGE, Extent, Mask
+from tierd.core.blocks import PAGE, Extent, Mask, Places
 from tierd.tiers.disk.files import OFFSET_BITS
-from tierd.tiers.places import Places
 from tierd.tiers.space import Space
 
 Numbers = NDArray[np.int64]

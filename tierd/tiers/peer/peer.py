@@ -12,8 +12,7 @@ from tierd.core.units import Address
 from tierd.runtime import metrics
 from tierd.runtime.tasks import Patience
 from tierd.settings.cluster import ClusterSettings
-from tierd.tiers.peer.channel import Channel, ProtocolError
-from tierd.tiers.peer.handshake import Handshake, WrongSecret
+from tierd.tiers.peer.protocol import Channel, Handshake, ProtocolError, WrongSecret
 
 log = logging.getLogger(__name__)
 

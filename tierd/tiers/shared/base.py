@@ -11,6 +11,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from tierd.core.errors import StartError
+from tierd.core.units import without_secrets as without_secrets
 
 _EXTRAS = {"botocore": "s3", "obstore": "s3", "valkey": "valkey"}  # by module
 
@@ -99,8 +100,3 @@ def load_backend(url: str, size: int) -> Backend:
         needed = f"the {extra} extra: install tierd[{extra}]" if extra else error.name
         raise StartError(f"shared.url needs {needed}") from None
     return backend
-
-
-def without_secrets(url: str) -> str:
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

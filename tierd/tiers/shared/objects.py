@@ -8,9 +8,15 @@ import json
 import struct
 from collections.abc import Iterable, Sequence
 
-from tierd.core.blocks import Extent, Generation, NamespaceId
-from tierd.tiers.checksum import checksum, namespace_seed
-from tierd.tiers.scopes import scopes, tenant_scope
+from tierd.core.blocks import (
+    Extent,
+    Generation,
+    NamespaceId,
+    checksum,
+    namespace_seed,
+    scopes,
+    tenant_scope,
+)
 
 _MAGIC = b"tierd\0\0\1"  # the last byte is the format's version
 _TRAILER = struct.Struct("<8sQ65p")  # magic, checksum, parent

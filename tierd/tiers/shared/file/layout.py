@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from tierd.core.blocks import PAGE, padded
 from tierd.core.errors import StartError
-from tierd.tiers.disk.folder import identity
+from tierd.runtime.files import identity, replacing
 
 FORMAT = "tierd shared format 1"
 BUCKETS = [f"{number:02x}" for number in range(256)]
@@ -135,12 +135,5 @@ class Layout:
     def replace(self, path: Path, line: str) -> None:
         """Atomic and durable."""
         draft = self.incoming / f"{secrets.token_hex(8)}-0"
-        with draft.open("w") as file:
-            print(line, file=file, flush=True)
-            os.fsync(file.fileno())
-        draft.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        with replacing(path, draft, 0o666) as file:
+            file.write(f"{line}\n".encode())

@@ -1,0 +1,257 @@
+"""A connection between two nodes. Frames pass on the event loop, and blocks on a thread.
+
+A deadline shuts the socket down, which also wakes a thread that is blocked on it. So whoever lends
+it memory always gets an end to wait for. Every failure is an OSError.
+"""
+
+import asyncio
+import hmac
+import secrets
+import socket
+import ssl
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+
+from tierd.core.blocks import Generation, Mask, NamespaceId, Places, checksum, namespace_seed
+from tierd.core.errors import StartError
+from tierd.core.units import Address
+from tierd.runtime.secret import Secret
+from tierd.runtime.tasks import until_ready
+from tierd.runtime.workers import Workers
+from tierd.settings.cluster import ClusterSettings
+from tierd.v1.peer_pb2 import PeerHello
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+MAX_FRAME_BYTES = 2 << 20
+_VERSION = 1
+_NONCE_BYTES = 32
+_HELLO_BYTES = 1024
+_PEM_START, _PEM_END = "-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----"
+MAX_READ_BYTES = 16 << 20  # in one request, unless it is for a single block
+_SEGMENT_BYTES = 1 << 20
+
+
+class ProtocolError(OSError):
+    pass
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = connection
+        self.aborted = False
+
+    @classmethod
+    async def dial(cls, address: Address, seconds: float) -> Self:
+        loop, error = asyncio.get_running_loop(), OSError("the name has no address")
+        async with asyncio.timeout(seconds):
+            try:
+                found = await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)
+            except (UnicodeError, RuntimeError) as failure:  # a malformed name, or no thread
+                raise OSError(str(failure)) from None
+            for family, *_, target in found:
+                channel = cls(socket.socket(family))
+                try:
+                    await loop.sock_connect(channel.socket, target)
+                    return channel
+                except BaseException as failure:
+                    channel.close()
+                    if not isinstance(failure, OSError):
+                        raise
+                    error = failure
+        raise error
+
+    def close(self) -> None:
+        self.socket.close()
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        timer = asyncio.get_running_loop().call_later(seconds, self.abort)
+        try:
+            yield
+        except OSError:
+            if self.aborted:
+                raise TimeoutError(f"no answer in {seconds:g}s") from None
+            raise
+        finally:
+            timer.cancel()
+
+    async def start_tls(self, context: ssl.SSLContext, server_side: bool) -> None:
+        self.socket = context.wrap_socket(self.socket, server_side, do_handshake_on_connect=False)
+        await self._when_ready(False, self.socket.do_handshake)
+
+    async def send(self, message: Message) -> None:
+        data = message.SerializeToString()
+        rest = memoryview(len(data).to_bytes(4, "little") + data)
+        while rest:
+            rest = rest[await self._when_ready(True, self.socket.send, rest) :]
+
+    async def receive(self, kind: type[M], limit: int = MAX_FRAME_BYTES) -> M:
+        if (length := int.from_bytes(await self._read(4), "little")) > limit:
+            raise ProtocolError("it does not speak tierd's peer protocol, or only one side has TLS")
+        try:
+            return kind.FromString(await self._read(length))
+        except DecodeError:
+            raise ProtocolError(f"the message is not a {kind.__name__}") from None
+
+    async def on_thread(self, workers: Workers, work: Callable[..., T], *args: Any) -> T:
+        """Runs `work(socket, *args)` with a blocking socket."""
+        self.socket.setblocking(True)
+        try:
+            return await workers.run(work, self.socket, *args)
+        finally:
+            self.socket.setblocking(False)
+
+    async def _read(self, length: int) -> bytes:
+        data = b""
+        while len(data) < length:
+            if not (more := await self._when_ready(False, self.socket.recv, length - len(data))):
+                raise ConnectionResetError("it closed the connection")
+            data += more
+        return data
+
+    async def _when_ready(self, writing: bool, call: Callable[..., T], *args: Any) -> T:
+        while True:
+            try:
+                return call(*args)
+            except BlockingIOError:
+                await until_ready(self.socket, writing)
+            except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as wanted:
+                await until_ready(self.socket, isinstance(wanted, ssl.SSLWantWriteError))
+
+    def abort(self) -> None:
+        """Ends whatever waits on the connection, with an error."""
+        self.aborted = True
+        with suppress(OSError):  # SSLSocket's own shutdown would carry on in plain text
+            socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+
+
+class WrongSecret(OSError):
+    pass
+
+
+class Handshake:
+    def __init__(self, settings: ClusterSettings) -> None:
+        assert settings.secret_file
+        self.secret = Secret("cluster.secret_file", settings.secret_file)
+        self._tls = _Tls(settings) if settings.tls_cert_file else None
+
+    async def as_listener(self, channel: Channel) -> None:
+        if self._tls:
+            await channel.start_tls(self._tls.listener, server_side=True)
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        await channel.send(PeerHello(version=_VERSION, nonce=nonce))
+        theirs = await _hello(channel)
+        transcript = nonce + theirs.nonce + (self._tls.certificate if self._tls else b"")
+        if not hmac.compare_digest(theirs.proof, self._proof(b"caller", transcript)):
+            await channel.send(PeerHello())
+            raise WrongSecret("its cluster secret is not this node's")
+        await channel.send(PeerHello(proof=self._proof(b"listener", transcript)))
+
+    async def as_caller(self, channel: Channel) -> None:
+        if self._tls:
+            await channel.start_tls(self._tls.caller, server_side=False)
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        transcript = (await _hello(channel)).nonce + nonce
+        if isinstance(channel.socket, ssl.SSLSocket):  # so that the proof cannot be relayed
+            transcript += channel.socket.getpeercert(binary_form=True) or b""
+        proof = self._proof(b"caller", transcript)
+        await channel.send(PeerHello(version=_VERSION, nonce=nonce, proof=proof))
+        theirs = await channel.receive(PeerHello, _HELLO_BYTES)
+        if not hmac.compare_digest(theirs.proof, self._proof(b"listener", transcript)):
+            raise WrongSecret("its cluster secret is not this node's")
+
+    def _proof(self, role: bytes, transcript: bytes) -> bytes:
+        if not self.secret.digest:
+            raise WrongSecret("cluster.secret_file cannot be read")
+        return hmac.digest(self.secret.digest, role + transcript, "sha256")
+
+
+async def _hello(channel: Channel) -> PeerHello:
+    hello = await channel.receive(PeerHello, _HELLO_BYTES)
+    if hello.version != _VERSION or len(hello.nonce) != _NONCE_BYTES:
+        raise ProtocolError(f"it speaks version {hello.version} of the protocol, not {_VERSION}")
+    return hello
+
+
+class _Tls:
+    """Pods' addresses change, so a certificate's names are not checked; its signer is."""
+
+    def __init__(self, settings: ClusterSettings) -> None:
+        cert = settings.tls_cert_file
+        assert cert
+        self.listener = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.caller = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self.caller.check_hostname = False
+        self.caller.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        self.listener.minimum_version = self.caller.minimum_version = ssl.TLSVersion.TLSv1_3
+        try:
+            self.listener.load_cert_chain(cert, settings.tls_key_file, password="")
+            self.caller.load_verify_locations(settings.tls_ca_file or cert)
+            first = cert.read_text("utf-8-sig").partition(_PEM_START)[2].partition(_PEM_END)[0]
+            self.certificate = ssl.PEM_cert_to_DER_cert(_PEM_START + first + _PEM_END)
+        except (OSError, ValueError) as error:
+            raise StartError(
+                "cluster.tls_cert_file, tls_key_file and tls_ca_file must be PEM files that "
+                f"exist, with a key that matches and has no password: {error}"
+            ) from None
+
+
+class Segments:
+    def __init__(
+        self,
+        id: NamespaceId,
+        generation: Generation,
+        keys: Sequence[bytes],
+        parents: Sequence[bytes],
+        places: Places,
+    ) -> None:
+        self._seed, self._count = namespace_seed(id, sum(generation)), len(keys)
+        step = max(1, _SEGMENT_BYTES // id.block_bytes)
+        if step == 1:
+            extents = places.each_payload(id.block_bytes)
+        else:
+            extents = [
+                places[at : at + step].payload(id.block_bytes) for at in range(0, len(keys), step)
+            ]
+        self._segments = [
+            (part := slice(at, at + step), b"".join((*keys[part], *parents[part])), its)
+            for at, its in zip(range(0, len(keys), step), extents)
+        ]
+
+    def send(self, connection: socket.socket, arena: memoryview) -> None:
+        for _, names, extents in self._segments:
+            for start, length in extents:
+                connection.sendall(arena[start : start + length])
+            connection.sendall(checksum(self._seed, names, arena, extents).to_bytes(8, "little"))
+
+    def receive(self, connection: socket.socket, arena: memoryview) -> Mask:
+        """Says which blocks arrived intact."""
+        intact, sent = np.zeros(self._count, bool), memoryview(bytearray(8))
+        for part, names, extents in self._segments:
+            for start, length in extents:
+                _fill(connection, arena[start : start + length])
+            found = checksum(self._seed, names, arena, extents)
+            _fill(connection, sent)
+            intact[part] = found == int.from_bytes(sent, "little")
+        return intact
+
+
+def _fill(connection: socket.socket, rest: memoryview) -> None:
+    flags = 0 if isinstance(connection, ssl.SSLSocket) else socket.MSG_WAITALL
+    while rest:
+        if not (count := connection.recv_into(rest, len(rest), flags)):
+            raise ConnectionResetError("it closed the connection")
+        rest = rest[count:]
+
+
+def read_seconds(timeout: float, size: int) -> float:
+    """A very large block gets more time."""
+    return timeout * max(1, size / MAX_READ_BYTES)
