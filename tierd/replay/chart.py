@@ -8,7 +8,7 @@ _HEIGHT, _WIDTH, _MARGIN = 12, 61, 8
 
 
 def draw(sizes: Sequence[int], labels: Sequence[str], rates: Mapping[str, Sequence[float]]) -> str:
-    """`sizes` rise, and there are two at least. Each curve is marked with its name's initial."""
+    """Needs two or more `sizes`, in rising order. Each curve is marked with its name's initial."""
     logs = np.log(sizes)
     columns = np.rint((logs - logs[0]) / (logs[-1] - logs[0]) * (_WIDTH - 1)).astype(int).tolist()
     top = max(max(curve) for curve in rates.values()) or 1.0

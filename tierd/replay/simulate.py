@@ -14,7 +14,7 @@ from tierd.policy import POLICIES
 from tierd.policy.base import Facts, Use
 from tierd.replay.trace import Trace
 
-Hits = NDArray[np.int64]  # of each request
+Hits = NDArray[np.int64]  # It holds the number of blocks that each request hit.
 
 NAMES = (*POLICIES, "belady")
 
@@ -41,16 +41,17 @@ def _online(trace: Trace, name: str, capacity: int) -> Hits:
         excess += len(new)
         while excess > 0:
             victims = policy.evict(excess, excess)
-            assert victims is not None  # nothing is held
+            assert victims is not None  # A replay holds no blocks.
             cached[victims] = False
             excess -= len(victims)
     return np.array(hits, np.int64)
 
 
 def _belady(trace: Trace, capacity: int) -> Hits:
-    """Knows the future, and evicts what is needed last, tails first."""
+    """Belady's policy knows the future. It evicts what is needed last, tails of chains first."""
     cached, excess, hits = np.zeros(trace.unique + 1, bool), -capacity, []
-    # A piece whose next use has passed sinks below all the others, and is never reached.
+    # The heap's top is the piece needed last. An entry goes stale once its next use has passed,
+    # but it then sorts after every live entry, so it is never popped.
     pieces: list[tuple[int, int, int, Handles]] = []
     for now, (chain, next_use) in enumerate(zip(trace.chains, _next_uses(trace))):
         hits.append(leading(cached[chain]))

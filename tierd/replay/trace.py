@@ -14,14 +14,16 @@ from numpy.typing import NDArray
 from tierd.core.blocks import Handles
 from tierd.core.errors import StartError
 
-BLOCK_TOKENS = 512  # Mooncake's
+BLOCK_TOKENS = 512  # Mooncake's traces use this size.
 _MIN_SHARE = 0.9  # A block size is believed if it explains this share of the input lengths.
 
 
 class Trace(NamedTuple):
-    chains: list[Handles]  # blocks are numbered from 1
-    input_lengths: list[float]  # infinite where the trace does not say
-    unique: int
+    """The requests of a trace, in order. Each one is a chain of blocks."""
+
+    chains: list[Handles]  # Blocks are numbered from 1.
+    input_lengths: list[float]  # A length is in tokens, and infinite if the trace omits it.
+    unique: int  # The trace has this many distinct blocks.
     block_tokens: int
 
     @property
@@ -53,16 +55,16 @@ def read(path: Path) -> Trace:
 
 
 def _likely_block_tokens(trace: Trace) -> int:
-    """The size that explains the most input lengths. Of equals, the first in `sizes` wins."""
+    """Guesses the block size that fits the most input lengths. A tie goes to the first tried."""
     ids, tokens = _ids_and_tokens(trace)
     if not len(ids):
         return BLOCK_TOKENS
     ratios = tokens / ids
     exact = [int(ratios[0])] if (ratios == int(ratios[0])).all() else []
-    # One ratio at several lengths is no accident, even where 512 would fit as well.
+    # If requests of different lengths have one exact ratio, prefer it even where 512 fits too.
     sizes = [*exact, BLOCK_TOKENS] if np.ptp(ids) else [BLOCK_TOKENS, *exact]
     sizes += [1 << power for power in range(21)]
-    # A partial block puts the ratios on one side of the size, so it lies near one of their ends.
+    # Partial blocks push all ratios to one side of the true size, so try the extreme ratios.
     ends = np.percentile(ratios, [0, 1, 5, 95, 99, 100])
     sizes += [whole(end) for end in ends for whole in (math.floor, math.ceil)]
     shares = {size: _share_explained(ids, tokens, size) for size in sizes if size}
@@ -71,14 +73,17 @@ def _likely_block_tokens(trace: Trace) -> int:
 
 
 def _ids_and_tokens(trace: Trace) -> tuple[NDArray[Any], NDArray[Any]]:
-    """How many of each there are, in the requests that have both."""
+    """Counts the ids and the tokens of each request that has both."""
     ids, tokens = np.array(list(map(len, trace.chains))), np.array(trace.input_lengths, float)
     known = (ids > 0) & (tokens > 0) & np.isfinite(tokens)
     return ids[known], tokens[known]
 
 
 def _share_explained(ids: NDArray[Any], tokens: NDArray[Any], size: int) -> float:
-    """Some traces give a last, partial block an id. Others do not, or leave out the last token."""
+    """The share of requests whose number of ids fits blocks of `size` tokens.
+
+    Some traces give a last, partial block an id. Others do not, or leave out the last token.
+    """
     if not len(ids):
         return 1
     counts = np.ceil(tokens / size), tokens // size, (tokens - 1) // size

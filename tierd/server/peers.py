@@ -12,7 +12,7 @@ from tierd.runtime import metrics
 from tierd.runtime.tasks import spawn, until_ready
 from tierd.runtime.workers import TENANT, Workers
 from tierd.server import requests
-from tierd.settings.cluster import ClusterSettings
+from tierd.settings.schema import ClusterSettings
 from tierd.store.lending import Lender
 from tierd.store.tiers import Tiers
 from tierd.tiers.peer.peer import IDLE_SECONDS, count_error

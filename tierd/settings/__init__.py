@@ -1,0 +1,1 @@
+"""The daemon's settings: `schema.py` declares them, and `load.py` reads them."""

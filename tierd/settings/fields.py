@@ -1,4 +1,4 @@
-"""How a setting is declared, and the parsers of its text. They raise ValueError."""
+"""Declares a setting, and parses its text. A parser raises ValueError to say what is wrong."""
 
 import os
 from collections.abc import Callable
@@ -10,18 +10,19 @@ from urllib.parse import urlsplit
 import yaml
 
 from tierd.core.units import format_size, parse_duration, parse_size
+from tierd.v1 import wire
 
 MAX_DRIVES = 64
 _OFF = ("off", "false")
 
 
 def setting(default: Any, parse: Callable[[str], Any], help: str, at_zero: str = "") -> Any:
-    """`at_zero` is what a duration of zero leads to, for a warning."""
+    """Declares a field of a section. If it is set to zero, a warning gives the text `at_zero`."""
     return field(default=default, metadata={"parse": parse, "help": help, "at_zero": at_zero})
 
 
 def is_blank(text: str) -> bool:
-    """Whether this is what a template leaves where it has no value. It counts as left out."""
+    """Whether the text is empty or "null", as templates write. It then counts as left out."""
     return text.strip().lower() in ("", "null")
 
 
@@ -49,19 +50,22 @@ def count(least: int, most: int) -> Callable[[str], int]:
 
 
 def parse_timeout(text: str) -> float:
-    """Zero passes, for `load` to replace with the default."""
+    """Accepts zero, which `load` replaces with the default."""
     if 0 < (seconds := parse_duration(text)) < 0.1:
         raise ValueError("it must be at least 100ms")
     return seconds
 
 
-def choice(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(f"it must be one of: {', '.join(choices)}")
-        return text.lower()
+class Choice:
+    """A parser that accepts one of a few words, in any case. Shell completion offers the words."""
 
-    return parse
+    def __init__(self, *words: str) -> None:
+        self.words = words
+
+    def __call__(self, text: str) -> str:
+        if text.lower() not in self.words:
+            raise ValueError(f"it must be one of: {', '.join(self.words)}")
+        return text.lower()
 
 
 def or_off(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -73,11 +77,11 @@ def parse_path(text: str) -> Path:
 
 
 def parse_paths(text: str) -> tuple[Path, ...]:
-    """One path, whatever commas or colons it holds, or a YAML list."""
+    """Reads a YAML list of paths, or else one path, which may contain commas and colons."""
     if not text.startswith("["):
         return (parse_path(text),)
     try:
-        root = yaml.compose(text, yaml.SafeLoader)  # which leaves every item as text
+        root = yaml.compose(text, yaml.SafeLoader)  # Unlike load, it leaves every item as text.
     except (yaml.YAMLError, RecursionError):
         root = None
     if not root or not all(isinstance(each, yaml.ScalarNode) for each in root.value):
@@ -101,3 +105,21 @@ def parse_url(text: str) -> str:
 
 def parse_socket_path(text: str) -> Path:
     return parse_path(text.removeprefix("unix://"))
+
+
+def parse_index_url(text: str) -> str:
+    if text.partition("://")[0].lower() not in ("valkey", "valkeys", "redis", "rediss"):
+        raise ValueError("it must be a URL such as valkey://index:6379, or valkeys:// for TLS")
+    return text
+
+
+def parse_node_name(text: str) -> str:
+    if len(text.encode()) > wire.MAX_LABEL_BYTES:
+        raise ValueError(f"it must have at most {wire.MAX_LABEL_BYTES} bytes")
+    return text
+
+
+def parse_lease(text: str) -> float:
+    if not 1 <= (seconds := parse_duration(text)) <= 3600:
+        raise ValueError("it must be from 1s to 1h")
+    return seconds

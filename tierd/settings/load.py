@@ -22,12 +22,14 @@ _SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
 _CLIENT_VARIABLES = {
     f"TIERD_{name}" for name in ("ADDRESS", "POD", "TENANT", "TOKEN_FILE", "TRANSPORT")
 }
-# What Kubernetes gives every pod for each Service whose name starts with tierd, as NAME=VALUE.
+# Kubernetes gives every pod variables for each Service. This matches them, written as NAME=VALUE.
 _SERVICE_LINK = re.compile(r"\w+_(SERVICE_(HOST|PORT)|PORT_\d+_(TCP|UDP|SCTP)|PORT=\w+://)")
 _NO_AUTHENTICATION = "there is no authentication: any caller can act as any tenant"
 
 
 class _Given(NamedTuple):
+    """A setting's text as the user wrote it, and the flag, variable or line that it came from."""
+
     text: str
     origin: str
 
@@ -40,7 +42,7 @@ def load(
 ) -> Settings:
     """`flags` maps setting names to the text that was typed. A blank value counts as left out.
 
-    `warn` hears of what is allowed but seldom meant.
+    `warn` is called with a message for each value that is allowed but probably a mistake.
     """
     if config is not None and is_blank(config):  # Going on would mean no authentication.
         raise StartError("--config is blank: name a file, or leave the flag out")
@@ -57,7 +59,7 @@ def load(
         elif SETTINGS[name].at_zero:
             warn(f"{zero}, so {SETTINGS[name].at_zero}; zero does not mean no limit")
     for switch, size in (("disk.path", "disk.size"), ("shared.url", "shared.size")):
-        if switch in values and values[switch] is None:  # off, whatever size the file gives
+        if switch in values and values[switch] is None:  # The tier is off, so ignore its size.
             values.pop(size, None)
     settings: Settings = _build(Settings, values)
     if config is not None and all(is_blank(each.text) for each in in_file.values()):
@@ -78,7 +80,7 @@ def _parse(name: str, given: _Given) -> Any:
     try:
         return SETTINGS[name].parse(text)
     except ValueError as error:
-        shown = re.sub(r"//.*@", "//***@", text)  # a URL may hold a password
+        shown = re.sub(r"//.*@", "//***@", text)  # A URL may hold a password.
         subject = name if name == "tenants" else f"{name} is {shown!r}"
         raise StartError(f"{subject} ({given.origin}): {error}") from None
 
@@ -117,7 +119,7 @@ def _from_file(path: str) -> dict[str, _Given]:
     if len(content) > MAX_FILE_BYTES:
         raise StartError(f"{path} is over the limit of 256Ki for a settings file")
     try:
-        # Nodes, not objects: they keep their line, their repeats and their text as typed.
+        # Unlike loaded objects, YAML nodes keep line numbers, repeated keys and the text as typed.
         root = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

@@ -7,7 +7,7 @@ from tierd.core.errors import StartError
 from tierd.core.units import format_size
 from tierd.settings.schema import Settings
 
-BASE_BYTES = 150 << 20  # the empty daemon, beyond its arena
+BASE_BYTES = 150 << 20  # An empty daemon needs this much, besides its RAM tier.
 BYTES_PER_BLOCK = 400
 MAX_BLOCKS = 16_000_000
 

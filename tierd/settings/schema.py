@@ -1,17 +1,23 @@
-"""Every setting, with its default and its help. Flags, variables and the docs follow from it."""
+"""Declares every setting, with its default, its parser and its help.
+
+The flags of `tierd serve`, the `TIERD_*` variables and docs/settings.md are made from this file.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
+from socket import gethostname
 from typing import Any, NamedTuple
 
 from tierd.core.errors import StartError
 from tierd.core.units import Address, parse_address, parse_duration
-from tierd.settings.cluster import ClusterSettings
 from tierd.settings.fields import (
-    choice,
+    Choice,
     count,
     or_off,
+    parse_index_url,
+    parse_lease,
+    parse_node_name,
     parse_path,
     parse_paths,
     parse_socket_path,
@@ -29,12 +35,14 @@ _MIN_DRIVE_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class RamSettings:
+    """The `ram` section sizes the RAM tier and picks its eviction policy."""
+
     size: int = setting(
         1 << 30, size_from(1 << 20), "The RAM tier, allocated at start. Default: 1Gi."
     )
     policy: str = setting(
         "adaptive",
-        choice("adaptive", "lru"),
+        Choice("adaptive", "lru"),
         "How RAM picks what to evict: adaptive, which learns, or lru. Default: adaptive.",
     )
     pin_percent: int = setting(50, count(0, 100), "The share that pins may take. Default: 50.")
@@ -53,6 +61,8 @@ class RamSettings:
 
 @dataclass(frozen=True)
 class DiskSettings:
+    """The `disk` section describes the tier on local drives, which is off without a path."""
+
     path: tuple[Path, ...] | None = setting(
         None,
         or_off(parse_paths),
@@ -76,7 +86,7 @@ class DiskSettings:
     )
     when_behind: str = setting(
         "wait",
-        choice("wait", "skip"),
+        Choice("wait", "skip"),
         "When the disk falls behind, puts wait, or it skips the blocks least likely to return. "
         "Default: wait.",
     )
@@ -84,6 +94,8 @@ class DiskSettings:
 
 @dataclass(frozen=True)
 class SharedSettings:
+    """The `shared` section describes the store that all nodes see, which is off without a URL."""
+
     url: str | None = setting(
         None,
         or_off(parse_url),
@@ -106,6 +118,8 @@ class SharedSettings:
 
 @dataclass(frozen=True)
 class IndexSettings:
+    """The `index` section bounds the node's index of blocks."""
+
     max_blocks: int = setting(
         0,
         count(64, 1 << 30),
@@ -116,6 +130,8 @@ class IndexSettings:
 
 @dataclass(frozen=True)
 class RecordSettings:
+    """The `record` section has the daemon write a trace of its requests."""
+
     path: Path | None = setting(
         None,
         or_off(parse_path),
@@ -131,7 +147,75 @@ class RecordSettings:
 
 
 @dataclass(frozen=True)
+class ClusterSettings:
+    """The `cluster` section joins the daemon to a fleet. By default it knows of no other node."""
+
+    node: str = setting(gethostname(), parse_node_name, "This node's name. Default: the host name.")
+    index: str | None = setting(
+        None,
+        or_off(parse_index_url),
+        "The fleet index, a Valkey or Redis server or cluster: valkey://[USER:PASSWORD@]HOST:PORT, "
+        "or valkeys:// for TLS. Default: off.",
+    )
+    lease: float = setting(
+        10.0, parse_lease, "How long the index lists a node that has gone silent. Default: 10s."
+    )
+    listen: Address | None = setting(
+        None,
+        or_off(parse_address),
+        "HOST:PORT at which other nodes read this one's blocks. Default: off.",
+    )
+    advertise: Address | None = setting(
+        None, or_off(parse_address), "HOST:PORT that they dial for it. Default: cluster.listen."
+    )
+    secret_file: Path | None = setting(
+        None,
+        or_off(parse_path),
+        "The secret that all nodes share. Reading from peers and serving them both need it. "
+        "Default: off.",
+    )
+    tls_cert_file: Path | None = setting(
+        None,
+        or_off(parse_path),
+        "This node's certificate, which turns on TLS between peers. Default: off.",
+    )
+    tls_key_file: Path | None = setting(
+        None, or_off(parse_path), "Its key. Default: in cluster.tls_cert_file."
+    )
+    tls_ca_file: Path | None = setting(
+        None,
+        or_off(parse_path),
+        "Who signed the peers' certificates. Default: cluster.tls_cert_file.",
+    )
+    lookup_timeout: float = setting(
+        0.25,
+        parse_timeout,
+        "How long a call waits for each answer of the index or of a peer. Default: 250ms.",
+    )
+    timeout: float = setting(
+        2.0, parse_timeout, "A peer or index that is this slow counts as failed. Default: 2s."
+    )
+
+    def __post_init__(self) -> None:
+        for name, needed, why in (
+            ("listen", "secret_file", "peers must prove that they belong to the fleet"),
+            ("advertise", "listen", "nothing would answer there"),
+            ("tls_key_file", "tls_cert_file", "TLS would stay off"),
+            ("tls_ca_file", "tls_cert_file", "TLS would stay off"),
+        ):
+            if getattr(self, name) and not getattr(self, needed):
+                raise StartError(f"cluster.{name} is set but cluster.{needed} is not: {why}")
+        if self.advertise and (self.advertise.is_wildcard or not self.advertise.port):
+            raise StartError(
+                f"cluster.advertise is {self.advertise}, which other nodes cannot dial: "
+                "give this node's own address and port"
+            )
+
+
+@dataclass(frozen=True)
 class Settings:
+    """All of a daemon's settings. Creating it refuses settings that contradict each other."""
+
     socket: Path = setting(
         Path(wire.default_socket()),
         parse_socket_path,
@@ -153,7 +237,7 @@ class Settings:
     )
     log_level: str = setting(
         "info",
-        choice("debug", "info", "warning", "error"),
+        Choice("debug", "info", "warning", "error"),
         "One of debug, info, warning and error. Default: info.",
     )
     tenants: tuple[TenantSettings, ...] = setting(
@@ -190,7 +274,9 @@ class Settings:
 
 
 class Setting(NamedTuple):
-    name: str  # such as ram.size
+    """The description of one setting, from which its flag and its variable follow."""
+
+    name: str  # The name includes the section, as in ram.size.
     parse: Callable[[str], Any]
     help: str
     at_zero: str = ""

@@ -1,4 +1,4 @@
-"""The `tenants` setting: a mapping of names to tokens and quotas."""
+"""Parses the `tenants` setting, which maps each tenant's name to its token and quotas."""
 
 import difflib
 from pathlib import Path
@@ -15,6 +15,8 @@ _FIELDS = ("token_file", "ram_quota", "disk_quota")
 
 
 class TenantSettings(NamedTuple):
+    """One listed tenant. Its quotas are in bytes, and None means that it has no quota."""
+
     name: str
     token_file: Path
     ram_quota: int | None
@@ -26,18 +28,18 @@ def parse_tenants(text: str) -> tuple[TenantSettings, ...]:
         root = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"broken YAML: {error}") from None
-    tenants = _mapping(root, "it", fold=False)
+    tenants = _mapping(root, "it", lower_keys=False)
     if len(tenants) > MAX_TENANTS:
         raise ValueError(f"there may be {MAX_TENANTS} tenants, not {len(tenants)}")
     return tuple(_tenant(name, node) for name, node in tenants.items())
 
 
-def _mapping(node: yaml.Node | None, what: str, fold: bool) -> dict[str, yaml.Node]:
+def _mapping(node: yaml.Node | None, what: str, lower_keys: bool) -> dict[str, yaml.Node]:
     if not isinstance(node, yaml.MappingNode):
         raise ValueError(f"{what} must be a mapping, as in {{acme: {{token_file: /secrets/acme}}}}")
     found = {}
     for key, value in node.value:
-        name = str(key.value).strip().lower() if fold else str(key.value).strip()
+        name = str(key.value).strip().lower() if lower_keys else str(key.value).strip()
         if name in found:
             raise ValueError(f"{what} has {name} twice")
         found[name] = value
@@ -47,7 +49,7 @@ def _mapping(node: yaml.Node | None, what: str, fold: bool) -> dict[str, yaml.No
 def _tenant(name: str, node: yaml.Node) -> TenantSettings:
     if not (name.isascii() and name.isprintable() and 0 < len(name) <= wire.MAX_LABEL_BYTES):
         raise ValueError(f"the name {name!r} must be 1 to 253 printable ASCII characters")
-    nodes = {} if is_blank_node(node) else _mapping(node, name, fold=True)
+    nodes = {} if is_blank_node(node) else _mapping(node, name, lower_keys=True)
     given = {key: str(each.value).strip() for key, each in nodes.items() if not is_blank_node(each)}
     for key in nodes.keys() - set(_FIELDS):
         near = difflib.get_close_matches(key, _FIELDS, n=1, cutoff=0)[0]

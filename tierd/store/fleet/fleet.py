@@ -12,7 +12,7 @@ from tierd.index.identity import Node
 from tierd.index.node import NodeIndex
 from tierd.runtime.metrics import Meter
 from tierd.runtime.tasks import Signal, spawn_vital, wait_until
-from tierd.settings.cluster import ClusterSettings
+from tierd.settings.schema import ClusterSettings
 from tierd.store.disk.bay import Bay
 from tierd.store.fleet.changes import Changes
 from tierd.store.fleet.link import Link

@@ -11,7 +11,7 @@ from tierd.core.blocks import Tier
 from tierd.index.fleet.holdings import Holdings
 from tierd.index.fleet.server import IndexServer
 from tierd.runtime.tasks import Patience, Signal, answer_by
-from tierd.settings.cluster import ClusterSettings
+from tierd.settings.schema import ClusterSettings
 from tierd.store.health import Health
 from tierd.tiers.shared.base import without_secrets
 

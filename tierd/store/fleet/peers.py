@@ -31,7 +31,7 @@ from tierd.runtime import metrics
 from tierd.runtime.metrics import Meter
 from tierd.runtime.tasks import answer_by
 from tierd.runtime.workers import Workers
-from tierd.settings.cluster import ClusterSettings
+from tierd.settings.schema import ClusterSettings
 from tierd.store.fleet.link import ASK_KEYS, Link
 from tierd.store.generations import Generations
 from tierd.tiers.peer.peer import Peer

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from tierd.core.units import Address
 from tierd.runtime import metrics
 from tierd.runtime.tasks import Patience
-from tierd.settings.cluster import ClusterSettings
+from tierd.settings.schema import ClusterSettings
 from tierd.tiers.peer.protocol import Channel, Handshake, ProtocolError, WrongSecret
 
 log = logging.getLogger(__name__)

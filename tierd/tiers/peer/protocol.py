@@ -22,7 +22,7 @@ from tierd.core.units import Address
 from tierd.runtime.secret import Secret
 from tierd.runtime.tasks import until_ready
 from tierd.runtime.workers import Workers
-from tierd.settings.cluster import ClusterSettings
+from tierd.settings.schema import ClusterSettings
 from tierd.v1.peer_pb2 import PeerHello
 
 T = TypeVar("T")
