@@ -26,20 +26,11 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 SETTINGS_PAGE = """\
 # Settings
 
-`make docs` writes this page from `tierd/settings/schema.py`.
+To configure the daemon, use flags, environment variables or a YAML file:
 
-Each setting is a key in the YAML file of `tierd serve --config FILE`, a flag and a variable. Flags
-beat the environment, which beats the file. An unknown key or flag is an error; an unknown `TIERD_*`
-variable is a warning. Sizes need a unit (`64Gi`, `64GiB`, `500GB`), as do durations (`500ms`,
-`10s`, `2m`).
-
-- A value that is blank or `null` counts as left out. A path or an address may end in a slash.
-- An empty file, or an empty `tenants`, means no authentication. The daemon warns, and starts.
-- A timeout of zero is a warning too, and never means no limit. `flush_timeout`, `ram.hold` and
-  `shared.lookup_timeout` then do not wait. The others keep their default, and need 100ms otherwise.
-- Every command ignores `PROMETHEUS_MULTIPROC_DIR`, `PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION`, the
-  variables of a Kubernetes Service, and blank `AWS_*`, `GRPC_*` and `SSL_CERT_*` variables. Only
-  `s3://` follows proxy variables.
+```sh
+TIERD_LOG_LEVEL=debug tierd serve --config tierd.yaml --ram-size 64Gi
+```
 
 ```yaml
 socket: /run/tierd/tierd.sock
@@ -47,21 +38,46 @@ ram: {size: 64Gi}
 disk: {path: /var/lib/tierd, size: 1Ti}
 ```
 
+Every setting has all three forms. Flags override variables, which override the file. An unknown key
+or flag is an error; an unknown `TIERD_*` variable is a warning. Sizes need a unit (`64Gi`, `64GiB`,
+`500GB`), as do durations (`500ms`, `10s`, `2m`).
+
+- A value that is blank or `null` counts as left out. A path or an address may end in a slash.
+- An empty file, or an empty `tenants`, means no authentication. The daemon warns, and starts.
+- A timeout of zero never means no limit, and the daemon warns of it. With zero, `flush_timeout`,
+  `ram.hold` and `shared.lookup_timeout` do not wait at all. The other timeouts take their default
+  instead, and any other value for them must be at least 100ms.
+- Every command ignores `PROMETHEUS_MULTIPROC_DIR`, `PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION`, the
+  variables that Kubernetes sets for a Service, and blank `AWS_*`, `GRPC_*` and `SSL_CERT_*`
+  variables. Only the `s3://` backend follows proxy variables.
+
+`make docs` writes this page from `tierd/settings/schema.py`.
+
 """
 
 METRICS_PAGE = """\
 # Metrics
 
-`make docs` writes this page from `tierd/metrics.py`.
+To read the daemon's metrics, scrape `/metrics` at its `http` address:
 
-The daemon serves these at `/metrics` on its `http` address, with the usual `process_*` metrics.
-They cover the whole node, and each is there at zero from the start, even if its feature is off.
-No label holds a key or a pod. `model` also takes the names that clients give.
+```sh
+curl http://127.0.0.1:9470/metrics
+```
+
+It serves the metrics below, and the usual `process_*` ones. They cover the whole node, and each is
+there at zero from the start, even if its feature is off. No label holds a key or a pod. Besides the
+values listed, `model` takes the names that clients give, and `tenant` those of configured tenants.
+
+`make docs` writes this page from `tierd/runtime/metrics.py`.
 
 """
 
 LIMITS_PAGE = """\
 # Limits
+
+When the daemon refuses a call at a limit, its error names the limit. Look it up here, and run
+`tierd status` to see what the node holds. The [client's page](client.md) explains windows, slots
+and namespaces. *Inline* bytes are blocks that travel inside gRPC messages.
 
 `make docs` writes this page from the constants in the code.
 
@@ -78,26 +94,26 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Bytes in a key": f"{wire.MIN_KEY_BYTES} to {wire.MAX_KEY_BYTES}",
             "Keys": wire.MAX_KEYS,
             "Namespaces": wire.MAX_NAMESPACES_PER_CALL,
-            "A block, which must also fit in RAM": format_size(wire.MAX_BLOCK_BYTES),
+            "A block's size, which must also fit in RAM": format_size(wire.MAX_BLOCK_BYTES),
             "Inline bytes": format_size(wire.MAX_INLINE_BYTES),
             "A message; gRPC answers `RESOURCE_EXHAUSTED`": format_size(wire.MAX_MESSAGE_BYTES),
             "Bytes in a namespace's name": wire.MAX_NAME_BYTES,
             "Bytes in a tenant, pod, label or request id": wire.MAX_LABEL_BYTES,
-            "A window": format_size(wire.MAX_WINDOW_BYTES),
+            "A window's size": format_size(wire.MAX_WINDOW_BYTES),
             "A message on the attach socket": format_size(wire.MAX_ATTACH_BYTES),
             "A frame on the call socket, whose connection then closes": format_size(
                 wire.MAX_FRAME_BYTES
             ),
-            "Slots that wait in one ring call": wire.MAX_WAITING_SLOTS,
+            "Slots that a client offers at once in one transfer": wire.MAX_WAITING_SLOTS,
         },
     ),
     "The node": (
         "Past these, a call fails at once with `RESOURCE_EXHAUSTED`, and works again when there\n"
-        "is room. Listed tenants get equal parts of those marked †.",
+        "is room. A limit marked † is split evenly among the configured tenants.",
         {
             "Attached clients": attach.MAX_CONNECTIONS,
             "Windows of one client": clients.MAX_WINDOWS,
-            "One client's connections to the call socket; the Python client then uses gRPC": (
+            "One client's connections to the call socket; past it, the Python client uses gRPC": (
                 call_socket.MAX_CLIENT_CONNECTIONS
             ),
             "Calls at once": calls.MAX_CALLS,
@@ -105,17 +121,17 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Inline bytes in calls whose answer is not yet sent †": format_size(
                 inline.MAX_RUNNING_BYTES
             ),
-            "Namespaces, with those that are pinned or being evicted †": (
+            "Namespaces, counting those that are pinned or being evicted †": (
                 node.MAX_NAMESPACES_AT_ONCE
             ),
             "Pinned bytes": "`ram.pin_percent` of the tenant's share of RAM",
             "Pins †": pins.MAX_PINS,
-            "Pairs of a pin's label and a namespace †": pins.MAX_GROUPS,
-            "`gpu` entries, unless an engine with more of them can give some up †": (
+            "Distinct pairs of a pin's label and its namespace †": pins.MAX_GROUPS,
+            "Blocks reported on `gpu`, unless an engine that has more can give some up †": (
                 "Half of `index.max_blocks`"
             ),
-            "Watchers": events.MAX_WATCHERS,
-            "Keys that a watcher may fall behind": events.MAX_QUEUED_KEYS,
+            "`Watch` streams": events.MAX_WATCHERS,
+            "Keys that a `Watch` stream may fall behind by": events.MAX_QUEUED_KEYS,
             "Purges that wait for the shared tier": purges._MAX_PENDING,
             "Purges that wait for the fleet index": fleet_purges._MAX_PENDING,
             "Connections from peers; more are closed": peers.MAX_PEER_CONNECTIONS,
@@ -127,30 +143,31 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
         {
             "The settings file": format_size(load.MAX_FILE_BYTES),
             "Drives in `disk.path`": fields.MAX_DRIVES,
-            "Listed tenants": tenants.MAX_TENANTS,
+            "Configured tenants": tenants.MAX_TENANTS,
             "Characters in a token": secret._MAX_TOKEN_BYTES,
             "Bytes in the socket's path": sockets.MAX_PATH_BYTES,
         },
     ),
     "Bounds that refuse nothing": (
-        "The daemon carries on past these.",
+        "Past these, the daemon evicts, waits or forgets, and keeps serving.",
         {
-            "Blocks before it evicts, unless `index.max_blocks` is set": memory.MAX_BLOCKS,
-            "Namespaces; past them, the one used longest ago goes unless it has pins †": (
+            "Blocks in the index, unless `index.max_blocks` is set": memory.MAX_BLOCKS,
+            "Namespaces kept; the one used longest ago is evicted, unless it has pins †": (
                 node.MAX_NAMESPACES
             ),
             "A call's wait before it answers with what it has": f"{call.MAX_WAIT:g} s",
             "gRPC `Put` messages that arrive at once; more wait": inline.MAX_UPLOADS,
-            "A stall of those, after which the others arrive at once, or are refused": (
-                f"{inline.STALL_SECONDS:g} s, then {inline.HURRIED_SECONDS:g} s"
+            "A stall of those messages, before waiting ones start": f"{inline.STALL_SECONDS:g} s",
+            "Time that each of these then has to arrive, before it is refused": (
+                f"{inline.HURRIED_SECONDS:g} s"
             ),
-            "A ring call's wait for a slot, before it pauses": f"{ring.MAX_IDLE_SECONDS:g} s",
-            "Call socket connections that have named no client; the oldest is closed": (
+            "A transfer's wait for a slot, before it pauses": f"{ring.MAX_IDLE_SECONDS:g} s",
+            "Call socket connections that have not yet named their client; the oldest is closed": (
                 call_socket.MAX_UNOPENED
             ),
             "Holders that `Locate` lists, best first": locate.MAX_HOLDERS,
             "Purges that a drive remembers": disk_purges.MAX_PURGES,
-            "Pods remembered as owners": owners.MAX_PODS,
+            "Pod names remembered as blocks' owners": owners.MAX_PODS,
             "Models with their own label in the metrics": metrics.MAX_MODELS,
             "HTTP requests at once; more wait": http._MAX_CONNECTIONS,
         },

@@ -56,8 +56,8 @@ LOOKUP_BLOCKS = _metric(
 LOOKUP_MISSES = _metric(
     Counter,
     "lookup_misses_total",
-    "Blocks looked up and missed. A model counts as other while 32 others have had a miss in the "
-    "last 10 minutes.",
+    "Blocks looked up and missed. A model is labelled other if 32 models with labels of their "
+    "own have had a miss in the last 10 minutes.",
     reason=_MISS_REASONS,
     model=("other",),
 )
@@ -77,7 +77,7 @@ CORRUPT_BLOCKS = _metric(
 TIER_FAILED = _metric(
     Gauge,
     "tier_failed",
-    "1 while the tier is marked failed; for peer, the fleet index.",
+    "1 while the tier is marked failed. For peer, that means the fleet index.",
     tier=_TIERS,
 )
 CALL_SECONDS = _metric(Histogram, "call_seconds", "Time to answer a call.", _SECONDS, op=_RPCS)
@@ -90,10 +90,18 @@ TRANSFER_SECONDS = _metric(
     tier=_TIERS,
 )
 TRANSFER_BYTES = _metric(
-    Histogram, "transfer_bytes", "Size of those batches.", _BYTES, op=("read", "write"), tier=_TIERS
+    Histogram,
+    "transfer_bytes",
+    "Size of each batch moved out of a tier (read) or into it (write).",
+    _BYTES,
+    op=("read", "write"),
+    tier=_TIERS,
 )
 PROMOTIONS = _metric(
-    Counter, "promoted_blocks_total", "Blocks raised to RAM, by source.", tier=_TIERS[1:]
+    Counter,
+    "promoted_blocks_total",
+    "Blocks promoted to RAM, by the tier that they came from.",
+    tier=_TIERS[1:],
 )
 DEMOTIONS = _metric(
     Counter,
@@ -123,7 +131,7 @@ QUEUE_DEPTH = _metric(
 UNWRITTEN_BYTES = _metric(
     Gauge,
     "unwritten_bytes",
-    "Bytes accepted and not yet safe on the tier.",
+    "Bytes that were put and are not yet written to the tier.",
     tier=("disk", "shared"),
 )
 SKIPPED_WRITES = _metric(
@@ -135,16 +143,17 @@ SKIPPED_WRITES = _metric(
 SHARED_DEFERRED = _metric(
     Counter,
     "shared_deferred_blocks_total",
-    "Blocks that the shared tier fell behind on. They are made up later from RAM or disk.",
+    "Blocks that the shared tier could not take in time. They are written later, from RAM or disk.",
 )
 FLEET_BACKLOG = _metric(
-    Gauge, "fleet_backlog_blocks", "Changes that the fleet index has yet to be sent."
+    Gauge, "fleet_backlog_blocks", "Changes waiting to be sent to the fleet index."
 )
 FLEET_WRITES = _metric(Counter, "fleet_writes_total", "Changes sent to the fleet index.")
 FLEET_REBUILDS = _metric(
     Counter,
     "fleet_rebuilds_total",
-    "Times that this node listed all its blocks anew: the fleet index lost data, or fell behind.",
+    "Times that this node sent its whole list of blocks again, because the fleet index lost "
+    "data or fell behind.",
 )
 PEER_ERRORS = _metric(
     Counter,
@@ -154,19 +163,23 @@ PEER_ERRORS = _metric(
 )
 PEER_SENT_BYTES = _metric(Counter, "peer_sent_bytes_total", "Bytes of blocks sent to peers.")
 PINNED_BYTES = _metric(Gauge, "pinned_bytes", "RAM kept by pins.")
-HELD_BYTES = _metric(Gauge, "held_bytes", "RAM kept for the gets of promoted blocks.")
+HELD_BYTES = _metric(Gauge, "held_bytes", "RAM kept for promoted blocks until their get.")
 INDEX_BLOCKS = _metric(Gauge, "index_blocks", "Entries in the index.")
-INDEX_MAX_BLOCKS = _metric(Gauge, "index_max_blocks", "The most that it may hold.")
+INDEX_MAX_BLOCKS = _metric(Gauge, "index_max_blocks", "The most entries that the index may hold.")
 CLIENTS = _metric(Gauge, "clients", "Attached clients.")
-WINDOWS = _metric(Gauge, "windows", "Attached windows.", kind=("host", "cuda"))
+WINDOWS = _metric(
+    Gauge, "windows", "Windows of memory that clients have lent the daemon.", kind=("host", "cuda")
+)
 FALLBACK_REASONS = ("export", "daemon", "pattern", "memory", "other")
 FALLBACK_WINDOWS = _metric(
     Gauge,
     "cuda_fallback_windows",
-    "Host windows of GPU clients whose mode auto could not use CUDA IPC.",
+    "Windows of GPU clients that fell back from CUDA IPC to host memory.",
     reason=FALLBACK_REASONS,
 )
-PAGE_LOCKED_BYTES = _metric(Gauge, "page_locked_bytes", "RAM that GPUs reach at full speed.")
+PAGE_LOCKED_BYTES = _metric(
+    Gauge, "page_locked_bytes", "RAM that is page-locked, so GPUs reach it at full speed."
+)
 LOOP_LAG = _metric(
     Histogram, "event_loop_lag_seconds", "How late the event loop ran a timer.", _SECONDS
 )
@@ -176,7 +189,11 @@ TENANT_USED_BYTES = _metric(
     Gauge, "tenant_used_bytes", "Bytes of a tenant's blocks.", tenant=[UNLISTED], tier=_TIERS[:2]
 )
 TENANT_QUOTA_BYTES = _metric(
-    Gauge, "tenant_quota_bytes", "Its quota; 0 if it has none.", tenant=[UNLISTED], tier=_TIERS[:2]
+    Gauge,
+    "tenant_quota_bytes",
+    "A tenant's quota; 0 if it has none.",
+    tenant=[UNLISTED],
+    tier=_TIERS[:2],
 )
 TENANT_LOOKUP_BLOCKS = _metric(
     Counter,
@@ -191,7 +208,8 @@ TENANT_REFUSALS = _metric(
 RECORDED_REQUESTS = _metric(
     Counter,
     "recorded_requests_total",
-    "Requests written to record.path, or dropped because it is full, failed or slow.",
+    "Requests written to record.path, or dropped because the file is full, has failed or is "
+    "too slow.",
     result=("written", "dropped"),
 )
 

@@ -38,24 +38,26 @@ class RamSettings:
     """The `ram` section sizes the RAM tier and picks its eviction policy."""
 
     size: int = setting(
-        1 << 30, size_from(1 << 20), "The RAM tier, allocated at start. Default: 1Gi."
+        1 << 30, size_from(1 << 20), "The RAM tier's size, allocated at start. Default: 1Gi."
     )
     policy: str = setting(
         "adaptive",
         Choice("adaptive", "lru"),
         "How RAM picks what to evict: adaptive, which learns, or lru. Default: adaptive.",
     )
-    pin_percent: int = setting(50, count(0, 100), "The share that pins may take. Default: 50.")
+    pin_percent: int = setting(
+        50, count(0, 100), "The percentage of RAM that pins may take. Default: 50."
+    )
     hold: float = setting(
         5.0,
         parse_duration,
-        "How long promoted blocks wait in RAM for their get. Default: 5s.",
+        "How long a promoted block stays in RAM for its get. Default: 5s.",
         at_zero="promoted blocks can be evicted before their get",
     )
     copy_threads: int = setting(
         0,
         count(1, 64),
-        "Threads that copy to and from host windows. Default: one per core, up to 4.",
+        "Threads that copy to and from clients' shared memory. Default: one per core, up to 4.",
     )
 
 
@@ -72,8 +74,8 @@ class DiskSettings:
     size: int = setting(
         0,
         size_from(_MIN_DRIVE_BYTES),
-        "The most that the folders take together, metadata included. Each gets an equal part. "
-        "Needed with a path.",
+        "The total size of all the folders, metadata included. Each gets an equal part. Required "
+        "with disk.path.",
     )
     read_threads: int = setting(4, count(1, 256), "Reads in flight on each drive. Default: 4.")
     timeout: float = setting(
@@ -82,13 +84,14 @@ class DiskSettings:
     write_budget: int | None = setting(
         None,
         or_off(size_from(1 << 20)),
-        "The most to write in a day, skipping blocks least likely to return. Default: off.",
+        "The most bytes to write in a day. To stay within it, the daemon skips the blocks least "
+        "likely to be reused. Default: off.",
     )
     when_behind: str = setting(
         "wait",
         Choice("wait", "skip"),
-        "When the disk falls behind, puts wait, or it skips the blocks least likely to return. "
-        "Default: wait.",
+        "What to do when the disk falls behind: wait, which delays puts, or skip, which leaves "
+        "out the blocks least likely to be reused. Default: wait.",
     )
 
 
@@ -103,12 +106,13 @@ class SharedSettings:
         "Default: off.",
     )
     size: int = setting(
-        0, size_from(4 << 20), "The most that all nodes together keep there. Needed with a URL."
+        0, size_from(4 << 20), "The total size for all nodes together. Required with shared.url."
     )
     lookup_timeout: float = setting(
         0.25,
         parse_duration,
-        "How long a lookup waits for each of its answers, before a miss. Default: 250ms.",
+        "How long a lookup waits for each answer from the shared tier, before the rest of its "
+        "keys are misses. Default: 250ms.",
         at_zero="no lookup waits for the shared tier, so its blocks are misses",
     )
     timeout: float = setting(
@@ -142,7 +146,9 @@ class RecordSettings:
         1 << 30, size_from(1 << 10), "Recording stops when the file is this large. Default: 1Gi."
     )
     block_tokens: int = setting(
-        16, count(1, 1 << 20), "The tokens in a block, which the trace states. Default: 16."
+        16,
+        count(1, 1 << 20),
+        "The tokens in a block, as the trace states it to tierd replay. Default: 16.",
     )
 
 
@@ -166,13 +172,13 @@ class ClusterSettings:
         "HOST:PORT at which other nodes read this one's blocks. Default: off.",
     )
     advertise: Address | None = setting(
-        None, or_off(parse_address), "HOST:PORT that they dial for it. Default: cluster.listen."
+        None, or_off(parse_address), "HOST:PORT that other nodes dial. Default: cluster.listen."
     )
     secret_file: Path | None = setting(
         None,
         or_off(parse_path),
-        "The secret that all nodes share. Reading from peers and serving them both need it. "
-        "Default: off.",
+        "A file with the secret that all nodes share. A node needs it to read from peers and to "
+        "serve them. Default: off.",
     )
     tls_cert_file: Path | None = setting(
         None,
@@ -180,12 +186,14 @@ class ClusterSettings:
         "This node's certificate, which turns on TLS between peers. Default: off.",
     )
     tls_key_file: Path | None = setting(
-        None, or_off(parse_path), "Its key. Default: in cluster.tls_cert_file."
+        None,
+        or_off(parse_path),
+        "The certificate's private key. Default: read from cluster.tls_cert_file.",
     )
     tls_ca_file: Path | None = setting(
         None,
         or_off(parse_path),
-        "Who signed the peers' certificates. Default: cluster.tls_cert_file.",
+        "The certificate that signed the peers' certificates. Default: cluster.tls_cert_file.",
     )
     lookup_timeout: float = setting(
         0.25,
@@ -219,7 +227,7 @@ class Settings:
     socket: Path = setting(
         Path(wire.default_socket()),
         parse_socket_path,
-        "The gRPC Unix socket. Default: /tmp/tierd-UID/tierd.sock.",
+        "The path of the Unix socket that clients connect to. Default: /tmp/tierd-UID/tierd.sock.",
     )
     grpc: Address | None = setting(
         None, or_off(parse_address), "HOST:PORT for gRPC over TCP. Default: off."
@@ -232,7 +240,7 @@ class Settings:
     flush_timeout: float = setting(
         20.0,
         parse_duration,
-        "How long SIGTERM waits for unwritten blocks. Default: 20s.",
+        "How long the daemon keeps writing blocks after SIGTERM. Default: 20s.",
         at_zero="SIGTERM drops the blocks that are not yet written",
     )
     log_level: str = setting(
@@ -249,7 +257,8 @@ class Settings:
     admin_token_file: Path | None = setting(
         None,
         or_off(parse_path),
-        "With tenants: a token that acts as any, and sees all. Default: off.",
+        "A file with a token that can act as any tenant and see all of them. It needs the setting "
+        "tenants. Default: off.",
     )
     ram: RamSettings = RamSettings()
     disk: DiskSettings = DiskSettings()
