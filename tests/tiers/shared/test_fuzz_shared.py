@@ -51,7 +51,7 @@ def test_object_reads_back_and_shares_its_name_with_no_other(mine, other, data, 
     objects, key, memory = Objects(*mine[:2]), mine[2], memoryview(data)
     stored = b"".join(objects.buffers(key, parent, [(0, 3), (3, 5)], memory))
     assert objects.parent(key, stored[8 : 8 + TRAILER_BYTES], memory, [(0, 8)]) == parent
-    assert layout.OURS.fullmatch(*objects.names([key]))
+    assert layout.OBJECT_NAME.fullmatch(*objects.names([key]))
     assert (objects.names([key]) == Objects(*other[:2]).names([other[2]])) == (mine == other)
 
 

@@ -240,7 +240,7 @@ def test_policy_that_may_evict_the_count_is_warned_of_and_survived(server, caplo
 
 def test_dead_writers_room_comes_back(server):
     async def work(backend):
-        await backend._room.reserve([("dead", 7 * MI)])  # a writer's first step, and its last
+        await backend._limit.reserve([("dead", 7 * MI)])  # a writer's first step, and its last
         writing = asyncio.ensure_future(backend.write(objects("a", [1], 2 * MI)))
         assert not (await asyncio.wait([writing], timeout=0.3))[0]
         server.client.zincrby(ROOM + "busy", -60, "dead")

@@ -1,7 +1,7 @@
-"""What the shared tier asks of a backend: named objects that every node sees.
+"""The contract between the shared tier and a backend, which stores objects that every node sees.
 
-To add one, subclass `Backend`, name the class after its URL scheme in the entry-point group
-`tierd.backends`, and run `tierd.tiers.shared.conformance` on it.
+To add a backend, subclass `Backend`, register the class under its URL scheme in the entry-point
+group `tierd.backends`, and run `tierd.tiers.shared.conformance` on it.
 """
 
 from abc import ABC, abstractmethod
@@ -13,54 +13,58 @@ from urllib.parse import urlsplit
 from tierd.core.errors import StartError
 from tierd.core.units import without_secrets as without_secrets
 
-_EXTRAS = {"botocore": "s3", "obstore": "s3", "valkey": "valkey"}  # by module
+_EXTRAS = {"botocore": "s3", "obstore": "s3", "valkey": "valkey"}  # The extra that installs each.
 
 
 class Object(NamedTuple):
-    name: str  # at most 200 of 0-9, a-f and -
-    buffers: Sequence[memoryview]  # its bytes, in order
-    stamp: int  # microseconds since the Unix epoch; the lowest are evicted first
+    """An object to write, with the stamp that sets its place in the order of eviction."""
+
+    name: str  # It has at most 200 characters, each one of 0-9, a-f and -.
+    buffers: Sequence[memoryview]  # These hold the object's bytes, in order.
+    stamp: int  # In microseconds since the Unix epoch. The lowest stamps are evicted first.
 
 
 class Backend(ABC):
-    """Several calls run at once, and other nodes use the same store at the same time.
+    """One node's connection to a store of named objects.
 
-    No method may block the event loop, or touch a buffer after it has returned or raised. They are
-    never cancelled. A failure is an OSError; any other exception counts as one too. The daemon
-    checks the bytes, so a backend need not.
+    Several calls run at once, and other nodes use the same store at the same time. No method may
+    block the event loop, or touch a buffer after it has returned or raised. Calls are never
+    cancelled. A method reports a failure with OSError, and any other exception counts as a failure
+    too. The daemon verifies the bytes that it reads, so a backend need not.
     """
 
     def __init__(self, url: str, size: int) -> None:
         """Does no I/O. Raises StartError for a URL that it cannot use."""
         self.url = url
-        self.size = size  # the most that all nodes together may store
+        self.size = size  # All nodes together may store at most this many bytes.
 
     @abstractmethod
     async def open(self) -> None:
-        """Called before the rest, and again after a failure."""
+        """Connects to the store. It runs before the other methods, and again after a failure."""
 
     @abstractmethod
     async def sizes(self, names: Sequence[str]) -> list[int]:
-        """0 for an absent object."""
+        """Returns each object's size in bytes, or 0 if it is absent."""
 
     @abstractmethod
     async def read(self, name: str, buffers: Sequence[memoryview]) -> int:
-        """Fills the buffers from the object's start. Returns how many bytes; 0 if it is absent."""
+        """Fills the buffers from the object's start. Returns the bytes read: 0 if it is absent."""
 
     @abstractmethod
     async def write(self, objects: Sequence[Object]) -> int:
-        """Stores each, whole or not at all, within `size`. Returns how many others it evicted.
+        """Stores each object whole or not at all. Returns how many it evicted to keep `size`.
 
-        Together they take at most half of `size`, and several take at most 33 MiB.
+        The objects of one call take at most half of `size`. If there are several, they also take at
+        most 33 MiB.
         """
 
     @abstractmethod
     async def touch(self, stamps: Sequence[tuple[str, int]]) -> None:
-        """Gives objects new stamps, where they exist. It is a hint."""
+        """Gives new stamps to those of the objects that exist. A backend may take it as a hint."""
 
     @abstractmethod
     async def delete(self, name: str) -> None:
-        """An absent object is no error."""
+        """Deletes an object. It is no error if the object is absent."""
 
     @abstractmethod
     async def delete_prefix(self, prefix: str) -> None:
@@ -68,25 +72,33 @@ class Backend(ABC):
 
     @abstractmethod
     async def generations(self, scopes: Sequence[str]) -> list[int]:
-        """0 for a scope that was never raised. Scopes are spelt like names, and never evicted."""
+        """Returns each scope's generation, or 0 if it was never raised.
+
+        A scope stands for a tenant or a namespace, and a purge raises its generation. Scopes are
+        spelt like names. Generations are never evicted.
+        """
 
     @abstractmethod
     async def raise_generation(self, scope: str, at_least: int) -> None:
-        """Durably. It leaves a higher one alone."""
+        """Durably raises a scope's generation to `at_least`. A higher one stays as it is."""
 
     @abstractmethod
     async def used_bytes(self) -> int:
-        """By all nodes."""
+        """Returns how many bytes all nodes together have stored."""
 
     async def newest_stamp(self) -> int:
-        """About the highest stamp in the store, or 0. New stamps then stay above the old ones."""
+        """Returns roughly the highest stamp in the store, or 0 if that is not known.
+
+        The daemon uses it to keep new stamps above the old ones.
+        """
         return 0
 
     async def close(self) -> None:  # noqa: B027
-        """Lets go of connections. The daemon exits without it."""
+        """Closes the connections. The daemon exits without calling this."""
 
 
 def load_backend(url: str, size: int) -> Backend:
+    """Makes the backend that is registered for the URL's scheme, or raises StartError."""
     scheme, known = urlsplit(url).scheme, entry_points(group="tierd.backends")
     if scheme not in known.names:
         schemes = ", ".join(f"{name}://" for name in sorted(known.names))

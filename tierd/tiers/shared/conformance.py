@@ -21,6 +21,8 @@ _EPOCH = 1_700_000_000_000_000
 def _on_two_nodes(
     test: Callable[[Any, Backend, Backend], Awaitable[None]],
 ) -> Callable[[Any, str], None]:
+    """Turns an async test into one that pytest runs with two backends on the same `url`."""
+
     async def run(self: Any, url: str) -> None:
         nodes = load_backend(url, SIZE), load_backend(url, SIZE)
         try:
@@ -41,7 +43,7 @@ def _names(prefix: str, count: int) -> list[str]:
 
 
 async def _write(node: Backend, names: list[str], stamp: int = _EPOCH) -> None:
-    """In small batches, each name with a lower stamp than the one before."""
+    """Writes the objects in small batches, each with a lower stamp than the one before."""
     objects = []
     for number, name in enumerate(names):
         data = memoryview(_content(name))
@@ -51,7 +53,7 @@ async def _write(node: Backend, names: list[str], stamp: int = _EPOCH) -> None:
 
 
 async def _present(node: Backend, names: list[str]) -> list[str]:
-    """Checks that each is whole or absent."""
+    """Returns the names of the objects that exist, and checks that each of those is whole."""
     found = []
     for name in names:
         into = memoryview(bytearray(_BYTES + 10))
@@ -62,12 +64,14 @@ async def _present(node: Backend, names: list[str]) -> list[str]:
 
 
 class Conformance:
+    """Checks the contract of `Backend`. A subclass supplies the `url` fixture."""
+
     @_on_two_nodes
     async def test_what_one_node_writes_another_reads(self, a: Backend, b: Backend) -> None:
         names = ["a-0", "f" * 200]
         assert await b.sizes(names) == [0, 0] and await _present(b, names) == []
         await _write(a, names)
-        await b.open()  # as after a failure
+        await b.open()  # The daemon opens a backend again after a failure.
         assert await b.sizes([*names, "a-1"]) == [_BYTES, _BYTES, 0]
         assert await _present(b, names) == names
         start = bytearray(10)
@@ -99,7 +103,7 @@ class Conformance:
     async def test_lowest_stamps_are_evicted_first(self, a: Backend, b: Backend) -> None:
         old, new = _names("a", 50), _names("b", 45)
         await _write(a, old)
-        await a.touch([("c-0", _EPOCH)])  # absent
+        await a.touch([("c-0", _EPOCH)])  # This object does not exist.
         await _write(b, new, stamp=_EPOCH + 10**9)
         kept = await _present(a, old)
         assert 0 < len(kept) < len(old) and kept == old[: len(kept)]

@@ -1,4 +1,4 @@
-"""What the backends that talk to a server have in common."""
+"""Timeouts, limits and buffer helpers that the built-in backends share."""
 
 import asyncio
 import errno
@@ -11,17 +11,20 @@ import numpy as np
 T = TypeVar("T")
 
 REQUEST_SECONDS = 10
-WRITE_SECONDS = 60  # after which a writer counts as dead, and the room that it reserved is free
-RESERVE_SECONDS = 8
+WRITE_SECONDS = 60  # After this long a writer counts as dead, and its reserved room is freed.
+RESERVE_SECONDS = 8  # A writer waits this long for room that other writers have reserved.
 
 
 def no_room() -> OSError:
     return OSError(errno.ENOSPC, "other writers have reserved all of shared.size")
 
 
-class Slots:
-    """Bounds the requests in flight. When one fails, so do those that wait behind it: on a silent
-    server they would otherwise time out a few at a time, and delay the recovery for minutes."""
+class RequestLimit:
+    """Bounds the requests in flight. When one fails, so do those that are waiting for a turn.
+
+    On a silent server they would otherwise time out a few at a time, and delay the recovery for
+    minutes.
+    """
 
     def __init__(self, count: int) -> None:
         self._free = asyncio.Semaphore(count)
@@ -36,12 +39,12 @@ class Slots:
             try:
                 yield
             except OSError as error:
-                self._failure = OSError(str(error))  # without the traceback, which holds buffers
+                self._failure = OSError(str(error))  # The original's traceback holds buffers.
                 raise
 
 
 async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """Raises only once all have ended, since they use the caller's buffers."""
+    """Runs the jobs at once. Raises only after all have ended, as they use the caller's buffers."""
     results = []
     for result in await asyncio.gather(*jobs, return_exceptions=True):
         if isinstance(result, BaseException):
@@ -51,7 +54,7 @@ async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
 
 
 def split(buffers: Sequence[memoryview], size: int) -> list[list[memoryview]]:
-    """The same memory, in pieces of `size` bytes and a rest."""
+    """Regroups the buffers into pieces of `size` bytes and a remainder, without copying."""
     pieces: list[list[memoryview]] = []
     room = 0
     for buffer in buffers:
@@ -65,12 +68,18 @@ def split(buffers: Sequence[memoryview], size: int) -> list[list[memoryview]]:
 
 
 def joined(buffers: Sequence[memoryview]) -> memoryview:
-    """A copy, which a library may keep after a failure. Unlike bytes.join, it releases the GIL."""
+    """Copies the buffers into one, which a library may safely keep after a failed request.
+
+    Unlike bytes.join, it releases the GIL.
+    """
     return np.concatenate([np.frombuffer(each, np.uint8) for each in buffers]).data
 
 
 def fill(rest: list[memoryview], data: memoryview) -> int:
-    """Copies what fits, and takes that much off the front of `rest`."""
+    """Copies as much of `data` as fits into the buffers `rest`, and returns how much that was.
+
+    The filled part is removed from the front of `rest`.
+    """
     done = 0
     while rest and (count := min(len(rest[0]), len(data) - done)):
         rest[0][:count] = data[done : done + count]

@@ -1,0 +1,1 @@
+"""The shared tier's backend for a volume that all nodes mount."""

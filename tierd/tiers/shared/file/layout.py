@@ -1,6 +1,6 @@
-"""Where things lie on a shared volume. Every function that touches it blocks.
+"""The files and folders of a shared volume. Every function that touches the volume blocks.
 
-FORMAT              the version
+FORMAT              the version of this layout
 usage               the byte count that all writers keep, and their lock
 blocks/XX/NAME      an object; its modification time is its stamp
 incoming/ID-BYTES/  a batch that is being written, and the room that it reserved
@@ -25,19 +25,20 @@ from tierd.core.errors import StartError
 from tierd.runtime.files import identity, replacing
 
 FORMAT = "tierd shared format 1"
-BUCKETS = [f"{number:02x}" for number in range(256)]
+BUCKETS = [f"{number:02x}" for number in range(256)]  # These are the folders under blocks/.
 FOLDER_BYTES = (len(BUCKETS) + 32) * PAGE
-OURS = re.compile(r"[0-9a-f-]+")
+OBJECT_NAME = re.compile(r"[0-9a-f-]+")
 _LOCK_SECONDS = 5
-_ENTRY_BYTES = 512  # in a folder, with the room that folders leave
+_ENTRY_BYTES = 512  # A file's entry takes this much of its folder, unused space included.
 
 
 def charge(size: int) -> int:
-    """What a file counts for against the limit."""
+    """Returns how many bytes a file of this size counts for against shared.size."""
     return padded(size) + _ENTRY_BYTES
 
 
-def regular(path: str) -> os.stat_result | None:
+def stat_file(path: str) -> os.stat_result | None:
+    """Returns the status of a regular file, or None if anything else or nothing is there."""
     try:
         found = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -47,6 +48,7 @@ def regular(path: str) -> os.stat_result | None:
 
 @contextmanager
 def lock(path: Path) -> Iterator[int]:
+    """Opens a file under an exclusive flock, and yields its descriptor. Raises on a timeout."""
     fd, deadline = os.open(path, os.O_RDWR | os.O_CREAT, 0o600), time.monotonic() + _LOCK_SECONDS
     try:
         while True:
@@ -64,15 +66,17 @@ def lock(path: Path) -> Iterator[int]:
 
 
 class _Volume(NamedTuple):
-    """What tells the volume from the folder that is left behind when it is unmounted."""
+    """The facts that tell a volume from the folder that remains when it is unmounted."""
 
-    root: tuple[int, int]  # device and inode
+    root: tuple[int, int]  # This and `parent` are each a device and an inode.
     parent: tuple[int, int]
-    made: int  # when FORMAT was written, which stays the same when the volume is mounted again
-    seen: int  # when this node saw all that
+    made: int  # FORMAT's modification time, which stays the same when the volume is remounted.
+    seen: int  # The time at which this node recorded the other fields.
 
 
 class Layout:
+    """Knows the paths on the volume, creates them, and notices when the volume is unmounted."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.usage, self.blocks = root / "usage", root / "blocks"
@@ -85,7 +89,7 @@ class Layout:
 
     def check(self) -> None:
         """Raises unless the folder is still on the volume that `create` last saw."""
-        if (volume := self._volume) and (marker := regular(str(self._marker))):
+        if (volume := self._volume) and (marker := stat_file(str(self._marker))):
             if (marker.st_dev, marker.st_mtime_ns) == (volume.root[0], volume.made):
                 return None
             if self._is_on(volume):
@@ -93,6 +97,7 @@ class Layout:
         raise OSError(errno.ENODEV, "its folder was unmounted, emptied or replaced")
 
     def create(self) -> None:
+        """Checks the volume's format, and creates any folders that are missing."""
         if self._volume and not self._is_on(self._volume):
             raise OSError(
                 errno.ENODEV,
@@ -120,20 +125,21 @@ class Layout:
         self._volume = _Volume(identity(root), identity(parent), made, time.time_ns())
 
     def _is_on(self, volume: _Volume) -> bool:
-        """Whether the volume is there, though it may have been emptied or mounted again."""
+        """Says whether the volume is still there, even if it was emptied or mounted again."""
         if not self.root.exists():
             was_mount_point, parent = volume.root[0] != volume.parent[0], self.root.parent
             return not was_mount_point and parent.exists() and identity(parent) == volume.parent
         if identity(self.root) == volume.root:
             return True
-        if not (marker := regular(str(self._marker))):
+        if not (marker := stat_file(str(self._marker))):
             return False
-        # Another node may have set it up anew. An older FORMAT was hidden under the mount.
+        # A newer FORMAT means that another node has set the volume up again. An older one is from
+        # the folder that the mount was hiding.
         is_renewed = marker.st_dev == volume.root[0] and marker.st_mtime_ns > volume.seen
         return is_renewed or marker.st_mtime_ns == volume.made
 
     def replace(self, path: Path, line: str) -> None:
-        """Atomic and durable."""
+        """Replaces a file with one line of text, atomically and durably."""
         draft = self.incoming / f"{secrets.token_hex(8)}-0"
         with replacing(path, draft, 0o666) as file:
             file.write(f"{line}\n".encode())

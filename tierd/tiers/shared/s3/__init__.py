@@ -1,0 +1,1 @@
+"""The shared tier's backend for an S3 bucket."""

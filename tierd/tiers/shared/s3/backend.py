@@ -1,8 +1,10 @@
-"""s3://, for any S3 store that honours conditional writes. Under the URL's prefix:
+"""The s3:// backend, for any S3 store that honours conditional writes.
 
-FORMAT          the version
+It keeps these keys under the URL's prefix:
+
+FORMAT          the version of this layout
 blocks/NAME     an object; its metadata gives the number of the ledger that lists it
-ledgers/NUMBER  sizes and stamps, which keep the limit
+ledgers/NUMBER  a list of objects with their sizes and stamps; see ledgers.py
 purges/SCOPE    a generation
 """
 
@@ -24,19 +26,21 @@ _MAX_STAMPS = 32_768
 
 
 class S3Backend(Backend):
+    """Stores each object under a key of its own, and evicts with the help of `Ledgers`."""
+
     def __init__(self, url: str, size: int) -> None:
         super().__init__(url, size)
         self._location, self._bucket = Location(url), Bucket()
         self._ledgers = Ledgers(self._bucket, size)
-        self._stamps = OrderedDict[str, int]()  # those that this node last stored
+        self._stamps = OrderedDict[str, int]()  # These are the stamps that this node last stored.
         self._surplus: list[int] | None = None
         self._checked, self._check_key = False, f"check-{secrets.token_hex(8)}"
 
     async def open(self) -> None:
         self._bucket.store = await self._bucket.threads.run(self._location.connect)
         self._surplus = None
-        body, tag = await self._bucket.load("FORMAT")
-        if tag and (found := body.decode(errors="replace").strip()) != FORMAT:
+        body, etag = await self._bucket.load("FORMAT")
+        if etag and (found := body.decode(errors="replace").strip()) != FORMAT:
             raise StartError(
                 f"shared.url {without_secrets(self.url)} holds {found[:40]!r}, but this version "
                 f"reads {FORMAT!r}. It is left intact: run the tierd that wrote it, or choose "
@@ -44,8 +48,8 @@ class S3Backend(Backend):
             )
         if not self._checked:
             await self._check_conditional_writes()
-        if not tag:
-            await self._bucket.swap("FORMAT", None, f"{FORMAT}\n".encode())
+        if not etag:
+            await self._bucket.write_if_match("FORMAT", None, f"{FORMAT}\n".encode())
 
     async def sizes(self, names: Sequence[str]) -> list[int]:
         return [head.size for head in await all_of(map(self._bucket.head, map(block_key, names)))]
@@ -60,15 +64,18 @@ class S3Backend(Backend):
         try:
             await all_of(self._bucket.write(block_key(o.name), o.buffers, number) for o in objects)
         except OSError:
-            with suppress(OSError):  # they stay listed: a request that failed may yet take effect
-                await self._ledgers.settle(number, new)
+            with suppress(OSError):  # They stay listed, since a failed request may yet take effect.
+                await self._ledgers.commit(number, new)
             raise
-        await self._ledgers.settle(number, new)
-        self._remember({each.name: each.stamp for each in objects})
+        await self._ledgers.commit(number, new)
+        self._remember_stamps({each.name: each.stamp for each in objects})
         return evicted
 
     async def touch(self, stamps: Sequence[tuple[str, int]]) -> None:
-        """Requests cost money, so it skips what is still in the newest quarter of its life."""
+        """Restamps only objects that are past the first quarter of their time to eviction.
+
+        The others are skipped because each request costs money.
+        """
         due = {
             name: stamp
             for name, stamp in stamps
@@ -80,7 +87,7 @@ class S3Backend(Backend):
             if head.note is not None:
                 by_ledger[head.note][name] = due[name]
         await all_of(starmap(self._ledgers.restamp, by_ledger.items()))
-        self._remember(due)
+        self._remember_stamps(due)
 
     async def delete(self, name: str) -> None:
         head = await self._bucket.head(block_key(name))
@@ -105,11 +112,10 @@ class S3Backend(Backend):
         return [found[scope][0] for scope in scopes]
 
     async def raise_generation(self, scope: str, at_least: int) -> None:
+        key, body = f"purges/{scope}", b"%d\n" % at_least
         async for _ in attempts():
-            number, tag = await self._generation(scope)
-            if number >= at_least or await self._bucket.swap(
-                f"purges/{scope}", tag, b"%d\n" % at_least
-            ):
+            number, etag = await self._generation(scope)
+            if number >= at_least or await self._bucket.write_if_match(key, etag, body):
                 return
 
     async def used_bytes(self) -> int:
@@ -119,8 +125,9 @@ class S3Backend(Backend):
         return await self._ledgers.newest_stamp()
 
     async def _check_conditional_writes(self) -> None:
-        await self._bucket.swap(key := self._check_key, None, b"1")
-        ignored = [await self._bucket.swap(key, tag, b"2") for tag in (None, f'"{0:032}"')]
+        key, wrong_etags = self._check_key, (None, f'"{0:032}"')
+        await self._bucket.write_if_match(key, None, b"1")
+        ignored = [await self._bucket.write_if_match(key, etag, b"2") for etag in wrong_etags]
         await self._bucket.delete([key])
         if any(ignored):
             raise StartError(
@@ -130,20 +137,21 @@ class S3Backend(Backend):
         self._checked = True
 
     async def _generation(self, scope: str) -> tuple[int, str | None]:
-        body, tag = await self._bucket.load(key := f"purges/{scope}")
-        if not tag or (body.strip().isdigit() and len(body) < 20):
-            return int(body or 0), tag
-        # A damaged one must not read as "never purged". Its own time is as good a generation.
-        return (await self._bucket.head(key)).modified, tag
+        """Returns a scope's generation and the ETag of the object that records it."""
+        body, etag = await self._bucket.load(key := f"purges/{scope}")
+        if not etag or (body.strip().isdigit() and len(body) < 20):
+            return int(body or 0), etag
+        # A damaged object must not read as "never purged", so its modification time stands in.
+        return (await self._bucket.head(key)).modified, etag
 
     async def _shrink(self) -> None:
-        """Empties one of the ledgers that a larger shared.size has left behind."""
+        """Empties one of the ledgers that are left over from an earlier, larger shared.size."""
         if self._surplus is None:
             self._surplus = [number async for number in self._ledgers.in_use(surplus=True)]
         if self._surplus:
             await self._ledgers.remove(self._surplus.pop(), lambda _: True)
 
-    def _remember(self, stamps: dict[str, int]) -> None:
+    def _remember_stamps(self, stamps: dict[str, int]) -> None:
         self._stamps.update(stamps)
         while len(self._stamps) > _MAX_STAMPS:
             self._stamps.popitem(last=False)

@@ -1,4 +1,4 @@
-"""The few S3 requests that the backend makes. Each raises OSError, after retries with backoff."""
+"""The S3 requests that the backend makes. Each retries with backoff, and then raises OSError."""
 
 import asyncio
 import random
@@ -11,11 +11,11 @@ from obstore.exceptions import AlreadyExistsError, PreconditionError
 from obstore.store import S3Store
 
 from tierd.runtime.workers import Workers
-from tierd.tiers.shared.remote import Slots, fill, joined, split
+from tierd.tiers.shared.remote import RequestLimit, fill, joined, split
 
-PAGE = 1000  # keys in one listing, and the most that DeleteObjects takes
+_PAGE_KEYS = 1000  # A listing returns, and DeleteObjects takes, at most this many keys.
 _PART_BYTES = 16 << 20
-_COPY_BYTES = 1 << 20  # on the event loop
+_READ_CHUNK_BYTES = 1 << 20  # The event loop copies a download in chunks of this size.
 _ADVICE = {
     "301": "set the bucket's region",
     "403": "check the keys, and allow s3:GetObject, PutObject, DeleteObject and ListBucket; "
@@ -24,20 +24,25 @@ _ADVICE = {
 
 
 class Head(NamedTuple):
+    """The answer to a HEAD request. `note` is a number that tierd keeps in the metadata."""
+
     size: int = 0
-    note: int | None = None  # a number that was stored in its metadata
-    modified: int = 0  # microseconds since the Unix epoch
+    note: int | None = None  # For a block, its ledger's number. For a ledger, its used bytes.
+    modified: int = 0  # In microseconds since the Unix epoch.
 
 
 class Bucket:
-    store: S3Store  # once open
+    """Sends requests to one bucket, with a limit on how many of each kind are in flight."""
+
+    store: S3Store  # The backend sets this when it opens.
 
     def __init__(self) -> None:
         self.threads = Workers("shared-s3", 2)
-        self._looks, self._reads, self._writes = Slots(64), Slots(16), Slots(16)
+        self._lookups = RequestLimit(64)
+        self._reads, self._writes = RequestLimit(16), RequestLimit(16)
 
     async def head(self, key: str) -> Head:
-        async with self._looks.take():
+        async with self._lookups.take():
             with _as_os_error(), suppress(FileNotFoundError):
                 found = await self.store.get_async(key, options={"head": True})
                 meta, note = found.meta, found.attributes.get("tierd", "")
@@ -49,7 +54,7 @@ class Bucket:
         rest, done = [each for each in buffers if each], 0
         async with self._reads.take():
             with _as_os_error(), suppress(FileNotFoundError):
-                async for data in (await self.store.get_async(key)).stream(_COPY_BYTES):
+                async for data in (await self.store.get_async(key)).stream(_READ_CHUNK_BYTES):
                     done += (count := fill(rest, memoryview(data)))
                     if count < len(data):
                         break
@@ -57,7 +62,7 @@ class Bucket:
         return 0
 
     async def write(self, key: str, buffers: Sequence[memoryview], note: int) -> None:
-        """A large object goes in parts, so that only a few are copied at a time."""
+        """Uploads an object. A large one goes in parts, so that only a few are copied at a time."""
         parts = split(buffers, _PART_BYTES)
 
         async def copies() -> AsyncIterator[Any]:
@@ -77,37 +82,37 @@ class Bucket:
                 )
 
     async def load(self, key: str) -> tuple[bytes, str | None]:
-        """A small object and its ETag, which is None if it is absent."""
-        async with self._looks.take():
+        """Returns a small object's bytes and its ETag. The ETag is None if the object is absent."""
+        async with self._lookups.take():
             with _as_os_error(), suppress(FileNotFoundError):
                 found = await self.store.get_async(key)
-                tag = found.meta["e_tag"]
-                return bytes(await found.buffer_async()), tag
+                etag = found.meta["e_tag"]
+                return bytes(await found.buffer_async()), etag
         return b"", None
 
-    async def swap(self, key: str, tag: str | None, body: bytes, note: int = 0) -> bool:
-        """Writes it, unless someone else has since `load` gave this ETag."""
-        mode: Any = {"e_tag": tag} if tag else "create"
+    async def write_if_match(self, key: str, etag: str | None, body: bytes, note: int = 0) -> bool:
+        """Writes the object if it still has the ETag that `load` gave, and says whether it did."""
+        mode: Any = {"e_tag": etag} if etag else "create"
         with _as_os_error(), suppress(AlreadyExistsError, PreconditionError):
             await self.store.put_async(key, body, mode=mode, attributes={"tierd": str(note)})
             return True
-        return (await self.load(key))[0] == body  # a retry is refused if the first try took effect
+        return (await self.load(key))[0] == body  # S3 refuses a retry if the first try succeeded.
 
     async def delete(self, keys: Sequence[str]) -> None:
-        """Raises for a key that failed, though S3 reports that in a reply with status 200."""
-        for start in range(0, len(keys), PAGE):
+        """Deletes the keys. Raises if one fails, even though S3 then answers with status 200."""
+        for start in range(0, len(keys), _PAGE_KEYS):
             with _as_os_error():
-                await self.store.delete_async(list(keys[start : start + PAGE]))
+                await self.store.delete_async(list(keys[start : start + _PAGE_KEYS]))
 
     async def pages(self, folder: str, after: str) -> AsyncIterator[dict[str, int]]:
-        """Sizes by key, in order."""
+        """Lists the keys in `folder` that follow `after`, in order and with their sizes."""
         with _as_os_error():
-            async for page in self.store.list(folder, offset=after, chunk_size=PAGE):
+            async for page in self.store.list(folder, offset=after, chunk_size=_PAGE_KEYS):
                 yield {each["path"]: each["size"] for each in page}
 
 
 async def attempts() -> AsyncIterator[None]:
-    """The turns of a loop that loads and swaps until it wins."""
+    """Paces the retries of a conditional write, with backoff. Raises after the last attempt."""
     for number in range(30):
         yield
         await asyncio.sleep(random.uniform(0, min(0.005 * 2**number, 0.5)))
@@ -116,10 +121,13 @@ async def attempts() -> AsyncIterator[None]:
 
 @contextmanager
 def _as_os_error() -> Iterator[None]:
-    """S3's replies quote the request, session token included, so only their codes are kept."""
+    """Turns every exception into an OSError that is safe to log.
+
+    S3's replies quote the request, session token included, so only their codes are kept.
+    """
     try:
         yield
-    except Exception as error:  # obstore raises several built-in kinds, and one for a panic
+    except Exception as error:  # obstore raises several built-in types, and one for a Rust panic.
         text = str(error)
         if status := re.search(r"status code: ((\d+)[\w ]*)", text):
             code = re.search(r"<Code>(\w+)</Code>", text)

@@ -1,11 +1,12 @@
-"""Keeps a bucket within its limit, whoever else writes to it, and without listing it.
+"""Keeps a bucket within shared.size while many nodes write to it, without listing the bucket.
 
-The limit is divided among ledgers: small objects that each list about 512 MiB of blocks, and are
-changed by conditional writes. A batch takes the better of two ledgers, and evicts the oldest of
-that one. So its cost does not grow with the bucket, writers seldom meet, and there is no lock.
+The size is divided among ledgers. A ledger is a small object that lists about 512 MiB of blocks,
+and is changed by conditional writes. A batch reads two ledgers at random, takes the one with more
+room or older blocks, and evicts that ledger's oldest blocks. So the cost of a write does not grow
+with the bucket, writers seldom collide, and there is no lock.
 
-A block is listed before it is written and until it is deleted. A crash leaves entries for absent
-blocks, which are evicted in their turn.
+A block is listed from before it is written until after it is deleted. A crash therefore leaves only
+entries for absent blocks, which are evicted like any others.
 """
 
 import asyncio
@@ -20,24 +21,28 @@ from typing import NamedTuple
 from tierd.tiers.shared import remote
 from tierd.tiers.shared.s3.bucket import Bucket, attempts
 
-_LEDGER_BYTES = 512 << 20  # the largest block must fit
+_LEDGER_BYTES = 512 << 20  # The largest block must fit in one ledger's share.
 _MAX_ENTRIES = 8192
 _ENTRY_BYTES = 256
-_SAMPLE = 128
+_SAMPLE = 128  # The used bytes are estimated from at most this many ledgers.
 
 
 class Entry(NamedTuple):
+    """What a ledger records about one block."""
+
     size: int
     stamp: int
-    busy_until: int = 0  # Unix seconds; it is being written, so deleting it would free nothing
+    busy_until: int = 0  # Until this Unix time it is being written, so evicting it frees nothing.
 
 
 Entries = dict[str, Entry]
 
 
 class _Ledger(NamedTuple):
+    """One ledger's entries, and the ETag that it had when it was loaded."""
+
     number: int
-    tag: str | None
+    etag: str | None
     entries: Entries
 
 
@@ -46,18 +51,20 @@ def block_key(name: str) -> str:
 
 
 class Ledgers:
+    """Reads and changes a bucket's ledgers. A block that it takes off a ledger is deleted first."""
+
     def __init__(self, bucket: Bucket, size: int) -> None:
-        self.oldest = 0  # the lowest stamp of the ledger last written to
+        self.oldest = 0  # This is the lowest stamp in the ledger that took the last batch.
         self._bucket = bucket
         self._count = max(1, size // _LEDGER_BYTES)
         self._limit = size // self._count
-        self._least = self._limit // _MAX_ENTRIES
-        self._restamps = remote.Slots(8)
+        self._min_charge = self._limit // _MAX_ENTRIES
+        self._restamps = remote.RequestLimit(8)
         self._used: dict[int, int] = {}
         self._sample = cycle(random.sample(range(self._count), min(self._count, _SAMPLE)))
 
     async def reserve(self, new: Entries) -> tuple[int, int]:
-        """Lists them as busy. Returns the ledger's number, and how many blocks were evicted."""
+        """Lists new blocks as busy. Returns the ledger's number and how many blocks it evicted."""
         busy_until = int(time.time()) + remote.WRITE_SECONDS
         new = {name: entry._replace(busy_until=busy_until) for name, entry in new.items()}
         evicted: set[str] = set()
@@ -76,8 +83,8 @@ class Ledgers:
             await asyncio.sleep(random.uniform(0, 0.05))
         raise remote.no_room()
 
-    async def settle(self, number: int, new: Entries) -> None:
-        """Lists them again, in case they were evicted while the write took too long."""
+    async def commit(self, number: int, new: Entries) -> None:
+        """Lists the blocks as written, also any that were evicted during a slow write."""
         await self._change(number, lambda entries: entries | new)
 
     async def restamp(self, number: int, stamps: Mapping[str, int]) -> None:
@@ -94,7 +101,10 @@ class Ledgers:
         )
 
     async def in_use(self, surplus: bool = False) -> AsyncIterator[int]:
-        """Those that list anything. The surplus is what a larger shared.size has left behind."""
+        """Yields the numbers of the ledgers that list any block.
+
+        With surplus=True it yields only those left over from an earlier, larger shared.size.
+        """
         after = _key(self._count - 1) if surplus else "ledgers/-"
         async for page in self._bucket.pages("ledgers", after):
             for key, size in page.items():
@@ -102,20 +112,24 @@ class Ledgers:
                     yield int(digits)
 
     async def used_bytes(self) -> int:
-        """From a sample, of which each call renews a little."""
+        """Estimates the total from a sample of the ledgers. Each call rereads two of them."""
         for number in islice(self._sample, min(self._count, 2)):
             self._used[number] = (await self._bucket.head(_key(number))).note or 0
         return sum(self._used.values()) * self._count // len(self._used)
 
     async def newest_stamp(self) -> int:
-        """In one ledger. Batches go to all of them, so each has some of the latest."""
+        """Returns the highest stamp in one ledger. Batches go to all, so each has recent stamps."""
         entries = (await self._load(random.randrange(self._count))).entries
         return max((each.stamp for each in entries.values()), default=0)
 
     def _plan(
         self, ledger: _Ledger, new: Entries
     ) -> tuple[tuple[int, int], _Ledger, list[str]] | None:
-        """Its rank, lowest best, the ledger with `new` in it, and the victims."""
+        """Plans to add `new` to a ledger. Returns None if evicting cannot make enough room.
+
+        Otherwise it returns the plan's rank (the lowest is best), the changed ledger, and the names
+        of the blocks to evict.
+        """
         entries, now = ledger.entries | new, time.time()
         excess, victims, newest = self._total(entries) - self._limit, [], 0
         if excess > 0:
@@ -127,7 +141,7 @@ class Ledgers:
         return None if excess > 0 else ((newest, excess), ledger._replace(entries=entries), victims)
 
     def _charge(self, entry: Entry) -> int:
-        return max(entry.size, self._least) + _ENTRY_BYTES
+        return max(entry.size, self._min_charge) + _ENTRY_BYTES
 
     def _total(self, entries: Entries) -> int:
         return sum(map(self._charge, entries.values()))
@@ -142,13 +156,13 @@ class Ledgers:
                 return
 
     async def _load(self, number: int) -> _Ledger:
-        body, tag = await self._bucket.load(_key(number))
-        return _Ledger(number, tag, await self._bucket.threads.run(_decode, body))
+        body, etag = await self._bucket.load(_key(number))
+        return _Ledger(number, etag, await self._bucket.threads.run(_decode, body))
 
     async def _save(self, ledger: _Ledger) -> bool:
         body = await self._bucket.threads.run(_encode, ledger.entries)
         used = self._total(ledger.entries)
-        return await self._bucket.swap(_key(ledger.number), ledger.tag, body, used)
+        return await self._bucket.write_if_match(_key(ledger.number), ledger.etag, body, used)
 
 
 def _key(number: int) -> str:
@@ -156,13 +170,16 @@ def _key(number: int) -> str:
 
 
 def _encode(entries: Entries) -> bytes:
-    """An ETag is a hash of the content, so a random first line keeps an old one from returning."""
+    """Serialises a ledger, with a random first line.
+
+    An ETag is a hash of the content, so without that line an old ETag could become valid again.
+    """
     lines = [f"{name} {size} {stamp} {busy}" for name, (size, stamp, busy) in entries.items()]
     return zlib.compress("\n".join([secrets.token_hex(8), *lines]).encode(), 1) if lines else b""
 
 
 def _decode(body: bytes) -> Entries:
-    """A damaged ledger starts again, empty."""
+    """Parses a ledger. A damaged one counts as empty."""
     try:
         rows = map(str.split, zlib.decompress(body).decode().splitlines()[1:])
         return {name: Entry(int(size), int(stamp), int(busy)) for name, size, stamp, busy in rows}

@@ -1,7 +1,7 @@
-"""Turns an s3:// URL and the AWS environment into a client.
+"""Makes an S3 client from an s3:// URL and the AWS environment.
 
 Requests go through obstore, which does its HTTP outside the interpreter. botocore only finds
-credentials and settings, so that every source of the standard chain works.
+credentials and settings, so that every source in AWS's standard credential chain works.
 """
 
 import os
@@ -18,7 +18,7 @@ from tierd.core.errors import StartError
 from tierd.tiers.shared.remote import REQUEST_SECONDS
 
 _OPTIONS = ("endpoint_url", "region")
-# obstore asks again 5 minutes before this ends; botocore renews keys that have under 10 left.
+# obstore asks for keys 5 minutes before they expire, and botocore renews them 10 minutes before.
 _KEY_LIFE = timedelta(minutes=6)
 _RETRY: Any = {
     "max_retries": 5,
@@ -28,8 +28,10 @@ _RETRY: Any = {
 
 
 class Location:
+    """The bucket, prefix and options of an s3:// URL, and the client that connects to them."""
+
     def __init__(self, url: str) -> None:
-        """No message repeats the URL, in case someone put a key in it."""
+        """Raises StartError for a bad URL. No message repeats it, in case it holds a secret key."""
         parts = urlsplit(url)
         self._store: S3Store | None = None
         self._bucket, self._prefix = parts.netloc, unquote(parts.path).strip("/")
@@ -46,13 +48,16 @@ class Location:
             )
 
     def connect(self) -> S3Store:
-        """Blocks, and looks for keys anew. Raises OSError, or StartError for what cannot work."""
+        """Looks for credentials again, and returns the client. It blocks.
+
+        Raises StartError for settings that can never work, and OSError for other failures.
+        """
         session = botocore.session.get_session()
         try:
             profile, keys = session.get_scoped_config(), session.get_credentials()
             if keys:
                 keys.get_frozen_credentials()
-        except Exception as error:  # each source of keys has errors of its own
+        except Exception as error:  # Each source of credentials raises its own types of error.
             raise OSError(f"cannot get AWS credentials: {error}") from None
         if not keys:
             raise OSError(
@@ -68,7 +73,7 @@ class Location:
         return self._store
 
     def _current_keys(self) -> Any:
-        """Those from a Secret often end in a newline."""
+        """Returns the credentials, stripped: those from a Secret often end in a newline."""
         now = self._keys.get_frozen_credentials()
         return {
             "access_key_id": now.access_key.strip(),
@@ -95,6 +100,7 @@ class Location:
         )
 
     def _setting(self, name: str, profile: dict[str, Any], *variables: str) -> str:
+        """Looks a setting up in the URL, then in the environment, then in the AWS profile."""
         found = (self._options.get(name), *map(os.environ.get, variables), profile.get(name))
         return str(next(filter(None, found), "")).strip()
 

@@ -1,0 +1,1 @@
+"""The shared tier's backend for a Valkey or Redis server or cluster."""

@@ -1,8 +1,12 @@
-"""Keeps the server within the limit, whoever else writes to it. Each step is one atomic script.
+"""Keeps a Valkey server within shared.size while many nodes write to it.
 
-The three keys share a slot, and the blocks spread over a cluster by their own names. So a script
-names victims and the caller deletes them. A block is counted before it is written and until it is
-deleted. Meanwhile it is busy; if its writer or evictor dies, it becomes the next victim.
+The bookkeeping is in three keys that share a cluster slot, so one Lua script can change them
+atomically. The blocks spread over a cluster by their own names, out of a script's reach. So a
+script only names the victims of eviction, and the caller deletes them.
+
+A block is counted from before it is written until after it is deleted. While it is being written or
+deleted it is marked busy. If the node that does that dies, the mark expires and the block becomes
+the next victim.
 """
 
 import asyncio
@@ -13,12 +17,12 @@ from typing import Any
 
 from tierd.tiers.shared import remote
 
-PREFIX = "tierd:shared:1:"  # with the format's version
-SIZES = PREFIX + "{room}:sizes"  # name to bytes, and their sum under "used"
-_ORDER = PREFIX + "{room}:order"  # name by stamp
-_BUSY = PREFIX + "{room}:busy"  # name by deadline
+PREFIX = "tierd:shared:1:"  # The number is the format's version.
+SIZES = PREFIX + "{room}:sizes"  # This hash has each block's bytes, and their sum as "used".
+_ORDER = PREFIX + "{room}:order"  # This sorted set ranks the names by stamp.
+_BUSY = PREFIX + "{room}:busy"  # This sorted set ranks the busy names by deadline.
 
-# allow-oom: a full server must still be able to evict and to purge.
+# Every script starts with this. allow-oom lets a full server still evict and purge.
 _HEAD = f"""#!lua flags=allow-oom
 local sizes, order, busy = KEYS[1], KEYS[2], KEYS[3]
 local now = tonumber(redis.call('TIME')[1])
@@ -33,8 +37,8 @@ local function claim(name)
   redis.call('ZADD', busy, now + {remote.WRITE_SECONDS}, name)
 end
 """
-# The limit, how many victims are now deleted, their names, then a name and size for each new block.
-# Returns 1 once those are counted, or else more victims.
+# Takes the limit, the number and names of the victims just deleted, and each new block's name and
+# size. Returns 1 if the new blocks fit and are counted, or else more victims to delete.
 _RESERVE = """
 local first, victims = 3 + ARGV[2], {}
 for i = 3, first - 1 do
@@ -57,8 +61,8 @@ while excess > 0 and #victims < 256 do
 end
 return victims
 """
-# A name, size and stamp for each. It counts them again, in case an evictor had them meanwhile.
-_SETTLE = """
+# Takes each block's name, size and stamp. It counts them again, in case one was evicted meanwhile.
+_COMMIT = """
 for i = 1, #ARGV, 3 do
   count(ARGV[i], ARGV[i + 1])
   redis.call('ZREM', busy, ARGV[i])
@@ -75,7 +79,9 @@ _RESTAMP = "for i = 1, #ARGV, 2 do redis.call('ZADD', order, 'XX', ARGV[i + 1], 
 _NEWEST = "return tonumber(redis.call('ZRANGE', order, -1, -1, 'WITHSCORES')[2])"
 
 
-class Room:
+class SizeLimit:
+    """Reserves room on the server, and evicts the blocks with the lowest stamps to make it."""
+
     def __init__(
         self,
         size: int,
@@ -85,7 +91,7 @@ class Room:
         self._size, self._command, self._unlink = size, command, unlink
 
     async def reserve(self, sizes: Sequence[tuple[str, int]]) -> int:
-        """Returns how many blocks were evicted for them."""
+        """Counts new blocks and marks them busy. Returns how many it evicted to make room."""
         victims: list[str] = []
         evicted, deadline = 0, time.monotonic() + remote.RESERVE_SECONDS
         while (
@@ -99,8 +105,9 @@ class Room:
                 await asyncio.sleep(random.uniform(0, 0.05))
         return evicted
 
-    async def settle(self, sizes_and_stamps: Sequence[tuple[str, int, int]]) -> None:
-        await self._run(_SETTLE, sizes_and_stamps)
+    async def commit(self, sizes_and_stamps: Sequence[tuple[str, int, int]]) -> None:
+        """Marks reserved blocks as written, and gives them their place in the eviction order."""
+        await self._run(_COMMIT, sizes_and_stamps)
 
     async def restamp(self, stamps: Sequence[tuple[str, int]]) -> None:
         await self._run(_RESTAMP, stamps)
