@@ -1,3 +1,5 @@
+"""Runs the `tierd` command for `python -m tierd`."""
+
 import sys
 
 from tierd.cli.main import main

@@ -203,6 +203,6 @@ if __name__ == "__main__":
     from tierd.cli.main import main
     from tierd.transfer import gpu
 
-    gpu.PIECE_BYTES = 4 << 20  # so that a small arena has several
+    gpu.LOCK_RANGE_BYTES = 4 << 20  # so that a small arena has several
     sys.modules["cuda.bindings.driver"] = StandInDriver(os.environ["STAND_IN_FOLDER"], "daemon")
     sys.exit(main())

@@ -1,4 +1,4 @@
-"""Per-block state lives in columns, indexed by handle, instead of in an object per block."""
+"""Allocates columns: arrays indexed by block handle, which replace an object per block."""
 
 import ctypes
 import mmap
@@ -12,19 +12,19 @@ _MAP_NORESERVE = 0x4000
 
 
 def column(dtype: DTypeLike, length: int, hashed: bool = False) -> NDArray[Any]:
-    """Zeros that take memory only as they are written, so a column never has to grow.
+    """Returns an array of zeros that takes memory only where it is written, so it need never grow.
 
-    A `hashed` one is written all over, so it asks for huge pages, which make that quicker.
+    Pass hashed=True for a hash table. Its writes are scattered, and huge pages make those faster.
     """
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     memory = mmap.mmap(-1, np.dtype(dtype).itemsize * length, flags)
     if hashed:
-        with suppress(OSError):  # only advice
+        with suppress(OSError):  # A kernel without huge pages refuses, which is harmless.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype)
 
 
 def trim_heap() -> None:
-    """Returns to the system what a large job has freed among objects that stay. It blocks."""
-    with suppress(AttributeError):  # only glibc has it
+    """Returns the heap's free pages to the system, as is useful after a large job. It blocks."""
+    with suppress(AttributeError):  # Only glibc has malloc_trim.
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Sizes, durations and addresses as people write them."""
+"""Parses and formats sizes, durations and addresses as people write them."""
 
 import re
 from typing import NamedTuple
@@ -33,6 +33,8 @@ def format_size(size: float) -> str:
 
 
 class Address(NamedTuple):
+    """A host and a TCP port."""
+
     host: str
     port: int
 
@@ -52,6 +54,6 @@ def parse_address(text: str) -> Address:
 
 
 def without_secrets(url: str) -> str:
-    """The URL without its user, password and query, for logs and messages."""
+    """Returns the URL without its user, password and query, for logs and messages."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

@@ -1,4 +1,4 @@
-"""Every call to the CUDA driver, for the daemon and the client. Importing it needs no GPU."""
+"""Wraps the CUDA driver calls that the daemon and the client make. Importing it needs no GPU."""
 
 import ctypes
 import functools
@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 IPC_HANDLE_BYTES = 64
-ALLOCATION_BYTES = 2 << 20  # smaller allocations share a block, and a handle exports all of it
-CONTEXT_BYTES = 640 << 20  # what a process needs on a GPU before it has allocated anything
+ALLOCATION_BYTES = 2 << 20  # Smaller allocations share a block, which a handle exports whole.
+CONTEXT_BYTES = 640 << 20  # A process takes this much of a GPU before it allocates anything.
 
 
 class CudaError(Exception):
-    pass
+    """A driver call failed, or the driver or its Python bindings are missing."""
 
 
 @functools.cache
@@ -43,13 +43,13 @@ def driver_version() -> str:
 
 
 def gpu_uuids() -> list[bytes]:
-    """By ordinal. Ordinals differ between pods, so only the UUIDs travel."""
+    """Lists the visible GPUs by ordinal. Ordinals differ between pods, so messages carry UUIDs."""
     devices = (_call("cuDeviceGet", ordinal) for ordinal in range(_call("cuDeviceGetCount")))
     return [bytes(_call("cuDeviceGetUuid", device).bytes) for device in devices]
 
 
 class Gpu:
-    """One GPU's primary context, which torch shares. Any thread may call any method."""
+    """One GPU's primary context, which torch also uses. Any thread may call any method."""
 
     def __init__(self, ordinal: int) -> None:
         self.uuid = gpu_uuids()[ordinal]
@@ -75,7 +75,7 @@ class Gpu:
         return int(self.call("cuIpcOpenMemHandle", handle, flags))
 
     def bytes_from(self, pointer: int) -> int:
-        """How much of its allocation lies at and after `pointer`."""
+        """Returns how many bytes of its allocation lie at and after `pointer`."""
         base, size = self.call("cuMemGetAddressRange", pointer)
         return int(base) + int(size) - pointer
 
@@ -83,7 +83,7 @@ class Gpu:
         self.call("cuIpcCloseMemHandle", pointer)
 
     def page_lock(self, address: int, size: int) -> None:
-        """For every GPU. One copy cannot span two ranges that were locked apart."""
+        """Locks host memory for all GPUs. One copy cannot span two separately locked ranges."""
         self.call("cuMemHostRegister", address, size, _driver().CU_MEMHOSTREGISTER_PORTABLE)
 
     def page_unlock(self, address: int) -> None:
@@ -96,7 +96,7 @@ class Gpu:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        # Pushed, not set: the thread may be the engine's, with another GPU current.
+        # The context is pushed and popped because an engine's thread may have another GPU current.
         _call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -114,11 +114,11 @@ class Stream:
             self._stream = _call("cuStreamCreate", _driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def copy(self, moves: Iterable[tuple[int, int, int]], to_gpu: bool) -> None:
-        """Does each (GPU pointer, host address, length). None runs on after it, even on error."""
+        """Copies each (GPU pointer, host address, length). No copy outlasts this call."""
         self.wait(self.begin(moves, to_gpu))
 
     def begin(self, moves: Iterable[tuple[int, int, int]], to_gpu: bool) -> Any:
-        """Queues the copies, and returns the event to `wait` for. If it raises, none runs on."""
+        """Queues the copies, and returns an event for `wait`. If it raises, no copy is running."""
         with self._gpu.current():
             done = self._event()
             try:
@@ -157,7 +157,7 @@ class Stream:
         try:
             return self._spare_events.pop()
         except IndexError:
-            flags = _driver().CUevent_flags  # blocking, so that waiting sleeps instead of spinning
+            flags = _driver().CUevent_flags  # A wait for a blocking event sleeps and does not spin.
             return _call(
                 "cuEventCreate", flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING
             )

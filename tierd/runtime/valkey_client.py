@@ -13,7 +13,7 @@ from tierd.core.errors import StartError
 _OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_check_hostname")
 _MAX_CONNECTIONS = 256
 _SLOW_SECONDS = 0.25
-_SENTINEL_PORT = 26379  # One that refuses the password looks like any other server.
+_SENTINEL_PORT = 26379  # A Sentinel that refuses the password shows only by its port.
 _SENTINEL = (
     "that port is a Sentinel's, which stores nothing and which tierd does not follow: "
     "give an address that leads to the primary"
@@ -21,7 +21,7 @@ _SENTINEL = (
 
 
 def check_url(setting: str, url: str) -> None:
-    """Raises StartError. No message repeats the URL, which may hold a password."""
+    """Raises StartError for an unusable URL. No message repeats it, as it may hold a password."""
     try:
         import valkey  # noqa: F401
     except ImportError:
@@ -42,17 +42,18 @@ def check_url(setting: str, url: str) -> None:
 
 
 async def connect(url: str, timeout: float) -> Any:
-    """An asyncio client of either kind. Raises OSError.
+    """Returns an asyncio client for the server or the cluster at `url`, or raises OSError.
 
-    The wrong kind of port shows only as a reset or a silence. So an attempt that fails or is slow
-    has the port examined, without waiting for the timeout.
+    A port of the wrong kind, such as a TLS port for a plain URL, only resets the connection or
+    stays silent. So if the attempt fails or is slow, this probes the port and names the mistake,
+    without waiting for the timeout.
     """
-    url = urlsplit(url).geturl()  # with the scheme in lower case
+    url = urlsplit(url).geturl()  # This puts the scheme in lower case.
     attempt = asyncio.create_task(_connect(url, timeout))
     try:
         await asyncio.wait([attempt], timeout=min(_SLOW_SECONDS, timeout / 2))
         if not attempt.done() or attempt.exception():
-            mistake = await _wrong_port(url, min(timeout / 2, 2))
+            mistake = await _diagnose_port(url, min(timeout / 2, 2))
             if mistake and (not attempt.done() or attempt.exception()):
                 raise OSError(mistake)
         return await attempt
@@ -88,7 +89,7 @@ async def _connect(url: str, timeout: float) -> Any:
         with as_os_error():
             kind = await _connection_class(client.connection_pool)
             client.connection_pool.connection_class = kind
-            hello = await client.execute_command("HELLO")  # which holds its mode
+            hello = await client.execute_command("HELLO")  # The reply names the server's mode.
             if b"sentinel" in hello:
                 raise OSError(_SENTINEL)
             if b"cluster" in hello:
@@ -108,10 +109,10 @@ async def _connect(url: str, timeout: float) -> Any:
     return client
 
 
-async def _wrong_port(url: str, timeout: float) -> str:
-    """What is wrong with the URL's port, if that shows."""
+async def _diagnose_port(url: str, timeout: float) -> str:
+    """Says what is wrong with the URL's port, or returns "" if the probe finds nothing."""
     parts, tls = urlsplit(url), _uses_tls(url)
-    replies = await _replies(parts.hostname, parts.port or 6379, timeout)
+    replies = await _probe(parts.hostname, parts.port or 6379, timeout)
     if any(reply.startswith(b"-ERR unknown command") for reply in replies.values()):
         return _SENTINEL
     if not replies or tls in replies:
@@ -121,8 +122,8 @@ async def _wrong_port(url: str, timeout: float) -> str:
     return f"that port speaks TLS: write {parts.scheme}s://, or give the plain port"
 
 
-async def _replies(host: str | None, port: int, timeout: float) -> dict[bool, bytes]:
-    """The reply to a GET with TLS and without, for each way that the port speaks.
+async def _probe(host: str | None, port: int, timeout: float) -> dict[bool, bytes]:
+    """Sends a GET with TLS and one without. Returns the replies, keyed by whether TLS was used.
 
     It sends no password, so it need not check the certificate.
     """
@@ -136,16 +137,16 @@ async def _replies(host: str | None, port: int, timeout: float) -> dict[bool, by
             reader, writer = await asyncio.open_connection(host, port, ssl=context if tls else None)
             try:
                 if tls:
-                    replies[tls] = b""  # the handshake is proof enough
+                    replies[tls] = b""  # The handshake proves that the port speaks TLS.
                 writer.write(b"*2\r\n$3\r\nGET\r\n$11\r\ntierd:probe\r\n")
                 if (reply := await reader.read(256)).startswith((b"$", b"-")):
                     replies[tls] = reply
             finally:
                 writer.transport.abort()
         except (OSError, ValueError) as error:
-            if "_ALERT_" in str(error):  # a TLS server that wants a certificate
+            if "_ALERT_" in str(error):  # The server speaks TLS and wants a client certificate.
                 replies[tls] = b""
-        if tls in replies and not limit.expired():  # the other way may stay silent for good
+        if tls in replies and not limit.expired():  # The other attempt may never get an answer.
             grace = max(_SLOW_SECONDS, 4 * (now() - start))
             limit.reschedule(min(start + timeout, now() + grace))
 
@@ -157,7 +158,10 @@ async def _replies(host: str | None, port: int, timeout: float) -> dict[bool, by
 
 @contextmanager
 def as_os_error() -> Iterator[None]:
-    """Of every kind: a connection that breaks at a bad moment fails deep inside the library."""
+    """Turns every exception into an OSError.
+
+    A connection that breaks at a bad moment can raise anything from deep inside the library.
+    """
     try:
         yield
     except OSError:
@@ -167,7 +171,11 @@ def as_os_error() -> Iterator[None]:
 
 
 async def _connection_class(pool: Any) -> Any:
-    """The library would load the system's certificates for each connection, on the event loop."""
+    """Returns a connection factory whose connections all share one TLS context.
+
+    Otherwise the library would load the system's certificates for each connection, on the event
+    loop.
+    """
     if not (tls := getattr(pool.make_connection(), "ssl_context", None)):
         return pool.connection_class
     await asyncio.to_thread(tls.get)

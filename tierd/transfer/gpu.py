@@ -1,4 +1,8 @@
-"""Windows in a client's GPU memory, mapped through CUDA IPC."""
+"""Copies between the arena and windows in a client's GPU memory, mapped through CUDA IPC.
+
+The daemon has one `GpuCopier` for each GPU in use, and a `GpuWindow` for each window on it. One
+`PageLock` locks the arena's pages for all GPUs, so that they can reach it by DMA.
+"""
 
 import asyncio
 import logging
@@ -20,18 +24,18 @@ log = logging.getLogger(__name__)
 
 # A ring keeps the bus busy from one thread. Calls that move one slot each need several for that.
 _THREADS = 4
-PIECE_BYTES = 256 << 20
-_PAUSE_SECONDS = 0.005  # for the engines' own driver calls
+LOCK_RANGE_BYTES = 256 << 20  # The arena is page-locked in ranges of this size.
+_PAUSE_SECONDS = 0.005  # A pause between two ranges lets the engines' driver calls through.
 
 
 class GpuCopier:
-    """The daemon's context on one GPU, and its copy threads. Making one blocks."""
+    """Owns the daemon's context, streams and copy threads for one GPU. The constructor blocks."""
 
     def __init__(self, ordinal: int, arena_address: int) -> None:
         self.gpu = Gpu(ordinal)
         self.arena_address = arena_address
-        # One stream each way. On several, copies would share the bus and end together, and it
-        # would then idle while all of them go through Python.
+        # There is one stream for each direction. On several, copies would share the bus and end
+        # together, and the bus would then idle while all of them go through Python.
         self.to_gpu, self.from_gpu = Stream(self.gpu), Stream(self.gpu)
         try:
             self.workers = Workers("gpu-copy", _THREADS)
@@ -41,7 +45,11 @@ class GpuCopier:
             raise OverLimit(f"the daemon has no threads left for a GPU: {error}") from None
 
     def open(self, memory: pb.CudaMemory, size: int) -> int:
-        """Maps a window, and proves that both sides see the same memory. It blocks."""
+        """Maps a window and returns its device pointer. It blocks.
+
+        It reads the client's test pattern and writes it back reversed, which proves that both sides
+        see the same memory.
+        """
         pointer = self.gpu.open(memory.ipc_handle)
         try:
             if (room := self.gpu.bytes_from(pointer)) < max(size, len(memory.pattern)):
@@ -56,6 +64,8 @@ class GpuCopier:
 
 
 class GpuWindow(Window):
+    """A window in GPU memory. The client revokes it through a control page in host memory."""
+
     kind = "cuda"
 
     def __init__(self, copier: GpuCopier, control: mmap.mmap, pointer: int, size: int) -> None:
@@ -74,7 +84,7 @@ class GpuWindow(Window):
 
     def _begin(self, copy: Copy, size: int) -> Callable[[], None]:
         base = self._copier.arena_address
-        wanted = takewhile(lambda _: not self._revoked(), within_pieces(copy.moves))
+        wanted = takewhile(lambda _: not self._revoked(), _within_ranges(copy.moves))
         copies = (
             (self._pointer + window, base + arena, length) for window, arena, length in wanted
         )
@@ -85,20 +95,20 @@ class GpuWindow(Window):
     async def _unmap(self) -> None:
         self._control.close()
         try:
-            # While it is mapped here, a dead engine's memory stays allocated.
+            # A dead engine's GPU memory stays allocated for as long as the daemon has it mapped.
             await self._copier.workers.run(self._copier.gpu.close, self._pointer)
         except CudaError as error:
             log.warning("cannot unmap a CUDA window: %s", error)
 
 
-def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except CudaError as error:
-        raise CudaFailed(f"a GPU copy failed: {error}") from None
-
-
 class PageLock:
+    """Page-locks the arena, so that a GPU can copy to and from it at the speed of the bus.
+
+    It locks one range at a time, in the background, because one huge call would hold a lock that
+    every CUDA process on the node needs, for minutes. A range that is not locked yet still works,
+    at a fraction of the speed.
+    """
+
     def __init__(self, address: int, size: int, workers: Workers) -> None:
         self.address = address
         self.locked_bytes = 0
@@ -106,33 +116,41 @@ class PageLock:
         self._starting = asyncio.Lock()
 
     async def start(self, gpu: Gpu) -> None:
-        """Raises if even the first piece cannot be locked."""
+        """Locks the first range or raises CudaError. The rest is locked in the background."""
         async with self._starting:
             if not self.locked_bytes:
-                await self._lock_piece(gpu)
+                await self._lock_range(gpu)
                 spawn(self._lock_rest(gpu))
 
     async def _lock_rest(self, gpu: Gpu) -> None:
         try:
             while self.locked_bytes < self._size:
                 await asyncio.sleep(_PAUSE_SECONDS)
-                await self._lock_piece(gpu)
+                await self._lock_range(gpu)
         except CudaError as error:
             locked = format_size(self.locked_bytes)
             log.warning(
                 "only %s of RAM is page-locked, and the rest is slow for GPUs: %s", locked, error
             )
 
-    async def _lock_piece(self, gpu: Gpu) -> None:
-        size = min(PIECE_BYTES, self._size - self.locked_bytes)
+    async def _lock_range(self, gpu: Gpu) -> None:
+        size = min(LOCK_RANGE_BYTES, self._size - self.locked_bytes)
         await self._workers.run(gpu.page_lock, self.address + self.locked_bytes, size)
         self.locked_bytes += size
 
 
-def within_pieces(moves: Iterable[Move]) -> Iterator[Move]:
-    """One copy cannot span two ranges that were locked apart."""
+def _within_ranges(moves: Iterable[Move]) -> Iterator[Move]:
+    """Splits moves at the ends of the page-locked ranges, since one copy cannot span two."""
     for window, arena, length in moves:
         while length:
-            step = min(length, PIECE_BYTES - arena % PIECE_BYTES)
+            step = min(length, LOCK_RANGE_BYTES - arena % LOCK_RANGE_BYTES)
             yield window, arena, step
             window, arena, length = window + step, arena + step, length - step
+
+
+def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `function`, and turns a driver error into a refusal that the client understands."""
+    try:
+        return function(*arguments)
+    except CudaError as error:
+        raise CudaFailed(f"a GPU copy failed: {error}") from None

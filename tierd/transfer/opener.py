@@ -1,4 +1,7 @@
-"""Opens the kind of window that a client asks for. CUDA is touched only once one asks for it."""
+"""Checks and maps the windows that clients attach, in host memory or on a GPU.
+
+The daemon does not load CUDA until a client asks for a GPU window.
+"""
 
 import asyncio
 import errno
@@ -18,6 +21,8 @@ _GET_SEALS, _SEAL_SHRINK = 1034, 2  # conda's Python is built without these cons
 
 
 class Windows:
+    """Opens windows, and owns what they share: the copiers and the arena's page lock."""
+
     def __init__(self, copier: Copier, arena_size: int) -> None:
         self.page_lock = PageLock(copier.arena_address, arena_size, copier.mappers)
         self.copier = copier
@@ -30,31 +35,34 @@ class Windows:
 
     @property
     def open_gpus(self) -> list[bytes]:
+        """The UUIDs of the GPUs on which the daemon already has a context."""
         return list(self._gpus)
 
     async def open(self, request: pb.AddWindow, fd: int) -> Window:
+        """Maps the requested window. The memfd `fd` holds its control page, and any host bytes."""
         if not 0 < request.size <= wire.MAX_WINDOW_BYTES:
             raise Invalid(f"a window has 1 byte to 64Gi, not {request.size} bytes")
         if not request.HasField("cuda"):
-            mapping = await self.copier.mappers.run(map_memfd, fd, request.size)
+            mapping = await self.copier.mappers.run(_map_memfd, fd, request.size)
             return HostWindow(self.copier, mapping, request.fallback)
         memory = request.cuda
         if (len(memory.gpu_uuid), len(memory.ipc_handle)) != (16, cuda.IPC_HANDLE_BYTES):
             raise Invalid("gpu_uuid has 16 bytes, and ipc_handle 64")
         if memory.pattern == memory.pattern[::-1]:
             raise Invalid("the pattern must differ from its reverse")
-        control = map_memfd(fd, 0)
+        control = _map_memfd(fd, 0)
         try:
             copier = await self._gpu(memory.gpu_uuid)
             pointer = await copier.workers.run(copier.open, memory, request.size)
         except Exception as error:
-            control.close()  # The traceback would keep its descriptor until a collection.
+            control.close()  # Otherwise the traceback keeps it open until garbage collection.
             if isinstance(error, cuda.CudaError):
                 raise CudaFailed(f"the daemon cannot use the window: {error}") from None
             raise
         return GpuWindow(copier, control, pointer, request.size)
 
     async def _gpu(self, uuid: bytes) -> GpuCopier:
+        """Returns the copier of a GPU, and creates it on first use."""
         async with self._opening:
             if uuid not in self._gpus:
                 visible = await self.copier.mappers.run(cuda.gpu_uuids)
@@ -66,8 +74,11 @@ class Windows:
         return self._gpus[uuid]
 
 
-def map_memfd(fd: int, size: int) -> mmap.mmap:
-    """Maps the control page and `size` bytes, and faults them in. It blocks."""
+def _map_memfd(fd: int, size: int) -> mmap.mmap:
+    """Maps a memfd's control page and `size` more bytes, and faults them in. It blocks.
+
+    It first checks that the client cannot use the memfd to crash the daemon or to spend its memory.
+    """
     length = wire.CONTROL_BYTES + size
     try:
         # Shrinking the file, or punching a hole in huge pages, would SIGBUS the daemon.

@@ -1,11 +1,12 @@
-"""Passes one call's blocks through a few slots of the client's, without the event loop.
+"""Passes one call's blocks through a few of the client's slots, off the event loop.
 
-The event loop adds pieces, which say where runs of blocks lie in the arena. The client adds slots,
-over the call's connection. Each overlap of a piece and a slot is a step. One copy thread at a time
-works a ring: it reads the connection, does the steps in order, tells the client of each finished
-slot, and tells the loop of each finished piece.
+A slot is a small part of a window, which the client offers with a frame on the call's connection.
+The event loop adds pieces, which say where runs of blocks lie in the arena. Each overlap of a piece
+and a slot is copied as one step. One copy thread at a time serves a ring: it reads the connection,
+does the steps in order, tells the client of each finished slot, and tells the event loop of each
+finished piece.
 
-A client cannot keep that thread. A ring with nothing to do gives it back, and sends never block.
+A client cannot tie up that thread: a ring with nothing to do gives it back, and sends never block.
 Slots are named only in frames, so there is no counter in shared memory that a client could corrupt.
 """
 
@@ -28,8 +29,8 @@ from tierd.v1 import calls_pb2 as pb
 from tierd.v1 import wire
 from tierd.v1.frames import Frames, FrameTooLong, frame
 
-# A call is paused, so that its RAM is free for others again, when its client has offered no slot
-# for this long, or has taken ten times as long over one piece.
+# A call is paused when its client has offered no slot for this long, or has taken ten times as
+# long over one piece. That frees the call's RAM for others.
 MAX_IDLE_SECONDS = 0.5
 # Each piece costs the event loop about half a millisecond, so it should last far longer.
 _PIECE_SECONDS = 0.025
@@ -42,35 +43,41 @@ FindWindow = Callable[[str, int, int], Window]
 
 
 class _Slot(NamedTuple):
+    """A place in a window that the client has offered for the call's next blocks."""
+
     window: Window
-    shift: int  # from a byte's offset in the call to its offset in the window
-    stop: int  # like all starts and stops here, in blocks of the call
+    shift: int  # Add this to a byte's offset in the call to get its offset in the window.
+    stop: int  # Every start and stop in this file counts blocks from the start of the call.
 
 
 class _Piece(NamedTuple):
+    """A run of the call's blocks that the store has found or made room for in the arena."""
+
     stop: int
     copy: Copy
-    moves: deque[Move]  # those that no step has taken
+    moves: deque[Move]  # A step removes the moves that it takes.
     copied: asyncio.Future[Copied]
 
 
 class _Step(NamedTuple):
+    """A running copy of the blocks that one piece and one slot have in common."""
+
     stop: int
     ends_slot: bool
     finish: Callable[[], Exception | None]
 
 
 class Rings:
-    """What all rings share: the thread that notices when an idle one's client has spoken."""
+    """Runs one thread for all rings, which wakes an idle ring when its client sends a frame."""
 
     def __init__(self, workers: Workers) -> None:
-        self.workers = workers  # for a ring that has not seen a window yet
+        self.workers = workers  # A ring runs on these threads until it has seen a window.
         self._epoll = select.epoll()
         self._wakers: dict[int, Callable[[], None]] = {}
         threading.Thread(target=self._listen, name="rings", daemon=True).start()
 
     def wake_when_readable(self, fd: int, wake: Callable[[], None]) -> None:
-        """Calls `wake` once."""
+        """Calls `wake` once, on the listening thread, when `fd` can be read."""
         watch = self._epoll.modify if fd in self._wakers else self._epoll.register
         self._wakers[fd] = wake
         watch(fd, select.EPOLLIN | select.EPOLLONESHOT)
@@ -87,7 +94,10 @@ class Rings:
 
 
 class Ring:
-    """The endpoint of one ring call. It owns the call's connection until `close`."""
+    """The endpoint of a call whose blocks pass through slots.
+
+    It owns the call's connection until `close`.
+    """
 
     def __init__(
         self,
@@ -101,7 +111,7 @@ class Ring:
         """`on_broken` runs on the event loop if the client hangs up or breaks the framing."""
         self.paused = self.broken = False
         self._began = time.monotonic()
-        self.client_waits_since = self._began  # or the client began to wait later
+        self.client_waits_since = self._began  # The client's wait began no earlier than this.
         self._rings, self._connection, self._frames = rings, connection, frames
         self._find_window, self._block_bytes = find_window, block_bytes
         self._on_broken = on_broken
@@ -110,27 +120,28 @@ class Ring:
         self._readable = select.poll()
         self._readable.register(connection, select.POLLIN)
 
-        self._lock = threading.Lock()  # for reading the connection, and for the next three
+        self._lock = threading.Lock()  # Guards reading the connection, and the next three flags.
         self._working = self._woken = self._closed = False
-        # The event loop adds to these two, and sets `_stopped`. The rest is the working thread's.
-        self._pieces: deque[_Piece] = deque()  # that have blocks left which no step has taken
+        # The event loop adds to the next two and sets `_stopped`. The copy thread owns the rest.
+        self._pieces: deque[_Piece] = deque()  # These have blocks that no step has taken yet.
         self._unfinished: deque[_Piece] = deque()
-        self._slots: deque[_Slot] = deque()  # that have blocks left which no step has taken
-        self._steps: deque[_Step] = deque()  # begun
-        self._waiting_slots = 0  # offered and not yet answered
+        self._slots: deque[_Slot] = deque()  # These have blocks that no step has taken yet.
+        self._steps: deque[_Step] = deque()  # These have begun and are not finished.
+        self._waiting_slots = 0  # The client has offered this many and had no answer yet.
         self._offered = self._moved = 0
-        self._piece_since = 0.0  # when the oldest unfinished piece became the oldest
+        self._piece_since = 0.0  # The oldest unfinished piece became the oldest at this time.
         self._ending = self._stopped = self._step_failed = False
         self._error: Exception | None = None
 
-        self._watch = self._loop.call_later(MAX_IDLE_SECONDS, self._pause_if_stalled)
+        self._stall_timer = self._loop.call_later(MAX_IDLE_SECONDS, self._pause_if_stalled)
         self._take_frames()  # The first slots usually came with the request.
 
-    def piece_bytes(self, room: int) -> int:
-        """A piece takes RAM before its slots come, so only a quick client gets large ones."""
+    def piece_bytes(self, tenant_ram: int) -> int:
+        """Gives only a fast client large pieces, since a piece holds RAM while it awaits slots."""
         speed = self._moved * self._block_bytes / (time.monotonic() - self._began)
-        first = min(_FIRST_PIECE_BYTES, room // 32)
-        return min(max(first, int(speed * _PIECE_SECONDS)), _MAX_PIECE_BYTES, room // PIECES_IN_RAM)
+        first = min(_FIRST_PIECE_BYTES, tenant_ram // 32)
+        wanted = max(first, int(speed * _PIECE_SECONDS))
+        return min(wanted, _MAX_PIECE_BYTES, tenant_ram // PIECES_IN_RAM)
 
     def copy(self, start: int, stop: int, copy: Copy) -> asyncio.Future[Copied]:
         piece = _Piece(stop, copy, deque(copy.moves), self._loop.create_future())
@@ -142,13 +153,13 @@ class Ring:
         return piece.copied
 
     def pause(self) -> None:
-        """Begins no more steps. The pieces end once the running ones have."""
+        """Begins no more steps. The pieces end once the running steps have."""
         self._stopped = True
         self._wake()
 
     def close(self) -> None:
-        """Gives the connection back. Every piece has ended."""
-        self._watch.cancel()
+        """Gives the connection back. Call it only after every piece has ended."""
+        self._stall_timer.cancel()
         with self._lock:
             self._closed = self._stopped = True
             self._rings.forget(self._connection.fileno())
@@ -159,8 +170,8 @@ class Ring:
         if late and self._unfinished and not self._waiting_slots:
             self.pause()
         else:
-            self._wake()  # to notice a client that has hung up before the first piece
-            self._watch = self._loop.call_later(MAX_IDLE_SECONDS / 2, self._pause_if_stalled)
+            self._wake()  # This notices a client that has hung up before the first piece.
+            self._stall_timer = self._loop.call_later(MAX_IDLE_SECONDS / 2, self._pause_if_stalled)
 
     def _wake(self) -> None:
         with self._lock:
@@ -171,7 +182,10 @@ class Ring:
         self._workers.submit(self._tenant, self._work, self._after_work)
 
     def _work(self) -> bool:
-        """Returns whether there is more to do, which is then done after others' waiting jobs."""
+        """Serves the ring on a copy thread, until it is idle or another job needs the thread.
+
+        Returns True if there is more to do. The ring then queues again behind the waiting jobs.
+        """
         workers = self._workers
         while True:
             self._woken = False
@@ -191,13 +205,13 @@ class Ring:
                 return False
 
     def _after_work(self, more: bool | None, error: Exception | None) -> None:
-        if error:  # a bug, which the call reports once the begun steps have ended
+        if error:  # This is a bug. The call reports it once the running steps have ended.
             self._stop(error)
         with self._lock:
             if not (more or error or self._woken) or self._closed:
                 self._working = False
                 if not self._stopped:
-                    with suppress(OSError):  # Then `_pause_if_stalled` wakes it.
+                    with suppress(OSError):  # If this fails, `_pause_if_stalled` wakes the ring.
                         self._rings.wake_when_readable(self._connection.fileno(), self._wake)
                 return
         self._workers.submit(self._tenant, self._work, self._after_work)
@@ -282,12 +296,13 @@ class Ring:
         self.client_waits_since = time.monotonic()
         try:
             sent = self._connection.send(data, socket.MSG_NOSIGNAL)
-        except OSError:  # It has gone, or has left hundreds of answers unread.
+        except OSError:  # The client has gone, or has left hundreds of answers unread.
             sent = 0
         if sent < len(data):
             self._break()
 
     def _break(self) -> None:
+        """Stops the ring because the client has hung up or has broken the protocol."""
         self.broken = True
         self._stop(NotAttached("the call's connection is closed"))
         self._loop.call_soon_threadsafe(self._on_broken)
@@ -297,7 +312,7 @@ class Ring:
 
 
 def _take_moves(moves: deque[Move], end: int, shift: int) -> list[Move]:
-    """Removes what lies before the byte `end` of the call, and gives it a window's offsets."""
+    """Removes the moves before byte `end` of the call, and returns them with a window's offsets."""
     taken = []
     while moves and moves[0][0] < end:
         at, arena, length = moves.popleft()

@@ -1,4 +1,4 @@
-"""The framing of the call socket, for daemon and client alike. See calls.proto."""
+"""Writes and reads the call socket's frames, for the daemon and the client. See calls.proto."""
 
 from google.protobuf.message import Message
 
@@ -8,7 +8,7 @@ _HEAD_BYTES = 4
 
 
 class FrameTooLong(Exception):
-    """A frame's length is over the limit, so the rest of the stream means nothing."""
+    """A frame's length is over the limit, so the rest of the stream cannot be read."""
 
 
 def frame(message: Message) -> bytes:
@@ -24,7 +24,7 @@ class Frames:
         self.received = bytearray()
 
     def next(self) -> bytes | None:
-        """None until a whole frame has arrived."""
+        """Removes and returns the next frame's message, or None if it has not arrived whole."""
         received = self.received
         if len(received) < _HEAD_BYTES:
             return None

@@ -1,4 +1,4 @@
-"""What daemon and client agree on besides the messages: names, limits and default paths."""
+"""The names, limits and default paths that the daemon and the client agree on."""
 
 import os
 
@@ -17,23 +17,23 @@ MAX_BLOCK_BYTES = 256 << 20
 MAX_INLINE_BYTES = MAX_BLOCK_BYTES
 MAX_MESSAGE_BYTES = MAX_INLINE_BYTES + (4 << 20)
 MAX_NAME_BYTES = 1024
-MAX_LABEL_BYTES = 253  # the longest Kubernetes name
+MAX_LABEL_BYTES = 253  # This is the length of the longest Kubernetes name.
 MAX_NAMESPACES_PER_CALL = 256
 MAX_WINDOW_BYTES = 64 << 30
 
 ATTACH_SUFFIX = ".attach"
 MAX_ATTACH_BYTES = 4096
-CONTROL_BYTES = 4096
+CONTROL_BYTES = 4096  # Each window's memfd starts with a control page. See attach.proto.
 
 CALLS_SUFFIX = ".calls"
 MAX_FRAME_BYTES = 2 << 20
 MAX_WAITING_SLOTS = 64
-SPAN_BYTES = 256 << 20  # A timeout bounds the copying of this much of a caller's own window.
+SPAN_BYTES = 256 << 20  # One timeout covers copying this much of a caller's own window.
 
-# Indexed by the Tier enum.
+# The position of each name is its number in the Tier enum.
 TIER_NAMES = (None, "gpu", "ram", "disk", "peer", "shared")
 
 
 def default_socket() -> str:
-    # Not XDG_RUNTIME_DIR: a service and a login shell of one user disagree about it.
+    # XDG_RUNTIME_DIR would not do: it differs between one user's services and login shells.
     return f"/tmp/tierd-{os.getuid()}/tierd.sock"
