@@ -11,8 +11,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from tierd.cli.child import ChildDaemon
-from tierd.cli.measure.rows import HEADER, Row, check, new_keys, timed
-from tierd.cli.measure.transfers import MIB, Transfers
+from tierd.cli.measure.harness import HEADER, MIB, Row, Transfers, check, new_keys, timed
 from tierd_client import Client
 
 CLIENTS, ROUNDS, SECONDS = 8, 5, 1.0

@@ -20,8 +20,7 @@ import numpy as np
 from tests.support.daemon import Daemon, eventually
 from tests.support.fleet import Fleet
 from tests.support.valkey import Valkey, make_certificate
-from tierd.cli.measure.rows import check, interleaved, new_keys, speed, timed
-from tierd.cli.measure.transfers import MIB, Transfers
+from tierd.cli.measure.harness import MIB, Transfers, check, interleaved, new_keys, speed, timed
 from tierd.tiers.ram import Arena
 
 SIZE, BLOCK, SMALL = 512 * MIB, 2 * MIB, 64 << 10

@@ -16,9 +16,8 @@ from functools import partial
 import numpy as np
 from xxhash import xxh3_64
 
-from tierd.cli.measure.rows import HEADER, Row, interleaved, speed, timed
-from tierd.cli.measure.transfers import MIB
-from tierd.cli.relaunch import tuned_environment
+from tierd.cli.main import tuned_environment
+from tierd.cli.measure.harness import HEADER, MIB, Row, interleaved, speed, timed
 from tierd.tiers.ram import Arena
 from tierd_client._transport.pipeline import SLOT_BYTES
 

@@ -19,8 +19,7 @@ from pathlib import Path
 
 from tests.support.daemon import Daemon, eventually
 from tests.support.free_copies import FreeDriver
-from tierd.cli.measure.rows import HEADER, ROUNDS, Row, check, new_keys
-from tierd.cli.measure.transfers import MIB
+from tierd.cli.measure.harness import HEADER, MIB, ROUNDS, Row, check, new_keys
 from tierd_client._transport.cuda import GpuWindows, slot_layout
 from tierd_client._transport.pipeline import Pipeline
 

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from tierd.cli.child import ChildDaemon
-from tierd.cli.measure.rows import HEADER, Row, check
+from tierd.cli.measure.harness import HEADER, Row, check
 from tierd.core.blocks import Handles
 from tierd.replay.simulate import simulate
 from tierd.replay.trace import Trace, read

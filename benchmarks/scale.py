@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.watched import COLLECT, PEAK, WORST, open_gauges
-from tierd.cli.measure.rows import check, interleaved, timed
+from tierd.cli.measure.harness import check, interleaved, timed
 from tierd.v1 import block_store_pb2 as pb
 from tierd_client import Client
 

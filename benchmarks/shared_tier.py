@@ -20,8 +20,17 @@ from tests.support.faulty import FaultyDaemon
 from tests.support.s3 import ENVIRONMENT, S3
 from tests.support.valkey import Valkey
 from tierd.cli.child import ChildDaemon
-from tierd.cli.measure.rows import Row, check, interleaved, new_keys, sooner, speed, timed
-from tierd.cli.measure.transfers import MIB, Transfers
+from tierd.cli.measure.harness import (
+    MIB,
+    Row,
+    Transfers,
+    check,
+    interleaved,
+    new_keys,
+    sooner,
+    speed,
+    timed,
+)
 from tierd.tiers.ram import Arena
 from tierd_client import Client
 

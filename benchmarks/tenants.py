@@ -14,8 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tierd.cli.child import ChildDaemon
-from tierd.cli.measure.rows import check, new_keys, sooner, timed
-from tierd.cli.measure.transfers import MIB, Transfers
+from tierd.cli.measure.harness import MIB, Transfers, check, new_keys, sooner, timed
 from tierd_client import Client
 
 BLOCK, GETS, ROUNDS = 2 * MIB, 200, 4

@@ -14,7 +14,7 @@ from benchmarks.scale import report
 from benchmarks.watched import WORST, open_gauges
 from tests.support.daemon import eventually
 from tests.support.fleet import listed_blocks
-from tierd.cli.measure.rows import check, new_keys, timed
+from tierd.cli.measure.harness import check, new_keys, timed
 from tierd.index.node import MAX_NAMESPACES
 from tierd.v1 import wire
 

@@ -11,8 +11,7 @@ import pytest
 
 from tests.support.daemon import TIERD, eventually, free_port, tierd
 from tests.support.data import KI, chain, get, put
-from tierd.cli.view.reading import read
-from tierd.cli.view.summary import percentile, summarize
+from tierd.cli.top import percentile, read, summarize
 from tierd.core.units import parse_address
 
 

@@ -1,6 +1,5 @@
 """Any file given to `tierd replay` gives sane figures, or one line that says what is wrong."""
 
-import argparse
 import gzip
 import json
 
@@ -50,11 +49,10 @@ PLAIN = st.one_of(
 @given(data=PLAIN | PLAIN.map(pack) | mutated(VALID.map(encode).map(pack)))
 def test_any_file_is_replayed_or_refused_by_name(tmp_path, capsys, data):
     (path := tmp_path / "trace").write_bytes(data)
-    replay.configure(parser := argparse.ArgumentParser())
     sizing = ["--bytes-per-token=1Ki", "--ram-size=1Mi", "--disk-size=8Mi", "--blocks=3"]
     policies = [f"--policy={name}" for name in replay.NAMES]
     try:
-        replay.run(parser.parse_args([str(path), "--json", *sizing, *policies]))
+        replay.replay.main([str(path), "--json", *sizing, *policies], standalone_mode=False)
     except StartError as error:
         assert str(error).startswith((str(path), "--ram-size is less than one block"))
         assert str(error).isprintable() and "sys.set_" not in str(error)

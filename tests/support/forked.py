@@ -9,7 +9,9 @@ from tests.support.daemon import Daemon, eventually
 from tests.support.faulty import FaultyDaemon
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "tierd.cli.main", "tierd.cli.serve"])
+_CONTEXT.set_forkserver_preload(
+    [__name__, "tierd.cli.main", "tierd.cli.serve", "tierd.server.daemon"]
+)
 
 
 def _serve(command, flags, env, log):

@@ -12,7 +12,7 @@ from tests.client.torch.test_paged_cache import LAYOUTS, raw
 from tests.support import cuda_stand_in
 from tests.support.daemon import eventually, tierd
 from tests.support.data import MI, chain, content, get, put
-from tierd.cli.checks import transfers
+from tierd.cli.doctor import check_transfers
 from tierd.runtime import cuda
 from tierd_client import CudaUnavailable, Timeout
 from tierd_client._transport.cuda import BounceWindow, GpuWindows
@@ -227,7 +227,7 @@ def test_rows_for_the_gather_kernel_spell_out_each_block(layout):
 def test_doctor_tries_each_mode_and_leaves_nothing(daemon, fault, state):
     inject(daemon, "daemon", fault)
     client = daemon.client()
-    found = {each.check: each for each in transfers.check(client, 0)}
+    found = {each.check: each for each in check_transfers(client, 0)}
     assert [found[f"mode {mode}"].state for mode in ("memfd", "ipc", "host")] == ["ok", state, "ok"]
     assert fault in found["mode ipc"].found
     assert not client.status().namespaces

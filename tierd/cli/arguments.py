@@ -1,99 +1,76 @@
-"""The arguments that several commands share."""
+"""The options that several commands share: how to reach the daemon, and which model to run."""
 
-import argparse
+import importlib.util
 import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import TypeVar
 
+import click
+
+from tierd.cli.parsing import JSON, PATH, parsed
+from tierd.core.errors import StartError
 from tierd.core.units import parse_duration, parse_size
 from tierd.settings.fields import is_blank
 from tierd.v1 import wire
-from tierd_client import Blocks, Client, InvalidArgument
+from tierd_client import Client
 
-T = TypeVar("T")
-
-
-def _argument(parse: Callable[[str], T]) -> Callable[[str], T]:
-    def checked(text: str) -> T:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
-
-    return checked
-
-
-size = _argument(parse_size)
-duration = _argument(parse_duration)
-_bytes = _argument(lambda text: int(text) if text.isdecimal() else parse_size(text))
-
-
-def add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
+DURATION = parsed(parse_duration, "duration")
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANDOM_8B = "random-8b"
+MODEL_OPTIONS = (
+    click.Option(
+        ["--device"], type=click.Choice(("cpu", "cuda"), case_sensitive=False), default="cpu"
+    ),
+    click.Option(
+        ["--model", "model_name"],
+        type=PATH,
+        metavar="MODEL",
+        help=f"a Hugging Face name or folder, or {RANDOM_8B} for random weights in the shape of "
+        "Llama-3-8B, which needs no network",
+    ),
+    click.Option(
+        ["--folder"], type=PATH, help="where the disk tier's temporary files go (default: /var/tmp)"
+    ),
+)
 
 
-def add_connection(parser: argparse.ArgumentParser, timeout: int = 30) -> None:
-    parser.add_argument(
-        "--address",
-        "--socket",
-        help="unix:///path or HOST:PORT (default: $TIERD_ADDRESS, $TIERD_SOCKET or per user)",
-    )
-    parser.add_argument("--tenant", help="default: $TIERD_TENANT or default")
-    parser.add_argument("--pod", help="default: $TIERD_POD or the host name")
-    parser.add_argument("--timeout", type=duration, default=timeout, help=f"default: {timeout}s")
-    add_json(parser)
+def parse_bytes(text: str) -> int:
+    """Reads a size whose unit may be left out."""
+    return int(text) if text.isdecimal() else parse_size(text)
 
 
-def add_namespace(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    add_connection(parser)
-    parser.add_argument("--namespace", "-n", required=required, help="the namespace's name")
-    parser.add_argument(
-        "--block-bytes", type=_bytes, help="such as 2Mi (default: that of the stored namespace)"
-    )
+def connection(timeout: str = "30s") -> list[click.Option]:
+    """The options that `connect` takes, and --json."""
+    return [
+        click.Option(
+            ["--address", "--socket"],
+            type=PATH,
+            metavar="ADDRESS",
+            help="unix:///path or HOST:PORT (default: $TIERD_ADDRESS, $TIERD_SOCKET or per user)",
+        ),
+        click.Option(["--tenant"], help="default: $TIERD_TENANT or default"),
+        click.Option(["--pod"], help="default: $TIERD_POD or the host name"),
+        click.Option(["--timeout"], type=DURATION, default=timeout, help=f"default: {timeout}"),
+        JSON,
+    ]
 
 
-def add_keys(parser: argparse.ArgumentParser) -> None:
-    add_namespace(parser)
-    parser.add_argument("keys", nargs="*", metavar="KEY", help="32 to 128 hex digits, head first")
-    parser.add_argument("--keys-file", type=Path, help="a file of keys, one to a line")
-
-
-def connect(args: argparse.Namespace) -> Client:
+def connect(address: str | None, tenant: str | None, pod: str | None, timeout: float) -> Client:
     """Reads an address as the daemon reads its `socket`, so that one value serves both."""
-    given = args.address or "", *(os.getenv(f"TIERD_{name}", "") for name in ("ADDRESS", "SOCKET"))
+    given = address or "", *(os.getenv(f"TIERD_{name}", "") for name in ("ADDRESS", "SOCKET"))
     address = next((text.strip() for text in given if not is_blank(text)), wire.default_socket())
     address = os.path.expanduser(address).rstrip("/") or address
-    return Client(address, args.pod, args.tenant, timeout=args.timeout)
+    return Client(address, pod, tenant, timeout=timeout)
 
 
-def blocks(client: Client, args: argparse.Namespace) -> Blocks:
-    if args.block_bytes is not None:
-        return client.namespace(args.namespace, args.block_bytes)
-    stored = [each.namespace for each in client.status().namespaces]
-    sizes = [each.block_bytes for each in stored if each.name == args.namespace]
-    if len(sizes) != 1:
-        found = f"has the block sizes {sizes}" if sizes else "holds no blocks"
-        raise InvalidArgument(f"the namespace {args.namespace!r} {found}: give --block-bytes")
-    return client.namespace(args.namespace, sizes[0])
+def require(device: str, *packages: str) -> None:
+    """Checks for the packages and the device, so that a command fails before anything slow."""
+    for package in packages:
+        if not importlib.util.find_spec(package):
+            raise StartError(f"this needs {package}: install tierd with its {package} extra")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if device == "cuda":
+        import torch
 
-
-def keys(args: argparse.Namespace) -> list[bytes]:
-    found = [key(text) for text in args.keys]
-    if args.keys_file:
-        lines = args.keys_file.read_text("utf-8-sig", "replace").splitlines()
-        for number, line in enumerate(lines, start=1):
-            if line.strip():
-                found.append(key(line, f"{args.keys_file}, line {number}: "))
-    if not found:
-        raise InvalidArgument("give at least one key, or --keys-file")
-    return found
-
-
-def key(text: str, where: str = "") -> bytes:
-    try:
-        if 16 <= len(found := bytes.fromhex(text)) <= 64:
-            return found
-    except ValueError:
-        pass
-    raise InvalidArgument(f"{where}{text[:140]!r} is not a key: a key is 32 to 128 hex digits")
+        if not torch.cuda.is_available():
+            raise StartError(
+                f"--device cuda needs an NVIDIA GPU, and torch {torch.__version__} finds none"
+            )

@@ -1,4 +1,4 @@
-"""A real daemon in a child process, for the demo and the benchmarks."""
+"""Starts a real daemon in a child process, for the demo and the benchmarks."""
 
 import os
 import subprocess
@@ -14,23 +14,21 @@ from tierd_client import Client, Refused, Unavailable
 
 
 class ChildDaemon:
-    def __init__(self, ram: int, disk: int = 0, folder: Path | None = None, *flags: str) -> None:
+    """Runs `tierd serve` in temporary folders, and kills it and removes them on exit."""
+
+    def __init__(
+        self, ram: int, disk: int = 0, folder: Path | str | None = None, *flags: str
+    ) -> None:
         """The disk tier goes in a temporary folder inside `folder`."""
-        # Not /tmp by default for the blocks: it is often RAM in disguise.
-        self._data = tempfile.TemporaryDirectory(prefix="tierd-", dir=folder or "/var/tmp")
+        # The blocks go in /var/tmp by default, because /tmp is often backed by RAM.
+        parent = Path("/var/tmp" if folder is None else folder)
+        self._data = tempfile.TemporaryDirectory(prefix="tierd-", dir=parent)
         self._run = tempfile.TemporaryDirectory(prefix="tierd-", dir="/tmp")
         self.folder = Path(self._data.name)
         self.address = f"unix://{self._run.name}/tierd.sock"
         self._command = [sys.executable, "-m", "tierd", "serve", "--socket", self.address]
-        self._command += [
-            "--http",
-            "off",
-            "--log-level",
-            "warning",
-            "--ram-size",
-            f"{ram}B",
-            *flags,
-        ]
+        self._command += ["--http", "off", "--log-level", "warning"]
+        self._command += ["--ram-size", f"{ram}B", *flags]
         if disk:
             self._command += ["--disk-path", str(self.folder / "disk"), "--disk-size", f"{disk}B"]
 
@@ -48,22 +46,23 @@ class ChildDaemon:
         self._run.cleanup()
 
     def start(self) -> None:
-        environment = {
-            name: text for name, text in os.environ.items() if not name.startswith("TIERD_")
-        }
-        self.process = subprocess.Popen(self._command, env=environment)
+        env = {name: text for name, text in os.environ.items() if not name.startswith("TIERD_")}
+        self.process = subprocess.Popen(self._command, env=env)
         with Client(self.address) as client:
             while self.process.poll() is None:
                 try:
-                    with suppress(Refused):  # with tenants, that is an answer too
+                    with suppress(Refused):  # A refused token also shows that the daemon is up.
                         client.status()
                     return
                 except Unavailable:
                     time.sleep(0.05)
         raise StartError("the daemon did not start")
 
+    def client(self) -> Client:
+        return Client(self.address, timeout=60)
+
     def wait_until_written(self) -> None:
-        with Client(self.address, timeout=60) as client:
+        with self.client() as client:
             while any(tier.unwritten_bytes for tier in client.status().tiers):
                 time.sleep(0.02)
 

@@ -1,17 +1,16 @@
 """Prints reports, for people or as JSON."""
 
-import argparse
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 
-def report(args: argparse.Namespace, data: Any, text: str, file: TextIO | None = None) -> None:
-    print(json.dumps(data, indent=2) if args.json else text, file=file)
+def report(as_json: bool, data: Any, text: str, file: TextIO | None = None) -> None:
+    print(json.dumps(data, indent=2) if as_json else text, file=file)
 
 
 def plain(value: object) -> str:
-    """Names come from other people, and must not drive the terminal."""
+    """Escapes control characters, so that a name that a client chose cannot drive the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
 
 

@@ -1,36 +1,48 @@
-import argparse
+"""`tierd serve` runs the daemon. It has one flag for each setting."""
+
 import json
 import logging
 import os
 
-from tierd.server import daemon
-from tierd.settings.fields import is_blank
+import click
+
+from tierd.cli.parsing import PATH, command, offer
+from tierd.settings.fields import Choice, is_blank
 from tierd.settings.load import load
-from tierd.settings.schema import SETTINGS
+from tierd.settings.schema import SETTINGS, Setting
 
 log = logging.getLogger(__name__)
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "--ram-size is also ram.size in the file and TIERD_RAM_SIZE in the environment, and so on. "
-        "Flags beat the environment, which beats the file."
+def _option(setting: Setting) -> click.Option:
+    """The value stays text, since `load` parses it just as it parses the file and the variables."""
+    return click.Option(
+        [setting.flag, setting.variable],
+        multiple=True,
+        metavar="VALUE",
+        help=setting.help,
+        type=PATH if setting.name.endswith(("socket", "path", "_file")) else str,
+        shell_complete=offer(setting.parse.words) if isinstance(setting.parse, Choice) else None,
     )
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
-    for setting in SETTINGS.values():
-        parser.add_argument(
-            setting.flag, action="append", dest=setting.name, metavar="VALUE", help=setting.help
-        )
 
 
-def run(args: argparse.Namespace) -> None:
+@command(
+    click.Option(["--config"], type=PATH, metavar="FILE", help="A YAML file of settings."),
+    *map(_option, SETTINGS.values()),
+    epilog="--ram-size is also ram.size in the file and TIERD_RAM_SIZE in the environment, and so "
+    "on. Flags beat the environment, which beats the file.",
+)
+def serve(config: str | None, **typed: tuple[str, ...]) -> None:
+    from tierd.server import daemon  # Help and completion do not need this slow import.
+
     flags = {}
-    for name in SETTINGS:
-        if typed := getattr(args, name):
-            texts = [text for text in typed if not is_blank(text)] or [""]
+    for name, setting in SETTINGS.items():
+        if values := typed[setting.variable]:
+            texts = [text for text in values if not is_blank(text)] or [""]
             is_list = name == "disk.path" and len(texts) > 1
             flags[name] = json.dumps(texts, ensure_ascii=False) if is_list else texts[-1]
-    settings = load(args.config, os.environ, flags, log.warning)
+    settings = load(config, os.environ, flags, log.warning)
     logging.getLogger("tierd").setLevel(settings.log_level.upper())
     daemon.run(settings)
-    os._exit(0)  # a thread may be stuck in a hung disk, and tasks must not be torn down around it
+    # A thread may be stuck in a hung disk, and a normal exit would tear down the tasks around it.
+    os._exit(0)

@@ -1,25 +1,26 @@
-import argparse
+"""`tierd status` prints the daemon's tiers, tenants, clients and namespaces."""
+
 import time
 from typing import Any
 
 from google.protobuf.message import Message
 
 from tierd.cli import arguments, output
+from tierd.cli.parsing import command
 from tierd.core.units import format_size
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
-configure = arguments.add_connection
 
-
-def run(args: argparse.Namespace) -> None:
-    with arguments.connect(args) as client:
-        status = client.status()
-    output.report(args, _data(status), _text(status))
+@command(*arguments.connection())
+def status(as_json: bool, **daemon: Any) -> None:
+    with arguments.connect(**daemon) as client:
+        answer = client.status()
+    output.report(as_json, _data(answer), _text(answer))
 
 
 def _data(message: Message) -> dict[str, Any]:
-    """Protobuf's own JSON would quote every 64-bit number."""
+    """Converts a message by hand, because protobuf's own JSON would quote every 64-bit number."""
     data = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)

@@ -1,10 +1,11 @@
-"""Runs a trace through a cache that starts empty.
+"""Runs a trace through a cache that starts empty, and estimates the time that its hits save.
 
 A request hits the leading run of its blocks that is cached. Then all of its blocks are inserted,
 and the cache is cut to its capacity.
 """
 
 from heapq import heappop, heappush
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,3 +80,47 @@ def _next_uses(trace: Trace) -> list[NDArray[np.int64]]:
         found.append(upcoming[trace.chains[now]])
         upcoming[trace.chains[now]] = now
     return found[::-1]
+
+
+class Node(NamedTuple):
+    """The node to size. Bandwidths are bytes a second, and the prefill rate is tokens a second."""
+
+    bytes_per_token: int
+    ram_size: int
+    disk_size: int
+    ram_bandwidth: int
+    disk_bandwidth: int
+    prefill_rate: float
+
+
+class Saving(NamedTuple):
+    """Where a trace's blocks would come from, and how much time that would save."""
+
+    ram_hits: int
+    disk_hits: int
+    misses: int
+    prefill_seconds: float  # This is the time that prefill takes with no cache.
+    saved_seconds: float  # The time to load the hits is already subtracted.
+
+
+def saving(trace: Trace, ram: Hits, disk: Hits, node: Node) -> Saving:
+    """The disk gets every block, and serves what RAM lacks. A load slower than prefill saves 0."""
+    lengths = np.array([len(chain) for chain in trace.chains]) * trace.block_tokens
+    tokens = np.minimum(lengths, trace.input_lengths)
+    both = np.maximum(ram, disk)
+    from_ram = np.minimum(ram * trace.block_tokens, tokens)
+    from_disk = np.minimum(both * trace.block_tokens, tokens) - from_ram
+    saved = sum(
+        loaded.sum() * max(0, 1 / node.prefill_rate - node.bytes_per_token / bandwidth)
+        for loaded, bandwidth in (
+            (from_ram, node.ram_bandwidth),
+            (from_disk, min(node.ram_bandwidth, node.disk_bandwidth)),
+        )
+    )
+    return Saving(
+        int(ram.sum()),
+        int((both - ram).sum()),
+        trace.requested - int(both.sum()),
+        float(tokens.sum() / node.prefill_rate),
+        float(saved),
+    )

@@ -21,6 +21,11 @@ def setting(default: Any, parse: Callable[[str], Any], help: str, at_zero: str =
     return field(default=default, metadata={"parse": parse, "help": help, "at_zero": at_zero})
 
 
+def optional(parse: Callable[[str], Any], help: str, default: str = "off") -> Any:
+    """Declares a setting that is None when it is left out or set to off."""
+    return setting(None, or_off(parse), f"{help} Default: {default}.")
+
+
 def is_blank(text: str) -> bool:
     """Whether the text is empty or "null", as templates write. It then counts as left out."""
     return text.strip().lower() in ("", "null")

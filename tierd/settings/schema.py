@@ -14,6 +14,7 @@ from tierd.core.units import Address, parse_address, parse_duration
 from tierd.settings.fields import (
     Choice,
     count,
+    optional,
     or_off,
     parse_index_url,
     parse_lease,
@@ -65,11 +66,10 @@ class RamSettings:
 class DiskSettings:
     """The `disk` section describes the tier on local drives, which is off without a path."""
 
-    path: tuple[Path, ...] | None = setting(
-        None,
-        or_off(parse_paths),
+    path: tuple[Path, ...] | None = optional(
+        parse_paths,
         "A folder on a local drive, created if its parent exists. For several drives, repeat the "
-        "flag or give a list: `[/mnt/a/tierd, /mnt/b/tierd]`. Default: off.",
+        "flag or give a list: `[/mnt/a/tierd, /mnt/b/tierd]`.",
     )
     size: int = setting(
         0,
@@ -81,11 +81,10 @@ class DiskSettings:
     timeout: float = setting(
         10.0, parse_timeout, "A read or write this slow marks its drive failed. Default: 10s."
     )
-    write_budget: int | None = setting(
-        None,
-        or_off(size_from(1 << 20)),
+    write_budget: int | None = optional(
+        size_from(1 << 20),
         "The most bytes to write in a day. To stay within it, the daemon skips the blocks least "
-        "likely to be reused. Default: off.",
+        "likely to be reused.",
     )
     when_behind: str = setting(
         "wait",
@@ -99,11 +98,9 @@ class DiskSettings:
 class SharedSettings:
     """The `shared` section describes the store that all nodes see, which is off without a URL."""
 
-    url: str | None = setting(
-        None,
-        or_off(parse_url),
-        "A store that all nodes see: file:///mnt/kv, s3://bucket/prefix or valkey://host:6379. "
-        "Default: off.",
+    url: str | None = optional(
+        parse_url,
+        "A store that all nodes see: file:///mnt/kv, s3://bucket/prefix or valkey://host:6379.",
     )
     size: int = setting(
         0, size_from(4 << 20), "The total size for all nodes together. Required with shared.url."
@@ -136,11 +133,9 @@ class IndexSettings:
 class RecordSettings:
     """The `record` section has the daemon write a trace of its requests."""
 
-    path: Path | None = setting(
-        None,
-        or_off(parse_path),
-        "A file to append a request trace to, for tierd replay: salted ids, and no tokens. "
-        "Default: off.",
+    path: Path | None = optional(
+        parse_path,
+        "A file to append a request trace to, for tierd replay: salted ids, and no tokens.",
     )
     size: int = setting(
         1 << 30, size_from(1 << 10), "Recording stops when the file is this large. Default: 1Gi."
@@ -157,43 +152,33 @@ class ClusterSettings:
     """The `cluster` section joins the daemon to a fleet. By default it knows of no other node."""
 
     node: str = setting(gethostname(), parse_node_name, "This node's name. Default: the host name.")
-    index: str | None = setting(
-        None,
-        or_off(parse_index_url),
+    index: str | None = optional(
+        parse_index_url,
         "The fleet index, a Valkey or Redis server or cluster: valkey://[USER:PASSWORD@]HOST:PORT, "
-        "or valkeys:// for TLS. Default: off.",
+        "or valkeys:// for TLS.",
     )
     lease: float = setting(
         10.0, parse_lease, "How long the index lists a node that has gone silent. Default: 10s."
     )
-    listen: Address | None = setting(
-        None,
-        or_off(parse_address),
-        "HOST:PORT at which other nodes read this one's blocks. Default: off.",
+    listen: Address | None = optional(
+        parse_address, "HOST:PORT at which other nodes read this one's blocks."
     )
-    advertise: Address | None = setting(
-        None, or_off(parse_address), "HOST:PORT that other nodes dial. Default: cluster.listen."
+    advertise: Address | None = optional(
+        parse_address, "HOST:PORT that other nodes dial.", "cluster.listen"
     )
-    secret_file: Path | None = setting(
-        None,
-        or_off(parse_path),
+    secret_file: Path | None = optional(
+        parse_path,
         "A file with the secret that all nodes share. A node needs it to read from peers and to "
-        "serve them. Default: off.",
+        "serve them.",
     )
-    tls_cert_file: Path | None = setting(
-        None,
-        or_off(parse_path),
-        "This node's certificate, which turns on TLS between peers. Default: off.",
+    tls_cert_file: Path | None = optional(
+        parse_path, "This node's certificate, which turns on TLS between peers."
     )
-    tls_key_file: Path | None = setting(
-        None,
-        or_off(parse_path),
-        "The certificate's private key. Default: read from cluster.tls_cert_file.",
+    tls_key_file: Path | None = optional(
+        parse_path, "The certificate's private key.", "read from cluster.tls_cert_file"
     )
-    tls_ca_file: Path | None = setting(
-        None,
-        or_off(parse_path),
-        "The certificate that signed the peers' certificates. Default: cluster.tls_cert_file.",
+    tls_ca_file: Path | None = optional(
+        parse_path, "The certificate that signed the peers' certificates.", "cluster.tls_cert_file"
     )
     lookup_timeout: float = setting(
         0.25,
@@ -229,9 +214,7 @@ class Settings:
         parse_socket_path,
         "The path of the Unix socket that clients connect to. Default: /tmp/tierd-UID/tierd.sock.",
     )
-    grpc: Address | None = setting(
-        None, or_off(parse_address), "HOST:PORT for gRPC over TCP. Default: off."
-    )
+    grpc: Address | None = optional(parse_address, "HOST:PORT for gRPC over TCP.")
     http: Address | None = setting(
         DEFAULT_HTTP,
         or_off(parse_address),
@@ -254,11 +237,10 @@ class Settings:
         "A YAML mapping of each tenant's name to its token_file, and optionally its ram_quota and "
         "disk_quota. Default: none, so there is no authentication and callers name their tenant.",
     )
-    admin_token_file: Path | None = setting(
-        None,
-        or_off(parse_path),
+    admin_token_file: Path | None = optional(
+        parse_path,
         "A file with a token that can act as any tenant and see all of them. It needs the setting "
-        "tenants. Default: off.",
+        "tenants.",
     )
     ram: RamSettings = RamSettings()
     disk: DiskSettings = DiskSettings()

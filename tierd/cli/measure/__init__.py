@@ -1,0 +1,1 @@
+"""The measurements of `tierd bench`. The scripts in benchmarks/ also use `harness.py`."""

@@ -1,32 +1,31 @@
-"""Time to the first token through PrefixCache, beside recomputing the prompt."""
+"""Measures the time to the first token through PrefixCache, beside recomputing the prompt."""
 
-import argparse
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 
+from tierd.cli import arguments
 from tierd.cli.child import ChildDaemon
 from tierd.cli.measure.gpu import pinned_copy, wait_until_locked
-from tierd.cli.measure.rows import Row, check, interleaved, sooner, timed
-from tierd.cli.model import options
-from tierd.cli.model.load import Model, load
-from tierd_client import Client
+from tierd.cli.measure.harness import Row, Setup, check, interleaved, sooner, timed
+from tierd.cli.model import Model, load
 from tierd_client.transformers import PrefixCache
-from tierd_client.transformers.shapes import cache_tensors, fill, find_shapes
+from tierd_client.transformers.shapes import cache_tensors, fill
 
 _GPU_LENGTHS = (4096, 8192, 16_384, 32_768, 65_536, 131_072)
 
 
 class _Prompt:
-    """`length` tokens that are stored, and one more."""
+    """A prompt whose first `length` tokens are stored in tierd, and which has one token more."""
 
     def __init__(self, model: Model, prefixes: PrefixCache, length: int) -> None:
         self._model, self._prefixes, self._length = model, prefixes, length
         self._tokens = model.random_tokens(length + 1, seed=length)
         self._ids = torch.tensor(self._tokens)
-        computed = prefixes.restore(self._ids[:1])  # empty, and watched so that save trusts it
+        # This cache is empty. PrefixCache watches the caches that it makes, so `save` trusts it.
+        computed = prefixes.restore(self._ids[:1])
         model.next_token(self._tokens, computed)
         check(prefixes.save(self._ids, computed) == length, "save")
         self._computed = [each[:, :, :length] for each in cache_tensors(computed)]
@@ -52,17 +51,10 @@ class _Prompt:
         return seconds
 
 
-def _token_bytes(model: Model) -> int:
-    return sum(shape.token_bytes for shape in find_shapes(model.network))
-
-
-def on_cpu(args: argparse.Namespace) -> Iterator[Row]:
-    model = load(args.model or options.DEFAULT_MODEL, "cpu")
-    size = 2 * 4096 * _token_bytes(model) + (8 << 20)
-    with (
-        ChildDaemon(size, size, args.folder) as daemon,
-        Client(daemon.address, timeout=60) as client,
-    ):
+def on_cpu(setup: Setup) -> Iterator[Row]:
+    model = load(setup.model_name or arguments.DEFAULT_MODEL, "cpu")
+    size = 2 * 4096 * model.token_bytes + (8 << 20)
+    with ChildDaemon(size, size, setup.folder) as daemon, daemon.client() as client:
         prompt = _Prompt(model, PrefixCache(client, model.network), 4096)
 
         def after_crash() -> float:
@@ -77,16 +69,13 @@ def on_cpu(args: argparse.Namespace) -> Iterator[Row]:
         yield sooner("first token of 4,097, from disk after a crash", disk, "recompute", base, 17)
 
 
-def on_gpu(args: argparse.Namespace) -> Iterator[Row]:
-    model = load(args.model or options.RANDOM_8B, "cuda")
-    token_bytes = _token_bytes(model)
-    # Room for the computed cache, the restored one, and a prefill's activations.
+def on_gpu(setup: Setup) -> Iterator[Row]:
+    model = load(setup.model_name or arguments.RANDOM_8B, "cuda")
+    token_bytes = model.token_bytes
+    # The GPU needs room for the computed cache, the restored one, and a prefill's activations.
     lengths = [n for n in _GPU_LENGTHS if 3.5 * n * token_bytes < torch.cuda.mem_get_info()[0]]
     check(lengths, "the GPU has room for the model and 4,096 tokens")
-    with (
-        ChildDaemon(lengths[-1] * token_bytes * 9 // 8) as daemon,
-        Client(daemon.address, timeout=60) as client,
-    ):
+    with ChildDaemon(lengths[-1] * token_bytes * 9 // 8) as daemon, daemon.client() as client:
         prefixes = PrefixCache(client, model.network, mode="ipc")
         wait_until_locked(client)
         for length in lengths:
@@ -97,9 +86,8 @@ def on_gpu(args: argparse.Namespace) -> Iterator[Row]:
 
 def _gpu_rows(prompt: _Prompt, length: int, token_bytes: int) -> Iterator[Row]:
     name = f"first token of {length + 1:,}, from RAM"
-    restore, base = interleaved(
-        prompt.restore, prompt.recompute, rounds=3 if length < 65_536 else 1
-    )
+    rounds = 3 if length < 65_536 else 1
+    restore, base = interleaved(prompt.restore, prompt.recompute, rounds=rounds)
     yield sooner(name, restore, "recompute", base, None)
     if length == 32_768:
         copy = pinned_copy(length * token_bytes)[0]

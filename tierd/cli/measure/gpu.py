@@ -1,6 +1,5 @@
-"""PagedCache on a GPU, beside one page-locked copy of the same bytes."""
+"""Measures PagedCache on a GPU, beside one page-locked copy of the same bytes."""
 
-import argparse
 import statistics
 import threading
 import time
@@ -10,8 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from tierd.cli.child import ChildDaemon
-from tierd.cli.measure.rows import Row, Trial, check, interleaved, new_keys, sooner, speed, timed
-from tierd.cli.measure.transfers import MIB
+from tierd.cli.measure.harness import (
+    MIB,
+    Row,
+    Setup,
+    Trial,
+    check,
+    interleaved,
+    new_keys,
+    sooner,
+    speed,
+    timed,
+)
 from tierd_client import Client
 from tierd_client._transport.cuda import Mode
 from tierd_client.torch import PagedCache
@@ -21,7 +30,7 @@ _PINNED = "one pinned copy"
 
 
 def pinned_copy(size: int) -> tuple[Trial, Trial]:
-    """One cudaMemcpyAsync to the GPU, and one from it."""
+    """Returns two trials: one cudaMemcpyAsync to the GPU, and one from it."""
     gpu = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
     host = torch.empty(size, dtype=torch.uint8, pin_memory=True).copy_(gpu)
     return lambda: timed(lambda: gpu.copy_(host)), lambda: timed(lambda: host.copy_(gpu))
@@ -35,7 +44,7 @@ def wait_until_locked(client: Client) -> None:
 
 
 class _Pool:
-    """Twice `size` of paged KV. Half is stored, and loads into the other half."""
+    """A paged KV cache of twice `size` bytes. One half is stored, and loaded into the other."""
 
     def __init__(self, client: Client, size: int, block_bytes: int, mode: Mode) -> None:
         count = size // block_bytes
@@ -69,25 +78,25 @@ class _Pool:
         check(count == len(self._keys), "every block moves")
 
 
-def paged(args: argparse.Namespace) -> Iterator[Row]:
-    up, down = pinned_copy(args.size)
+def paged(setup: Setup) -> Iterator[Row]:
+    up, down = pinned_copy(setup.size)
     cases: list[tuple[str, int, Mode, float | None]] = [
         ("2 MiB", 2 * MIB, "ipc", 0.85),
         ("64 KiB", 64 << 10, "ipc", 0.6),
         ("2 MiB, mode host", 2 * MIB, "host", None),
     ]
-    with ChildDaemon(args.size * 9 // 8) as daemon, Client(daemon.address, timeout=60) as client:
+    with ChildDaemon(setup.size * 9 // 8) as daemon, daemon.client() as client:
         for name, block_bytes, mode, target in cases:
-            pool = _Pool(client, args.size, block_bytes, mode)
+            pool = _Pool(client, setup.size, block_bytes, mode)
             wait_until_locked(client)
             store, to_host, load, to_gpu = interleaved(pool.store, down, pool.checked_load, up)
-            yield speed(f"paged store, {name}", store, _PINNED, to_host, args.size, target)
-            yield speed(f"paged load, {name}", load, _PINNED, to_gpu, args.size, target)
+            yield speed(f"paged store, {name}", store, _PINNED, to_host, setup.size, target)
+            yield speed(f"paged load, {name}", load, _PINNED, to_gpu, setup.size, target)
             pool.cache.blocks.purge()
             pool.cache.close()
 
 
-def beside_matmul(args: argparse.Namespace) -> Iterator[Row]:
+def beside_matmul(setup: Setup) -> Iterator[Row]:
     a, b, out = (torch.randn((8192, 8192), dtype=torch.bfloat16, device="cuda") for _ in range(3))
 
     def multiply() -> None:
@@ -95,21 +104,15 @@ def beside_matmul(args: argparse.Namespace) -> Iterator[Row]:
             torch.mm(a, b, out=out)
         torch.cuda.current_stream().synchronize()
 
-    with ChildDaemon(args.size * 9 // 8) as daemon, Client(daemon.address, timeout=60) as client:
-        pool = _Pool(client, args.size, 2 * MIB, "ipc")
+    with ChildDaemon(setup.size * 9 // 8) as daemon, daemon.client() as client:
+        pool = _Pool(client, setup.size, 2 * MIB, "ipc")
         wait_until_locked(client)
         for name, transfer in (("stores", pool.store), ("loads", pool.load)):
             busy = _Beside(multiply, transfer)
             seconds, base, alone = interleaved(busy, lambda: timed(multiply), transfer, rounds=5)
             yield sooner(f"400 matmuls, during {name}", seconds, "alone", base, 0.95)
-            yield speed(
-                f"{name}, during matmuls",
-                statistics.median(busy.transfers),
-                "alone",
-                alone,
-                args.size,
-                None,
-            )
+            during = statistics.median(busy.transfers)
+            yield speed(f"{name}, during matmuls", during, "alone", alone, setup.size, None)
 
 
 class _Beside:

@@ -1,6 +1,6 @@
-"""memcpy with the daemon's advantages: its copy threads, C library settings and huge pages.
+"""Times memcpy with the daemon's advantages: its copy threads, glibc settings and huge pages.
 
-The settings apply only from a process's start, so the copies run in a child: this module's script.
+The settings apply only from a process's start, so a child runs this module to do the copies.
 """
 
 import ctypes
@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tierd.cli.measure.rows import Trial, check, timed
-from tierd.cli.relaunch import tuned_environment
+from tierd.cli.main import tuned_environment
+from tierd.cli.measure.harness import Trial, check, timed
 from tierd.tiers.ram import Arena
 from tierd.transfer.windows import default_threads
 
