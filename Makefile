@@ -46,7 +46,7 @@ test-releases: $(VENV)/.installed
 test-fleet: $(VENV)/.installed
 	$(BIN)/pytest --quiet --numprocesses 2 -m fleet
 
-# Builds the wheel and uses it outside the checkout. Needs grpcurl on PATH.
+# Builds the wheel and uses it outside the checkout. Needs scripts/install_tools.sh's grpcurl.
 test-install: $(VENV)/.installed
 	$(BIN)/pytest --quiet --timeout 900 tests/install/test_*.py
 

@@ -9,7 +9,6 @@ import inspect
 import json
 import os
 import re
-import subprocess
 import sys
 import tomllib
 from functools import reduce
@@ -18,9 +17,11 @@ from itertools import pairwise
 from pkgutil import resolve_name
 from unittest import mock
 
+import click
 import yaml
 
 from tests.support.tools import CHART, ROOT, SAMPLES
+from tierd.cli import parsing
 from tierd.runtime.metrics import REGISTRY
 from tierd.settings.schema import SETTINGS, Settings
 from tierd.settings.tenants import TenantSettings
@@ -195,28 +196,17 @@ def _is_plain(value):
 
 
 def _commands():
-    def start(*command):
-        line = [sys.executable, "-m", "tierd", *command, "--help"]
-        return subprocess.Popen(line, stdout=subprocess.PIPE, text=True)
-
-    top = start().communicate()[0]
-    names = re.findall(r"^ {2,4}([a-z]+) {2,}\S", top, re.M)
-    running = {f"tierd {name}": start(name) for name in sorted(names)}
-    pages = {"tierd": top} | {name: each.communicate()[0] for name, each in running.items()}
-    for command, page in pages.items():
-        yield f"command {command}"
-        usage = page.partition("\n\n")[0]
-        if command != "tierd" and (last := re.search(r"(?:\]|\n)\s+(\[?[A-Z]+[\] .]*)$", usage)):
-            shape = "optional " * ("[" in last[1]) + "repeated " * ("..." in last[1])
-            yield f"argument {command} {shape}{last[1].strip('[] .')}"
-        for line in re.findall(r"^  (-\S+(?: \S+)*)", page, re.M):
-            flags = re.findall(r"(?:^|, )(--?[\w-]+)", line)
-            value = " VALUE" * (line.split()[-1] not in flags)
-            choices = re.search(r"[{\[](\w+[,|].*)[}\]]", line)
-            for flag in sorted(flags):
-                yield f"flag {command} {flag}{value}"
-                for choice in re.split("[,|]", choices[1]) if choices else ():
-                    yield f"choice {command} {flag} {choice}"
+    commands = {f"tierd {name}": parsing.load_command(name) for name in sorted(parsing.COMMANDS)}
+    for name, command in {"tierd": parsing.tierd, **commands}.items():
+        yield f"command {name}"
+        for each in command.get_params(click.Context(command, **parsing.tierd.context_settings)):
+            if isinstance(each, click.Argument):
+                shape = "optional " * (not each.required) + "repeated " * (each.nargs < 0)
+                yield f"argument {name} {shape}{each.human_readable_name.strip('[] .')}"
+                continue
+            for flag in sorted(each.opts):
+                yield f"flag {name} {flag}{'' if each.is_flag else ' VALUE'}"
+                yield from (f"choice {name} {flag} {x}" for x in getattr(each.type, "choices", ()))
 
 
 def _settings():
