@@ -195,7 +195,7 @@ class Blocks:
     def _move(self, batch: Batch, memory: Bytes, storing: bool) -> int:
         """Only this thread touches `memory`, unless it lies in a window that the caller lent."""
         session, size = self.connection.session(), self.block_bytes
-        if not session.lifeline:
+        if not session.attach_socket:
             inline = Batch.put_inline if storing else Batch.get_inline
             return self._in_turn(
                 batch, _INLINE_BATCH_BYTES, lambda part, a, b: inline(part, session, memory[a:b])

@@ -92,7 +92,7 @@ class Client:
         window = self._staging.lend(size)
         try:
             with suppress(Unavailable):  # its first call will attach it
-                if (session := self._connection.session()).lifeline:
+                if (session := self._connection.session()).attach_socket:
                     window.attach(session)
         except BaseException:
             window.close()

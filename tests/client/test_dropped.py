@@ -14,8 +14,8 @@ from tests.support.data import KI, MI, chain, content, get, put
 from tests.support.shortage import works
 from tierd.index.events import MAX_WATCHERS
 from tierd_client import Client, Timeout, Window, WindowRevoked
-from tierd_client.adapter.gpu_reports import Reporter
-from tierd_client.adapter.metrics import Link
+from tierd_client.adapter.gpu_reports import GpuReporter
+from tierd_client.adapter.metrics import HealthMonitor
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +78,11 @@ def test_dropping_waits_neither_for_a_lock_nor_for_a_frozen_daemon(daemon):
     before, client = memfds(), Client(daemon.address)
     blocks = client.namespace("m", KI)
     put(blocks, chain("a", 1))
-    garbage = [client, client.window(KI), reporter := Reporter(blocks), watch := client.watch()]
+    garbage = [client, client.window(KI), reporter := GpuReporter(blocks), watch := client.watch()]
     next(watch)
     garbage.append(garbage)
     connection = blocks.connection
-    locks = connection._lock, connection.current.lifeline._lock, reporter._state
+    locks = connection._lock, connection.current.attach_socket._lock, reporter._state
     with daemon.frozen(), locks[0], locks[1], locks[2]:
         del client, blocks, reporter, watch, garbage
         gc.collect()
@@ -92,9 +92,9 @@ def test_dropping_waits_neither_for_a_lock_nor_for_a_frozen_daemon(daemon):
 def test_dropped_client_leaves_no_window_thread_or_attachment(daemon):
     before, threads = memfds(), set(threading.enumerate())
     client = Client(daemon.address)
-    blocks, link = client.namespace("large", MI), Link(client, "m", [])
+    blocks, monitor = client.namespace("large", MI), HealthMonitor(client, "m", [])
     put(blocks, keys := chain("a", 12))
-    del client, link
+    del client, monitor
     assert get(blocks, keys) == 12
     del blocks
     eventually(lambda: memfds() <= before and daemon.metric("clients") == 0)
@@ -106,7 +106,7 @@ def test_dropped_client_leaves_no_window_thread_or_attachment(daemon):
 def test_dropped_reporter_takes_back_its_entries(daemon):
     with daemon.client() as client:
         blocks, keys = client.namespace("reported", KI), chain("a", 3)
-        (reporter := Reporter(blocks)).holds(keys)
+        (reporter := GpuReporter(blocks)).holds(keys)
         eventually(lambda: blocks.locate(keys))
         del reporter
         eventually(lambda: not blocks.locate(keys))

@@ -37,7 +37,7 @@ from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client import Refused, Window
 from tierd_client._transport.pipeline import MAX_QUEUED_PARTS, Pipeline
-from tierd_client.adapter.gpu_reports import Reporter
+from tierd_client.adapter.gpu_reports import GpuReporter
 
 pytestmark = pytest.mark.abuse
 
@@ -209,7 +209,7 @@ def test_refused_report_changes_nothing_and_a_new_engine_is_not_locked_out(crowd
 
 def test_reporter_past_the_limit_keeps_its_entries_and_adds_the_rest_as_room_comes(crowded):
     limit, client = 65_536 // 2 // MAX_TENANTS, client_of(crowded, "t7")
-    reporter = Reporter(blocks := client.namespace("m", 1))
+    reporter = GpuReporter(blocks := client.namespace("m", 1))
     first, more = chain("a", limit - 10), chain("b", 100)
     for keys in first, more, more:
         reporter.holds(keys)

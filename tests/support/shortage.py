@@ -24,9 +24,9 @@ from tests.support.daemon import eventually, free_port, python
 from tests.support.data import KI, MI, chain, content
 from tierd_client import Client, TierdError
 from tierd_client._transport.pipeline import host_pipeline
-from tierd_client.adapter.gpu_reports import Reporter
+from tierd_client.adapter.gpu_reports import GpuReporter
 from tierd_client.adapter.groups import shard_name
-from tierd_client.adapter.metrics import Link
+from tierd_client.adapter.metrics import HealthMonitor
 from tierd_client.router import stored_models
 
 TRANSPORTS = ("socket", "grpc", "tcp")
@@ -99,7 +99,7 @@ class Engine:
     def __init__(self, address, transport):
         self._options = {"address": address, "transport": transport, "pod": f"pod-{os.getpid()}"}
         self._keys = chain("a", 2)
-        self._reporter = self._pipeline = self._link = None
+        self._reporter = self._pipeline = self._monitor = None
         self.connect()
         self._data = bytearray(content(self._blocks, self._keys))
         self._out, self._zeros = bytearray(len(self._data)), memoryview(bytes(len(self._data)))
@@ -108,7 +108,7 @@ class Engine:
         self.client = Client(**self._options, timeout=10)
         name = shard_name("vllm/m", "full", 0, 0, 1)
         self._blocks = self.client.namespace(name, _BLOCK_BYTES, model="m")
-        self._reporter = self._pipeline = self._link = None
+        self._reporter = self._pipeline = self._monitor = None
 
     def put(self):
         assert self._blocks.put(self._keys, self._data) == 2
@@ -140,7 +140,7 @@ class Engine:
         assert self.client.namespace("empty", KI).purge() == 0
 
     def report(self):
-        self._reporter = self._reporter or Reporter(self._blocks)
+        self._reporter = self._reporter or GpuReporter(self._blocks)
         self._reporter.holds(self._keys)
 
     def is_reported(self):
@@ -151,8 +151,8 @@ class Engine:
         assert self._holders()
 
     def link(self):
-        self._link = self._link or Link(self.client, "m", [""])
-        assert self._link.gauges()["key_scheme_mismatch"] == 0
+        self._monitor = self._monitor or HealthMonitor(self.client, "m", [""])
+        assert self._monitor.gauges()["key_scheme_mismatch"] == 0
 
     def load(self):
         """The adapters' way, on a thread of the pipeline's."""

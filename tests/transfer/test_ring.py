@@ -14,7 +14,7 @@ from tests.support.data import KI, MI, chain, content, get, put
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client import Refused, TierdError, Window
-from tierd_client._transport.calls import Ring
+from tierd_client._transport.calls import RingCall
 from tierd_client._transport.pipeline import Pipeline
 
 
@@ -106,13 +106,13 @@ def test_transfer_goes_on_from_inside_a_slot(client, monkeypatch):
     """A daemon may pause between two pieces. This starts a ring as if it had, after one block."""
     staged, keys = Staged(client.namespace("m", 5000), 4), chain("a", 21)
     put(staged.blocks, keys[:1])
-    begin = Ring.__init__
+    begin = RingCall.__init__
 
     def after_a_pause(ring, *arguments):
         begin(ring, *arguments)
         ring._done = 1
 
-    monkeypatch.setattr(Ring, "__init__", after_a_pause)
+    monkeypatch.setattr(RingCall, "__init__", after_a_pause)
     assert staged.store(keys) == get(staged.blocks, keys) == 21
 
 

@@ -14,8 +14,8 @@ from tierd.v1 import calls_pb2, wire
 from tierd.v1.frames import frame
 from tierd_client._transport.resources import need_message
 from tierd_client._transport.session import Session
-from tierd_client._transport.sockets import CallConnection, Lost
-from tierd_client._transport.threads import Errand
+from tierd_client._transport.sockets import CallConnection, CallLost
+from tierd_client._transport.threads import ShieldedTask
 from tierd_client._transport.windows import Window
 from tierd_client.errors import TierdError
 
@@ -46,12 +46,12 @@ class Batch(NamedTuple):
         return "Get", pb.GetRequest(**fields)
 
     def put(self, session: Session, window: Window, offset: int = 0) -> int:
-        if not session.lifeline:
+        if not session.attach_socket:
             return self.put_inline(session, self._bytes(window, offset))
         return self.through(session, window, offset, storing=True)
 
     def get(self, session: Session, window: Window, offset: int = 0) -> int:
-        if not session.lifeline:
+        if not session.attach_socket:
             return self.get_inline(session, self._bytes(window, offset))
         return self.through(session, window, offset, storing=False)
 
@@ -91,7 +91,7 @@ class Slot(NamedTuple):
     stop: int
 
 
-class Way(Protocol):
+class SlotCarrier(Protocol):
     """Carries one transfer. An error's count is the leading blocks of the whole transfer.
 
     Before it raises a TierdError it revokes the windows that the daemon may still touch.
@@ -123,7 +123,7 @@ class CallForEachSlot:
         earlier = self._answers[-1] if self._answers and not self._overlap else None
         call = partial(self._call, slot, earlier)
         is_all = slot.stop - slot.start == len(self._batch.keys)
-        self._answers.append(call if is_all else Errand(call).result)
+        self._answers.append(call if is_all else ShieldedTask(call).result)
 
     def answer(self) -> int:
         return self._answers.popleft()()
@@ -148,7 +148,7 @@ class CallForEachSlot:
             raise
 
 
-class Ring:
+class RingCall:
     """One call for all the slots, unless the transfer has too many keys or the daemon pauses it."""
 
     def __init__(
@@ -214,14 +214,14 @@ class Ring:
     def _send(self, data: bytes) -> None:
         try:
             self._connection.send(data)
-        except Lost as failure:
+        except CallLost as failure:
             raise self._lost(failure) from None
 
     def _receive(self) -> None:
         assert self._call
         try:
             answer = self._connection.receive()
-        except Lost as failure:
+        except CallLost as failure:
             raise self._lost(failure) from None
         call, kind = self._call, answer.WhichOneof("frame")
         if kind == "moved":
@@ -239,7 +239,7 @@ class Ring:
             error.count += call.start
             raise error
 
-    def _lost(self, failure: Lost) -> TierdError:
+    def _lost(self, failure: CallLost) -> TierdError:
         self._owns_connection, self._call, self._over = False, None, True
         error, finished = self._session.lost(self._connection, failure)
         for slot, _ in () if finished else self._slots:

@@ -39,7 +39,7 @@ def need_core() -> None:
     need_descriptors(_CORE_DESCRIPTORS)
 
 
-class Core:
+class GrpcCore:
     """Keeps gRPC's core running from a client's first gRPC call until it closes.
 
     The core starts with a process's first channel and stops with its last. Starting is the step
@@ -73,16 +73,16 @@ class Core:
 
     @staticmethod
     def _after_fork() -> None:
-        Core._lock = threading.Lock()
+        GrpcCore._lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=Core._after_fork)
+os.register_at_fork(after_in_child=GrpcCore._after_fork)
 
 
 class Channel:
     """Its calls must be shielded. Once it is closed they raise ValueError, as gRPC's own do."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: GrpcCore) -> None:
         self._core = core
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None

@@ -10,11 +10,11 @@ from functools import partial
 from typing import Generic, cast
 
 from tierd.v1 import wire
-from tierd_client._transport.calls import Batch, Bytes, CallForEachSlot, Ring, Slot, Way
+from tierd_client._transport.calls import Batch, Bytes, CallForEachSlot, RingCall, Slot, SlotCarrier
 from tierd_client._transport.resources import need_stack, reports_no_memory
 from tierd_client._transport.session import Connection, Session
 from tierd_client._transport.threads import cleaner, shielded
-from tierd_client._transport.windows import Owner, Slots, W, Window
+from tierd_client._transport.windows import Owner, SlotPool, W, Window
 from tierd_client.errors import OutOfResources, Refused, TierdError, Unavailable
 
 MAX_QUEUED_PARTS = 16_384
@@ -44,7 +44,7 @@ class Pipeline(Generic[W]):
         `overlap_puts` lets a chain's calls arrive in any order, where each slot needs its own.
         """
         self._depth = depth or slots
-        self.slots = Slots(open_window, slots, self._depth, connection.options.timeout)
+        self.slots = SlotPool(open_window, slots, self._depth, connection.options.timeout)
         self._connection = connection
         self._pid = connection.pid
         self._slot_bytes = slot_bytes
@@ -75,16 +75,16 @@ class Pipeline(Generic[W]):
         try:
             with (owner := threading.Lock()):
                 session, step = self._connection.session(grace=False), self._step(batch)
-                transfer = _Transfer(self, session, owner, batch, stage, storing)
+                transfer = _RunningTransfer(self, session, owner, batch, stage, storing)
                 return transfer.run(step, self._depth)
         except BaseException:
             shielded(self.slots.reclaim)
             raise
 
-    def open_way(self, session: Session, batch: Batch, storing: bool) -> Way:
+    def open_carrier(self, session: Session, batch: Batch, storing: bool) -> SlotCarrier:
         step = self._step(batch)
         if len(batch.keys) > step and (connection := session.take_connection()):
-            return Ring(session, connection, batch, storing, step)
+            return RingCall(session, connection, batch, storing, step)
         return CallForEachSlot(session, batch, storing, self._overlap_puts or not storing)
 
     def close(self) -> None:
@@ -142,7 +142,7 @@ def _claim(unclaimed: list[Callable[[], None]]) -> None:
     work()
 
 
-class _Transfer(Generic[W]):
+class _RunningTransfer(Generic[W]):
     """One put or get. It keeps the daemon supplied with slots, and stages each in order."""
 
     def __init__(
@@ -157,7 +157,9 @@ class _Transfer(Generic[W]):
         self._pipeline, self._slots = pipeline, pipeline.slots
         self._session, self._owner = session, owner
         self._batch, self._stage, self._storing = batch, stage, storing
-        self._way: Way | None = None  # opened late: a store is gathered even if the daemon hangs
+        self._carrier: SlotCarrier | None = (
+            None  # opened late: a store is gathered even if the daemon hangs
+        )
         self._taken: deque[Slot] = deque()
         self._failure: TierdError | None = None  # of a slot that never reached the daemon
         self._done = 0
@@ -176,8 +178,8 @@ class _Transfer(Generic[W]):
                 error.count = self._done
             raise
         except BaseException:
-            if self._way:
-                self._way.abandon()
+            if self._carrier:
+                self._carrier.abandon()
             raise
         if self._failure:
             self._failure.count = self._done
@@ -193,9 +195,9 @@ class _Transfer(Generic[W]):
                 offered = stop
             if not self._taken:
                 return
-            assert self._way
+            assert self._carrier
             window, start, stop = self._taken[0]
-            reached = self._way.answer()
+            reached = self._carrier.answer()
             if reached > start and not self._storing:
                 self._scatter(cast(W, window), start, reached)
             self._done = reached
@@ -210,12 +212,14 @@ class _Transfer(Generic[W]):
         try:
             if not (window := self._slots.take(self._owner, wait=not self._taken)):
                 return False
-            if self._session.lifeline:
+            if self._session.attach_socket:
                 window.attach(self._session)  # first, since attaching a GPU window writes to it
             if self._storing:
                 self._stage(window, start, stop)
-            if not self._way:
-                self._way = self._pipeline.open_way(self._session, self._batch, self._storing)
+            if not self._carrier:
+                self._carrier = self._pipeline.open_carrier(
+                    self._session, self._batch, self._storing
+                )
         except TierdError as error:  # The slots that the daemon has already still count.
             if window and error.reason == "over_limit":  # The client has too many windows.
                 window.revoke()
@@ -225,7 +229,7 @@ class _Transfer(Generic[W]):
                 self._slots.give_back(window)
             return False
         self._taken.append(slot := Slot(window, start, stop))
-        self._way.offer(slot)
+        self._carrier.offer(slot)
         return True
 
     def _scatter(self, window: W, start: int, stop: int) -> None:
@@ -237,8 +241,8 @@ class _Transfer(Generic[W]):
 
     def _finish(self) -> None:
         try:
-            if self._way:
-                self._way.finish()
+            if self._carrier:
+                self._carrier.finish()
         except TierdError:
             self._give_all_back()
             raise

@@ -20,15 +20,21 @@ import grpc
 from tierd.v1 import attach_pb2, calls_pb2, wire
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1.frames import frame
-from tierd_client._transport.channel import RESPONSES, Channel, Core, need_core
+from tierd_client._transport.channel import RESPONSES, Channel, GrpcCore, need_core
 from tierd_client._transport.resources import start_thread
-from tierd_client._transport.sockets import CallConnection, HungUp, Lifeline, Lost, Silent
+from tierd_client._transport.sockets import (
+    AttachSocket,
+    CallConnection,
+    CallLost,
+    DaemonHungUp,
+    DaemonSilent,
+)
 from tierd_client._transport.threads import cleaner, shielded
 from tierd_client.errors import OutOfResources, TierdError, Timeout, Unavailable, from_daemon
 
 T = TypeVar("T")
 
-_LAST_WORDS_SECONDS = 0.5  # between a stopping daemon's last answer and its hanging up
+_HANG_UP_SECONDS = 0.5  # between a stopping daemon's last answer and its hanging up
 _PROBE_SECONDS = 5
 
 _RETRY_SECONDS = 0.25
@@ -55,7 +61,7 @@ class Options:
 
 
 class Session:
-    def __init__(self, options: Options, core: Core) -> None:
+    def __init__(self, options: Options, core: GrpcCore) -> None:
         self.options = options
         self.closing = False
         self.ended = threading.Event()  # the daemon has let go of all that it was lent
@@ -68,11 +74,11 @@ class Session:
         self._greeting: attach_pb2.AttachResponse | None = None
         self._idle: list[CallConnection] = []
         self._connections: set[weakref.ref[CallConnection]] = set()  # the busy ones too
-        self.lifeline = Lifeline(path, self._end) if path else None
+        self.attach_socket = AttachSocket(path, self._end) if path else None
         self.hello: Future[attach_pb2.AttachResponse] = Future()
-        if self.lifeline:
+        if self.attach_socket:
             hello = attach_pb2.Hello(tenant=options.tenant, pod=options.pod, token=token)
-            self.hello = self.lifeline.ask(attach_pb2.AttachRequest(hello=hello))
+            self.hello = self.attach_socket.ask(attach_pb2.AttachRequest(hello=hello))
         else:
             self.hello.set_result(attach_pb2.AttachResponse())
 
@@ -127,7 +133,7 @@ class Session:
         except OutOfResources:
             finished = True  # Nothing was sent.
             raise
-        except Lost as failure:
+        except CallLost as failure:
             assert connection
             error, finished = self.lost(connection, failure)
             raise error from None
@@ -171,11 +177,11 @@ class Session:
                 self._read_token()
         return from_daemon(refusal.reason, refusal.message, refusal.count)
 
-    def lost(self, connection: CallConnection, failure: Lost) -> tuple[TierdError, bool]:
+    def lost(self, connection: CallConnection, failure: CallLost) -> tuple[TierdError, bool]:
         """Like `explain`, for a call on the call socket."""
         connection.hang_up()
         error: TierdError
-        if isinstance(failure, Silent):
+        if isinstance(failure, DaemonSilent):
             error, finished = self._timed_out(), False
         else:
             error, finished = self._gone(f"tierd at {self.options.address} has hung up")
@@ -208,8 +214,8 @@ class Session:
 
     def close(self) -> None:
         self.closing = True
-        if self.lifeline:
-            self.lifeline.hang_up()
+        if self.attach_socket:
+            self.attach_socket.hang_up()
             self._disconnect()
         else:
             self._end()
@@ -226,7 +232,7 @@ class Session:
     def _connect(self) -> CallConnection | None:
         try:
             return self._open_connection(self.options.timeout)
-        except Silent:
+        except DaemonSilent:
             raise self._timed_out() from None
         except OSError:
             return None
@@ -236,7 +242,7 @@ class Session:
         self._connections.add(weakref.ref(connection, self._connections.discard))
         try:
             return connection if not self.closing and connection.open(self.greeting().id) else None
-        except HungUp:
+        except DaemonHungUp:
             return None
 
     def _exchange(self, connection: CallConnection, request: bytes) -> calls_pb2.DaemonFrame:
@@ -247,7 +253,7 @@ class Session:
                 moved = answer.moved
         except BaseException as failure:
             connection.hang_up()
-            if isinstance(failure, Lost):
+            if isinstance(failure, CallLost):
                 failure.count = moved
             raise
         return answer
@@ -261,7 +267,7 @@ class Session:
     def _gone(self, message: str) -> tuple[Unavailable, bool]:
         def close_and_wait() -> bool:
             self.close()
-            return self.ended.wait(min(_LAST_WORDS_SECONDS, self.options.timeout))
+            return self.ended.wait(min(_HANG_UP_SECONDS, self.options.timeout))
 
         return Unavailable(message), shielded(close_and_wait)
 
@@ -313,7 +319,7 @@ class Session:
                     return True
             request = pb.LookupRequest(namespace=pb.Namespace(name="probe", block_bytes=1))
             self._channel.call("Lookup", request, _PROBE_SECONDS, self._metadata)
-        except Silent:
+        except DaemonSilent:
             return False
         except grpc.RpcError as failure:
             return failure.code() is not grpc.StatusCode.DEADLINE_EXCEEDED
@@ -330,7 +336,7 @@ class Connection:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._keeper: threading.Thread | None = None
-        self._core = Core(options.address, options.socket_path)
+        self._core = GrpcCore(options.address, options.socket_path)
         _all.add(self)
 
     def session(self, grace: bool = True) -> Session:
@@ -377,10 +383,10 @@ class Connection:
 
     def _after_fork(self) -> None:
         """A child must not keep its parent attached. It connects by itself if it makes a call."""
-        if self.current and self.current.lifeline:
-            self.current.lifeline.abandon()
+        if self.current and self.current.attach_socket:
+            self.current.attach_socket.abandon()
         _inherited.append((self.current, self._core))
-        self._core = Core(self.options.address, self.options.socket_path)
+        self._core = GrpcCore(self.options.address, self.options.socket_path)
         closed = self._closed.is_set()
         self._lock, self._closed = threading.Lock(), threading.Event()
         self.pid, self.current, self._keeper = os.getpid(), None, None

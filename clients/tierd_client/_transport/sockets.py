@@ -18,7 +18,7 @@ from tierd_client.errors import OutOfResources, Unavailable, from_daemon
 _READ_BYTES = 64 << 10
 
 
-class Lifeline:
+class AttachSocket:
     def __init__(self, grpc_path: str, on_end: Callable[[], None]) -> None:
         """`on_end` runs once the daemon has closed its end, and so let go of every window."""
         self._on_end = on_end
@@ -35,7 +35,7 @@ class Lifeline:
                 if error.errno in SHORTAGES:
                     raise OutOfResources(f"this process cannot open a socket: {error}") from None
                 raise Unavailable(f"no tierd at {grpc_path}: {error.strerror or error}") from None
-            start_thread("tierd-lifeline", self._read)
+            start_thread("tierd-attach-reader", self._read)
             on_failure.pop_all()
 
     def ask(
@@ -92,17 +92,17 @@ def _gone() -> Unavailable:
     return Unavailable("the daemon has gone")
 
 
-class Lost(Exception):
+class CallLost(Exception):
     """A call got no last answer."""
 
     count = 0  # of the leading blocks that the daemon had reported as moved
 
 
-class Silent(Lost):
+class DaemonSilent(CallLost):
     """The daemon sent or took nothing for the whole timeout."""
 
 
-class HungUp(Lost):
+class DaemonHungUp(CallLost):
     """The connection is closed."""
 
 
@@ -139,22 +139,22 @@ class CallConnection:
             except BlockingIOError:
                 pass
             except ConnectionError:
-                raise HungUp from None
+                raise DaemonHungUp from None
             if not data:
                 return
             if not self._writable.poll(max(0, deadline - time.monotonic()) * 1000):
-                raise Silent
+                raise DaemonSilent
 
     def receive(self) -> calls_pb2.DaemonFrame:
         while (data := self._frames.next()) is None:
             if not self._readable.poll(self._timeout * 1000):
-                raise Silent
+                raise DaemonSilent
             try:
                 received = self._socket.recv(_READ_BYTES)
             except ConnectionError:
                 received = b""
             if not received:
-                raise HungUp
+                raise DaemonHungUp
             self._frames.received += received
         return calls_pb2.DaemonFrame.FromString(data)
 

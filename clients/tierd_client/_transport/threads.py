@@ -23,14 +23,14 @@ from tierd_client.errors import OutOfResources
 T = TypeVar("T")
 
 _MAX_IDLE = 4
-# The inbox of each idle thread. A new thread for every errand would bring a new heap with it.
-_idle: list["SimpleQueue[Errand[Any]]"] = []
+# The inbox of each idle thread. A new thread for every task would bring a new heap with it.
+_idle: list["SimpleQueue[ShieldedTask[Any]]"] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 log = logging.getLogger("tierd_client")
 
 
-class Errand(Generic[T]):
+class ShieldedTask(Generic[T]):
     """Work on a thread of its own. It runs to its end even if the waiter is interrupted."""
 
     _result: T
@@ -57,11 +57,11 @@ class Errand(Generic[T]):
         return self._result
 
     def _start_thread(self) -> None:
-        inbox: SimpleQueue[Errand[Any]] = SimpleQueue()
+        inbox: SimpleQueue[ShieldedTask[Any]] = SimpleQueue()
         inbox.put(self)
         try:
             need_stack()
-            _thread.start_new_thread(Errand._serve, (inbox,))
+            _thread.start_new_thread(ShieldedTask._serve, (inbox,))
         except OutOfResources:
             self._run_here()
         except RuntimeError as error:
@@ -70,14 +70,14 @@ class Errand(Generic[T]):
             self._run_here()  # There are no threads left, or the interpreter is exiting.
 
     @staticmethod
-    def _serve(inbox: "SimpleQueue[Errand[Any]]") -> None:
+    def _serve(inbox: "SimpleQueue[ShieldedTask[Any]]") -> None:
         stays = True
         while stays:
-            (errand := inbox.get())._work_to_end()
+            (task := inbox.get())._work_to_end()
             if stays := len(_idle) < _MAX_IDLE:
                 _idle.append(inbox)
-            errand._running.release()
-            del errand
+            task._running.release()
+            del task
 
     def _run_here(self) -> None:
         self._work_to_end()
@@ -94,14 +94,14 @@ def shielded(work: Callable[[], T]) -> T:
     """Does the work where no signal handler can cut it short."""
     if threading.get_ident() != threading.main_thread().ident:
         return work()
-    errand = Errand(work)
+    task = ShieldedTask(work)
     try:
-        return errand.result()
+        return task.result()
     finally:
-        errand.error = None  # It refers back to the errand, which would keep the work alive.
+        task.error = None  # It refers back to the task, which would keep the work alive.
 
 
-class Background:
+class BackgroundThread:
     """At most one thread. Its owner calls `start` at each use, since it may have been refused."""
 
     def __init__(self, name: str) -> None:
@@ -129,22 +129,22 @@ class Background:
                 self._running = False
 
 
-def twin(original: Any, kind: type[T]) -> T:
+def weak_twin(original: Any, kind: type[T]) -> T:
     """An object that shares all of the original's attributes, but does not keep it alive."""
     other = object.__new__(kind)
     other.__dict__ = original.__dict__
     return other
 
 
-class _Watch(weakref.ref[Any]):
+class _DropWatch(weakref.ref[Any]):
     cleanup: Callable[[], object]
 
 
 class _Cleaner:
     def __init__(self) -> None:
-        self._watches: dict[int, _Watch] = {}
-        self._due: SimpleQueue[_Watch] = SimpleQueue()  # Its `put` is safe in a finalizer.
-        self._thread = Background("tierd-cleanup")
+        self._watches: dict[int, _DropWatch] = {}
+        self._due: SimpleQueue[_DropWatch] = SimpleQueue()  # Its `put` is safe in a finalizer.
+        self._thread = BackgroundThread("tierd-cleanup")
 
     def when_dropped(self, owner: object, cleanup: Callable[[], object]) -> None:
         """`cleanup` must not refer to `owner` or wait for the daemon. It may run after a fork."""
@@ -155,14 +155,14 @@ class _Cleaner:
         self._thread.start(self._run)
 
     def after_fork(self) -> None:
-        self._due, self._thread = SimpleQueue(), Background("tierd-cleanup")
+        self._due, self._thread = SimpleQueue(), BackgroundThread("tierd-cleanup")
         for key, watch in list(self._watches.items()):
             if (owner := watch()) is not None:
                 self._watch(owner, watch.cleanup)
                 del self._watches[key]
 
     def _watch(self, owner: object, cleanup: Callable[[], object]) -> None:
-        watch = _Watch(owner, self._due.put)
+        watch = _DropWatch(owner, self._due.put)
         watch.cleanup = cleanup
         self._watches[id(watch)] = watch
 

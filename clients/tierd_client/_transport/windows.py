@@ -20,7 +20,7 @@ from tierd.v1 import attach_pb2 as pb
 from tierd.v1 import wire
 from tierd_client._transport.resources import SHORTAGES
 from tierd_client._transport.session import Session
-from tierd_client._transport.threads import cleaner, shielded, twin
+from tierd_client._transport.threads import cleaner, shielded, weak_twin
 from tierd_client.errors import (
     InvalidArgument,
     OutOfResources,
@@ -81,7 +81,7 @@ class Window:
         """This window for a caller. It closes once that and every view of its buffer are gone."""
         memory = np.frombuffer(self.control, np.uint8, offset=wire.CONTROL_BYTES)
         cleaner.when_dropped(memory, self.close)
-        handed = twin(self, _HandedOut)
+        handed = weak_twin(self, _CallersWindow)
         handed.buffer = memoryview(memory)  # type: ignore[arg-type]
         self._views.append(weakref.ref(handed.buffer))
         return handed
@@ -118,7 +118,7 @@ class Window:
             self._free()
 
     def _attach(self, session: Session) -> str:
-        assert session.lifeline
+        assert session.attach_socket
         session.greeting()
         with self._lock:
             if self.revoked or self._closed:
@@ -130,7 +130,7 @@ class Window:
                     self.revoke()
                     raise WindowRevoked("a daemon that stopped answering still has this window")
                 request = pb.AttachRequest(add_window=self._offer())
-                self._attachment = session, session.lifeline.ask(request, [self._fd])
+                self._attachment = session, session.attach_socket.ask(request, [self._fd])
             answer = self._attachment[1]
         try:
             return session.wait(answer, self.size / _MAP_BYTES_PER_SECOND).id
@@ -149,11 +149,11 @@ class Window:
         if answer.exception():
             self._free()
         else:
-            assert session.lifeline
+            assert session.attach_socket
             request = pb.AttachRequest(
                 release_window=pb.ReleaseWindow(window_id=answer.result().id)
             )
-            session.lifeline.ask(request).add_done_callback(lambda _: self._free())
+            session.attach_socket.ask(request).add_done_callback(lambda _: self._free())
 
     def _free(self) -> None:
         with suppress(BufferError):  # the caller still has a view, and the mapping goes with it
@@ -164,7 +164,7 @@ class Window:
         self.freed.set_result(None)
 
 
-class _HandedOut(Window):
+class _CallersWindow(Window):
     """Shares all but its buffer with the window that the client keeps."""
 
     __slots__ = ("buffer",)
@@ -186,7 +186,7 @@ def _shared_memory(size: int) -> tuple[int, mmap.mmap]:
         raise kind(f"cannot allocate a window of {size} bytes: {error}") from None
 
 
-class Slots(Generic[W]):
+class SlotPool(Generic[W]):
     """At most `count` windows, opened on demand. A revoked one counts until it is freed.
 
     No new one is opened while the daemon still has `most_revoked`.
@@ -200,7 +200,7 @@ class Slots(Generic[W]):
         self._timeout = timeout
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)  # never used on the main thread
-        self._line: list[Owner] = []
+        self._waiters: list[Owner] = []
         self._idle: list[W] = []
         self._lent: dict[W, Owner] = {}
         self._opening = self._retiring = 0
@@ -210,12 +210,12 @@ class Slots(Generic[W]):
     def take(self, owner: Owner, wait: bool) -> W | None:
         """Without `wait`, None if no slot is free or another transfer is waiting for one."""
         with self._lock:
-            if self._idle and not self._line:
+            if self._idle and not self._waiters:
                 window = self._idle[-1]
                 self._lent[window] = owner
                 del self._idle[-1]
                 return window
-            if not wait and (self._line or not self._can_open()):
+            if not wait and (self._waiters or not self._can_open()):
                 return None
         return shielded(partial(self._wait_or_open, owner, wait))
 
@@ -226,7 +226,7 @@ class Slots(Generic[W]):
                 self._idle += (window,)
         if not reusable:
             shielded(partial(self._retire, window))
-        elif self._line:
+        elif self._waiters:
             shielded(self.reclaim)
 
     def reclaim(self) -> None:
@@ -260,7 +260,7 @@ class Slots(Generic[W]):
         with self._changed:
             if wait:
                 self._wait_for_turn(owner)
-            if not owner.locked() or (self._line and not wait):
+            if not owner.locked() or (self._waiters and not wait):
                 return None
             if self._closed:
                 raise Unavailable("the client is closed")
@@ -283,11 +283,11 @@ class Slots(Generic[W]):
 
     def _wait_for_turn(self, owner: Owner) -> None:
         """In order of arrival, or a backlog of stores would retake each slot before a load woke."""
-        self._line.append(owner)
+        self._waiters.append(owner)
         deadline = time.monotonic() + self._timeout
         try:
             while owner.locked() and not self._closed:
-                if self._line[0] is owner and (self._idle or self._can_open()):
+                if self._waiters[0] is owner and (self._idle or self._can_open()):
                     return
                 now, until = time.monotonic(), deadline
                 if not (self._idle or self._lent or self._opening or self._can_open()):
@@ -300,7 +300,7 @@ class Slots(Generic[W]):
                     raise Timeout(f"no window came free in {self._timeout:g}s")
                 self._changed.wait(until - now)
         finally:
-            self._line.remove(owner)
+            self._waiters.remove(owner)
             self._changed.notify_all()
 
     def _can_open(self) -> bool:

@@ -8,7 +8,7 @@ from itertools import islice
 
 from tierd.v1 import wire
 from tierd_client._transport.session import Session
-from tierd_client._transport.threads import Background, cleaner, twin
+from tierd_client._transport.threads import BackgroundThread, cleaner, weak_twin
 from tierd_client.blocks import Blocks
 from tierd_client.errors import Refused, TierdError
 
@@ -18,7 +18,7 @@ _MAX_USES = 1024  # chains waiting; they are only hints
 Keys = dict[bytes, None]  # in order, so that the heads of chains are sent first
 
 
-class Reporter:
+class GpuReporter:
     """Keeps the latest state, not a log, so its memory is bounded while the daemon is away.
 
     One that is dropped closes itself.
@@ -32,11 +32,11 @@ class Reporter:
         self._waiting: Keys = {}  # held, and not yet accepted by the daemon
         self._full_until = 0.0
         self._uses: deque[Sequence[bytes]] = deque(maxlen=_MAX_USES)
-        self._told: Session | None = None  # which knows all but the unsent
+        self._synced_session: Session | None = None  # which knows all but the unsent
         self._wake = threading.Event()
         self._closed = False
-        self._thread = Background("tierd-report")
-        cleaner.when_dropped(self, twin(self, Reporter).close)
+        self._thread = BackgroundThread("tierd-report")
+        cleaner.when_dropped(self, weak_twin(self, GpuReporter).close)
         self._start()
 
     def holds(self, keys: Sequence[bytes]) -> None:
@@ -63,7 +63,7 @@ class Reporter:
                 if self._blocks.connection.options.socket_path:  # reports need a lifeline
                     self._send()
             except (TierdError, MemoryError):  # The engine's own lookups log the cause.
-                self._told = None
+                self._synced_session = None
 
     def close(self) -> None:
         self._closed = True
@@ -71,10 +71,10 @@ class Reporter:
 
     def _start(self) -> None:
         if not self._closed:
-            self._thread.start(twin(self, Reporter)._run)
+            self._thread.start(weak_twin(self, GpuReporter)._run)
 
     def _changed(self, keys: Sequence[bytes]) -> None:
-        if self._told:
+        if self._synced_session:
             self._unsent.update(dict.fromkeys(keys))
         self._wake.set()
 
@@ -82,20 +82,20 @@ class Reporter:
         while not self._closed:
             self._wake.wait(_RETRY_SECONDS)
             self._wake.clear()
-            if self._held or self._told:
+            if self._held or self._synced_session:
                 self.flush()
-        if self._told:
+        if self._synced_session:
             self.flush()
 
     def _send(self) -> None:
         session = self._blocks.connection.session(grace=False)
         with self._state:
-            afresh = self._told is not session
+            afresh = self._synced_session is not session
             held = [key for key in self._unsent if key in self._held]
             dropped = self._unsent.keys() - held
             if afresh:
                 held, dropped = list(self._held), set()
-            self._told, self._unsent = session, {}
+            self._synced_session, self._unsent = session, {}
         if afresh:
             self._waiting, self._full_until = {}, 0.0
             self._blocks.report("cleared", also=self._also)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from tierd.v1 import wire
-from tierd_client._transport.threads import Background, cleaner, twin
+from tierd_client._transport.threads import BackgroundThread, cleaner, weak_twin
 from tierd_client.adapter.misses import log, log_miss
 from tierd_client.client import Client
 from tierd_client.errors import TierdError, Timeout
@@ -28,7 +28,7 @@ COUNTERS = {
 }
 
 _TICK_SECONDS = 0.25
-_SURVEY_SECONDS = 30
+_COMPARE_SECONDS = 30
 _RECENT_SECONDS = 3600  # an unused namespace is one that an earlier setting left behind
 
 
@@ -42,7 +42,7 @@ def failure(operation: str, error: BaseException | None) -> tuple[str, str]:
     return "timeouts" if isinstance(error, Timeout) else "errors", operation
 
 
-class Link:
+class HealthMonitor:
     def __init__(self, client: Client, model: str, key_schemes: Collection[str]) -> None:
         self.client, self.model = client, model
         self._key_schemes = set(key_schemes)
@@ -52,7 +52,7 @@ class Link:
             {(name, label): 0 for name, (_, _, labels) in COUNTERS.items() for label in labels}
         )
         self._closed = threading.Event()
-        self._thread = Background("tierd-link")
+        self._thread = BackgroundThread("tierd-health")
         cleaner.when_dropped(self, self._closed.set)
         self._start()
 
@@ -83,22 +83,22 @@ class Link:
 
     def _start(self) -> None:
         if not self._closed.is_set():
-            self._thread.start(twin(self, Link)._watch)
+            self._thread.start(weak_twin(self, HealthMonitor)._watch)
 
     def _watch(self) -> None:
         due = 0.0
         while not self._closed.is_set():
             if time.monotonic() >= due or not self.client.connected:
                 try:
-                    self._survey()
-                    due = time.monotonic() + _SURVEY_SECONDS
+                    self._compare_key_schemes()
+                    due = time.monotonic() + _COMPARE_SECONDS
                 except TierdError as error:
                     due = 0.0
                     if not self._closed.is_set():
                         log_miss(error)
             self._closed.wait(_TICK_SECONDS)
 
-    def _survey(self) -> None:
+    def _compare_key_schemes(self) -> None:
         others = {
             each.namespace.key_scheme
             for each in self.client.status().namespaces

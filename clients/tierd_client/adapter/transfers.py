@@ -60,7 +60,7 @@ class Transfer(Future[int]):
         return super().result(None if self._ended else 0)
 
 
-class Fence:
+class TransferFence:
     """Stands between some transfers and the memory that they gather from or scatter to."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ _SAMPLE_BYTES = 256
 _PIECE_BYTES = 64 << 20
 
 
-class Weights:
+class WeightsHasher:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self._stamp: list[tuple[Any, ...]] = []

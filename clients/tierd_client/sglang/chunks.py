@@ -14,25 +14,25 @@ from typing import NamedTuple
 
 from tierd_client.blocks import Blocks, Found
 from tierd_client.errors import TierdError
-from tierd_client.sglang.pages import Call, Page, Pages
+from tierd_client.sglang.pages import Call, Page, PageMover
 
 _REMEMBERED_PAGES = 1 << 18
 
 
-class Stored(NamedTuple):
+class PoolLookup(NamedTuple):
     pages: Found
     cold: list[tuple[Blocks, list[bytes]]]  # what to promote for the leading run
 
 
-class Chunks:
-    def __init__(self, pages: Pages, single: Blocks, whole: Blocks, size: int) -> None:
+class ChunkedPool:
+    def __init__(self, pages: PageMover, single: Blocks, whole: Blocks, size: int) -> None:
         self.pages, self.namespaces, self.size = pages, (single, whole), size
         self._single, self._whole = single, whole
         # A page's chunk and its slot there. A load that ends inside a chunk lacks its key.
         self._places: OrderedDict[bytes, tuple[bytes, int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def look_up(self, keys: Sequence[bytes], sparse: bool, request_id: str | None) -> Stored:
+    def look_up(self, keys: Sequence[bytes], sparse: bool, request_id: str | None) -> PoolLookup:
         """Unless the pool is `sparse`, this may say nothing of the pages after a miss."""
         tiers: list[str | None] = [None] * len(keys)
         seconds, sources, size = 0.0, dict[int, tuple[Blocks, bytes]](), self.size
@@ -72,7 +72,7 @@ class Chunks:
         prefix = tiers.index(None) if None in tiers else len(tiers)
         cold = dict.fromkeys(sources[page] for page in range(prefix) if tiers[page] != "ram")
         by_namespace = [(each, [key for of, key in cold if of is each]) for each in self.namespaces]
-        return Stored(Found(prefix, tiers, seconds), [each for each in by_namespace if each[1]])
+        return PoolLookup(Found(prefix, tiers, seconds), [each for each in by_namespace if each[1]])
 
     def load(self, pages: list[Page], call: Call) -> int:
         """How many leading pages arrived."""

@@ -4,7 +4,7 @@ from functools import cache
 
 from prometheus_client import Counter, Gauge
 
-from tierd_client.adapter.metrics import COUNTERS, GAUGES, Link
+from tierd_client.adapter.metrics import COUNTERS, GAUGES, HealthMonitor
 
 _PREFIX = "sglang:tierd_"
 _LABELS = ("model_name", "dp_rank", "pp_rank", "tp_rank")
@@ -25,15 +25,15 @@ def _families() -> tuple[dict[str, Gauge], dict[str, Counter]]:
 
 
 class Metrics:
-    def __init__(self, link: Link, dp_rank: int, pp_rank: int, tp_rank: int) -> None:
-        self._link, self._labels = link, (link.model, dp_rank, pp_rank, tp_rank)
+    def __init__(self, monitor: HealthMonitor, dp_rank: int, pp_rank: int, tp_rank: int) -> None:
+        self._monitor, self._labels = monitor, (monitor.model, dp_rank, pp_rank, tp_rank)
         self._shown: dict[str, int] = {}
 
     def publish(self) -> None:
         gauges, counters = _families()
-        for (name, label), times in self._link.take_counts().items():
+        for (name, label), times in self._monitor.take_counts().items():
             counters[name].labels(*self._labels, label).inc(times)
-        if (values := self._link.gauges()) != self._shown:
+        if (values := self._monitor.gauges()) != self._shown:
             self._shown = values
             for name, value in values.items():
                 gauges[name].labels(*self._labels).set(value)

@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
 from tierd_client._transport.pipeline import Stage, host_pipeline
 from tierd_client._transport.windows import Window
-from tierd_client.adapter.transfers import Fence, count_or_miss
+from tierd_client.adapter.transfers import TransferFence, count_or_miss
 from tierd_client.blocks import Blocks
 from tierd_client.errors import InvalidArgument, TierdError, Unsupported
 
@@ -54,13 +54,13 @@ class Page(NamedTuple):
 
 class Call(NamedTuple):
     request_id: str | None
-    fence: Fence
+    fence: TransferFence
 
 
 Contents = Sequence[Sequence[Page | None]]  # of each block; None for a page that is not wanted
 
 
-class Pages:
+class PageMover:
     def __init__(self, largest: Blocks, pool: Any, sizes: list[int]) -> None:
         self._pool, self._sizes, self._offsets = pool, sizes, [0, *accumulate(sizes)]
         self._pipeline = host_pipeline(largest.connection, largest.block_bytes)

@@ -21,18 +21,18 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 from tierd_client.adapter.background import submit
-from tierd_client.adapter.metrics import Link, as_label, failure
+from tierd_client.adapter.metrics import HealthMonitor, as_label, failure
 from tierd_client.adapter.misses import log, log_miss
 from tierd_client.adapter.options import MAX_CHUNK_TOKENS, EngineSettings
-from tierd_client.adapter.transfers import Fence
+from tierd_client.adapter.transfers import TransferFence
 from tierd_client.blocks import Blocks
 from tierd_client.engine_keys import sglang_scheme
 from tierd_client.errors import InvalidArgument, OutOfResources, TierdError, Timeout, Unsupported
-from tierd_client.sglang.chunks import Chunks, Stored
+from tierd_client.sglang.chunks import ChunkedPool, PoolLookup
 from tierd_client.sglang.hits import resumable
 from tierd_client.sglang.metrics import Metrics
 from tierd_client.sglang.names import model_id, pool_namespaces
-from tierd_client.sglang.pages import Call, Pages, block_bytes, span_sizes
+from tierd_client.sglang.pages import Call, PageMover, block_bytes, span_sizes
 
 _WHERE = "--hicache-storage-backend-extra-config"
 _SGLANG_OPTIONS = ("backend_name", "module_path", "class_name", "interface_v1", "allocator")
@@ -59,7 +59,7 @@ class TierdStorage(HiCacheStorage):
             )
         config.extra_config["interface_v1"] = 1  # SGLang reads this next, to pick the batch calls
         self._client = self._settings.client()
-        self._pools: dict[str, Chunks] = {}
+        self._pools: dict[str, ChunkedPool] = {}
         self._threads = ThreadPoolExecutor(2, "tierd-lookup")
         self._movers = ThreadPoolExecutor(16, "tierd-move")
         self._warned = False
@@ -69,8 +69,8 @@ class TierdStorage(HiCacheStorage):
         super().register_mem_pool_host(mem_pool_host)
         config, self._page_tokens = self._config, l3_page_span(mem_pool_host)
         name = as_label(config.model_name or "")
-        self._link = Link(self._client, name, list(map(self._scheme, _CHUNK_PAGES)))
-        self._metrics = Metrics(self._link, config.dp_rank, config.pp_rank, config.tp_rank)
+        self._monitor = HealthMonitor(self._client, name, list(map(self._scheme, _CHUNK_PAGES)))
+        self._metrics = Metrics(self._monitor, config.dp_rank, config.pp_rank, config.tp_rank)
         self._model_id = model_id(config, self._settings.weights_id, mem_pool_host)
         self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
 
@@ -83,14 +83,14 @@ class TierdStorage(HiCacheStorage):
             self._client.namespace(
                 each,
                 block_bytes(sizes, pages),
-                model=self._link.model,
+                model=self._monitor.model,
                 key_scheme=self._scheme(pages),
             )
             for each, pages in zip(names, (1, size))
         )
         if name in self._pools:
             self._pools[name].pages.close()
-        self._pools[name] = Chunks(Pages(whole, host_pool, sizes), single, whole, size)
+        self._pools[name] = ChunkedPool(PageMover(whole, host_pool, sizes), single, whole, size)
 
     def exists(self, key: str) -> bool:
         return bool(self.batch_exists([key]))
@@ -106,13 +106,13 @@ class TierdStorage(HiCacheStorage):
     ) -> PoolTransferResult:
         transfers, request_id = pool_transfers or [], _request_id(extra_info)
         if not (stored := self._look_up(_binary(keys), transfers, request_id)):
-            self._link.count("skipped_loads", "unavailable")
+            self._monitor.count("skipped_loads", "unavailable")
             return PoolTransferResult.empty()
         found = {name: each.pages for name, each in stored.items()}
         result, seconds = resumable(found, transfers), found[PoolName.KV].load_seconds
         tokens = found[PoolName.KV].prefix * self._page_tokens
         if result.kv_hit_pages and self._settings.recomputing_is_sooner(tokens, seconds):
-            self._link.count("skipped_loads", "slower")
+            self._monitor.count("skipped_loads", "slower")
             return PoolTransferResult.empty()
         for blocks, cold in stored[PoolName.KV].cold if result.kv_hit_pages else ():
             submit(self._threads, partial(self._promote, blocks, cold, request_id))
@@ -163,7 +163,7 @@ class TierdStorage(HiCacheStorage):
             threads.shutdown(wait=False, cancel_futures=True)
         for pool in self._pools.values():
             pool.pages.close()
-        self._link.close()
+        self._monitor.close()
 
     def _scheme(self, pages: int) -> str:
         """Pools differ in their pages to a chunk. Engines must not differ in the setting."""
@@ -178,8 +178,8 @@ class TierdStorage(HiCacheStorage):
 
     def _look_up(
         self, keys: list[bytes], transfers: Sequence[PoolTransfer], request_id: str | None
-    ) -> dict[str, Stored]:
-        def ask() -> dict[str, Stored]:
+    ) -> dict[str, PoolLookup]:
+        def ask() -> dict[str, PoolLookup]:
             sparse = {each.name: each.hit_policy != PoolHitPolicy.ALL_PAGES for each in transfers}
             pools = {PoolName.KV: False, **sparse}.items()
             return {name: self._pools[name].look_up(keys, gaps, request_id) for name, gaps in pools}
@@ -191,21 +191,21 @@ class TierdStorage(HiCacheStorage):
             return asking.result(seconds)
         except TimeoutError:
             self._overdue = asking
-            self._link.failed("lookup", Timeout(f"a lookup took over {seconds:g}s"))
+            self._monitor.failed("lookup", Timeout(f"a lookup took over {seconds:g}s"))
         except TierdError as error:
-            self._link.failed("lookup", error)
+            self._monitor.failed("lookup", error)
         return {}
 
     def _promote(self, blocks: Blocks, keys: list[bytes], request_id: str | None) -> None:
         try:
             blocks.promote(keys, wait=False, request_id=request_id)
         except TierdError as error:
-            self._link.failed("promote", error)
+            self._monitor.failed("promote", error)
 
     def _move(
         self, operation: str, transfers: list[PoolTransfer], extra: Extra
     ) -> dict[str, list[bool]]:
-        deadline, fence = time.monotonic() + self._settings.timeout, Fence()
+        deadline, fence = time.monotonic() + self._settings.timeout, TransferFence()
         call = Call(_request_id(extra), fence)
         try:
             moves = [self._start(operation == "store", each, extra, call) for each in transfers]
@@ -221,9 +221,9 @@ class TierdStorage(HiCacheStorage):
                 log_miss(error)
             done[each.name] += [at < count for at in range(len(each.keys or ()))]
         if late:
-            self._link.failed(operation, Timeout(f"a {operation} missed its deadline"))
+            self._monitor.failed(operation, Timeout(f"a {operation} missed its deadline"))
         elif not all(map(all, done.values())):
-            self._link.count(*failure(operation, fence.error))
+            self._monitor.count(*failure(operation, fence.error))
         return done
 
     def _start(self, store: bool, transfer: PoolTransfer, extra: Extra, call: Call) -> Future[int]:

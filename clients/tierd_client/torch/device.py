@@ -45,7 +45,7 @@ class DevicePath:
             with suppress(Unavailable), ExitStack() as borrowed:
                 for _ in range(count):
                     window = borrowed.enter_context(self.pipeline.slots.borrow())
-                    if (session := blocks.connection.session()).lifeline:
+                    if (session := blocks.connection.session()).attach_socket:
                         window.attach(session)
         except BaseException:
             self.pipeline.close()

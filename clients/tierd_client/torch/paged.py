@@ -12,7 +12,7 @@ from tierd_client._transport.calls import Batch
 from tierd_client._transport.cuda import Mode
 from tierd_client._transport.pipeline import Stage
 from tierd_client._transport.threads import cleaner
-from tierd_client.adapter.transfers import Fence, Transfer, count_or_miss
+from tierd_client.adapter.transfers import Transfer, TransferFence, count_or_miss
 from tierd_client.blocks import Blocks
 from tierd_client.errors import InvalidArgument, Unsupported
 from tierd_client.torch.host import HostPath
@@ -67,7 +67,7 @@ class PagedCache:
         parent: bytes | None = None,
         *,
         request_id: str | None = None,
-        fence: Fence | None = None,
+        fence: TransferFence | None = None,
     ) -> Transfer:
         """A future of how many leading blocks the daemon kept."""
         batch = self.blocks.batch(keys, parent, request_id)
@@ -80,7 +80,7 @@ class PagedCache:
         block_ids: BlockIds,
         *,
         request_id: str | None = None,
-        fence: Fence | None = None,
+        fence: TransferFence | None = None,
     ) -> Transfer:
         """A future of how many leading blocks were loaded. No other block is written."""
         batch = self.blocks.batch(keys, None, request_id)
@@ -124,7 +124,7 @@ class PagedCache:
         move: Callable[[Batch, Stage[Any]], Future[int]],
         batch: Batch,
         copy_blocks: Stage[Any],
-        fence: Fence | None,
+        fence: TransferFence | None,
     ) -> Transfer:
         transfer, per_key = Transfer(), self._per_key
         # The windows close with the last reference to the path, so a transfer must hold one.

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tierd_client.adapter.gpu_reports import Reporter
+from tierd_client.adapter.gpu_reports import GpuReporter
 from tierd_client.adapter.misses import log_miss
 from tierd_client.errors import InvalidArgument, TierdError
 from tierd_client.keys import block_keys
@@ -54,7 +54,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first; a tail before its head
         self._leaving: dict[int, Future[int]] = {}  # in the order that their stores started
         self._running: set[Allocation] = set()
-        self._reporter = Reporter(cache.blocks)
+        self._reporter = GpuReporter(cache.blocks)
 
     @property
     def used_blocks(self) -> int:

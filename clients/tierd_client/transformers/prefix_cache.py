@@ -30,8 +30,8 @@ from tierd_client.transformers.shapes import (
     refusal,
 )
 from tierd_client.transformers.shapes import fill as fill
-from tierd_client.transformers.state import State
-from tierd_client.transformers.watch import Misfit, Record, record_of, watch
+from tierd_client.transformers.state import ModelHasher
+from tierd_client.transformers.watch import PrefixMismatch, Record, record_of, watch
 
 MAX_BLOCK_TOKENS = 256
 _BLOCK_BYTES = 2 << 20  # unless 16 tokens take more
@@ -41,7 +41,7 @@ Salt = bytes | str | None
 Tokens = torch.Tensor | Sequence[int]
 
 
-class _Place(NamedTuple):
+class _Storage(NamedTuple):
     """Where the model's KV is kept while it stays as it is. One call uses one place throughout."""
 
     windows: PagedCache
@@ -85,12 +85,12 @@ class PrefixCache:
             raise InvalidArgument(f"block_tokens must be from 1 to {MAX_BLOCK_TOKENS}")
         self._model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
         self._client, self._mode, self._wanted_tokens = client, mode, block_tokens
-        self._state = State(self._model)
+        self._state = ModelHasher(self._model)
         self._facts: dict[str, Any] = {}
         self._device: torch.device | None = None
         self._following = threading.Lock()
-        self._places: WeakKeyDictionary[Record, _Place] = WeakKeyDictionary()
-        self._told: set[str] = set()
+        self._storages: WeakKeyDictionary[Record, _Storage] = WeakKeyDictionary()
+        self._warned: set[str] = set()
         self._follow_model()
 
     def generate(
@@ -113,15 +113,17 @@ class PrefixCache:
             options["generation_config"] = generation_config
         if not (cause := why_bypass(model, ids, options)):
             try:
-                cause = (place := self._follow_model()).obstacle
+                cause = (storage := self._follow_model()).obstacle
             except Unsupported as error:
                 cause = str(error)
         if not cause:
             try:
-                return self._generate_from(place, ids, salt, options)
-            except Misfit as misfit:  # A hook on the model has changed the first step's inputs.
-                cause = misfit.cause
-        self._tell(cause)
+                return self._generate_from(storage, ids, salt, options)
+            except (
+                PrefixMismatch
+            ) as mismatch:  # A hook on the model has changed the first step's inputs.
+                cause = mismatch.cause
+        self._warn_once(cause)
         return model.generate(**options) if ids is None else model.generate(ids, **options)
 
     def restore(self, input_ids: Tokens, salt: Salt = None) -> Any:
@@ -144,40 +146,42 @@ class PrefixCache:
             raise Unsupported(
                 f"only a plain DynamicCache can be saved, not this {type(cache).__name__}"
             )
-        if record is not None and (place := self._places.get(record)):
+        if record is not None and (storage := self._storages.get(record)):
             record.look(cache)
             if cause := record.changed():
-                return self._tell(cause)
+                return self._warn_once(cause)
         else:
-            record, place = None, self._follow_model()
-        if place.obstacle:
-            return self._tell(place.obstacle)
+            record, storage = None, self._follow_model()
+        if storage.obstacle:
+            return self._warn_once(storage.obstacle)
         if (length := cache.get_seq_length()) > len(tokens):
-            return self._tell("the cache holds more tokens than the input_ids given to save")
-        if length < place.block_tokens:
+            return self._warn_once("the cache holds more tokens than the input_ids given to save")
+        if length < storage.block_tokens:
             return 0
         if record and record.doubt and len(cache.layers[0].keys) == 1:
-            return self._tell(record.doubt)
+            return self._warn_once(record.doubt)
         tokens, tensors = tokens[:length], cache_tensors(cache)
-        if [Shape.of(each) for each in tensors] != place.shapes or len(tensors[0]) != 1:
+        if [Shape.of(each) for each in tensors] != storage.shapes or len(tensors[0]) != 1:
             raise Unsupported("the cache is not this model's, or holds more than one sequence")
         if any(tensor.shape[2] != length for tensor in tensors):
-            return self._tell("a sliding window has dropped tokens: use the cache of restore")
+            return self._warn_once("a sliding window has dropped tokens: use the cache of restore")
         if record is None or record.unseen:
             given, tensors = tensors, compute(self._model, tokens)
             same = alike(tensors, given, length)
         else:
             same = np.array_equal(record.tokens, tokens)
         if not same:
-            return self._tell("the cache is not the KV of the input_ids given to save")
-        return place.store(tokens, tensors, salt)
+            return self._warn_once("the cache is not the KV of the input_ids given to save")
+        return storage.store(tokens, tensors, salt)
 
     def close(self) -> None:
-        self._place.windows.close()
+        self._storage.windows.close()
 
-    def _generate_from(self, place: _Place, ids: Any, salt: Salt, options: dict[str, Any]) -> Any:
+    def _generate_from(
+        self, storage: _Storage, ids: Any, salt: Salt, options: dict[str, Any]
+    ) -> Any:
         model = self._model
-        cache, record = self._restore(place, _row(ids), salt)
+        cache, record = self._restore(storage, _row(ids), salt)
         restored, changed = len(record.tokens), record.changed
         ours = {str(cache_argument(model)): cache}
         if model.generation_config.use_cache is False:  # as training leaves many checkpoints
@@ -190,29 +194,29 @@ class PrefixCache:
         output = model.generate(ids, **options | ours)
         record.changed = changed
         record.look(cache)
-        if len(record.tokens) >= restored + place.block_tokens:
+        if len(record.tokens) >= restored + storage.block_tokens:
             if cause := "the cache was changed out of sight" if record.unseen else changed():
-                self._tell(cause)
+                self._warn_once(cause)
             else:
-                place.store(record.tokens, cache_tensors(cache), salt, restored)
+                storage.store(record.tokens, cache_tensors(cache), salt, restored)
         elif record.doubt and len(record.tokens) < ids.shape[1]:
-            self._tell(record.doubt)
+            self._warn_once(record.doubt)
         return output
 
-    def _restore(self, place: _Place, prompt: Any, salt: Salt) -> tuple[Any, Record]:
-        size, blocks = place.block_tokens, place.windows.blocks
+    def _restore(self, storage: _Storage, prompt: Any, salt: Salt) -> tuple[Any, Record]:
+        size, blocks = storage.block_tokens, storage.windows.blocks
         # With no config every layer keeps every token, so a sliding-window model can be saved too.
         keys, cache, hits = block_keys(prompt[:-1], size, salt), DynamicCache(), 0
         try:
-            if place.obstacle:
-                self._tell(place.obstacle)
+            if storage.obstacle:
+                self._warn_once(storage.obstacle)
             elif keys:
                 hits = blocks.lookup(keys).prefix
         except TierdError as error:
             log_miss(error)
         if hits:
-            tensors = [shape.empty(hits * size) for shape in place.shapes]
-            loaded = place.paged(tensors, hits).load(keys[:hits], range(hits)).result()
+            tensors = [shape.empty(hits * size) for shape in storage.shapes]
+            loaded = storage.paged(tensors, hits).load(keys[:hits], range(hits)).result()
             fill(cache, [tensor[:, :, : loaded * size] for tensor in tensors if loaded])
 
         def changed() -> str:
@@ -225,13 +229,13 @@ class PrefixCache:
 
         watch(self._model)
         record = Record(cache, prompt.astype(np.int64), self._model, changed)
-        self._places[record] = place
+        self._storages[record] = storage
         return cache, record
 
-    def _tell(self, cause: str) -> int:
+    def _warn_once(self, cause: str) -> int:
         """Returns 0, for the tokens that were stored."""
-        if cause not in self._told:
-            self._told.add(cause)
+        if cause not in self._warned:
+            self._warned.add(cause)
             log.warning("tierd: %s; such calls are not cached", cause)
         return 0
 
@@ -250,15 +254,15 @@ class PrefixCache:
             "transformers": transformers.__version__,
         }
 
-    def _follow_model(self) -> _Place:
+    def _follow_model(self) -> _Storage:
         """The place for the model as this thread sees it now. Autocast differs between threads."""
         with self._following:
             is_known = self._facts and self._model.device == self._device
             if not (is_known and self._read_facts() == self._facts):
-                self._open_place()
-            return self._place
+                self._open_storage()
+            return self._storage
 
-    def _open_place(self) -> None:
+    def _open_storage(self) -> None:
         model, self._facts = self._model, {}
         check_kind(model)
         self._read_facts()  # which names the weight that a probe would only trip over
@@ -279,7 +283,7 @@ class PrefixCache:
         )
         one_block = [shape.empty(self.block_tokens) for shape in self.shapes]
         windows = PagedCache(self.blocks, one_block, mode=self._mode)
-        self._place = _Place(windows, self.shapes, self.block_tokens, obstacle)
+        self._storage = _Storage(windows, self.shapes, self.block_tokens, obstacle)
         self._facts, self._device = facts, model.device
 
 

@@ -16,7 +16,7 @@ import torch
 from torch.nn.modules import module as torch_modules
 from torch.utils.hooks import RemovableHandle
 
-from tierd_client.adapter.weights import Weights
+from tierd_client.adapter.weights import WeightsHasher
 from tierd_client.errors import Unsupported
 
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
@@ -60,14 +60,14 @@ _SKIPPED = frozenset(vars(torch.nn.Module())) - {"training"} | {
 }
 
 
-class State(Weights):
+class ModelHasher(WeightsHasher):
     """Hashes every tensor that the modules lead to. After `digest`, `found` has all the rest."""
 
-    found: "Walk"
+    found: "AttributeWalk"
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         if not (hasattr(self, "found") and self.found.is_current()):
-            self.found = Walk(self._model)
+            self.found = AttributeWalk(self._model)
         return self.found.tensors
 
     def _hash(self, tensors: dict[str, torch.Tensor]) -> None:
@@ -77,7 +77,7 @@ class State(Weights):
         super()._hash(tensors)
 
 
-class Walk:
+class AttributeWalk:
     """One pass over a model's attributes. It raises `Unsupported` at one that it cannot read."""
 
     def __init__(self, model: Any) -> None:

@@ -21,7 +21,7 @@ _CHECKED = ("input_ids", "attention_mask", "position_ids", "cache_position", *CA
 _HARMLESS = ("use_cache", "return_dict", "logits_to_keep", "labels")
 
 
-class Misfit(Unsupported):
+class PrefixMismatch(Unsupported):
     """A call of the model that would not have computed the restored prefix."""
 
     def __init__(self, cause: str) -> None:
@@ -88,7 +88,7 @@ class Record:
                 conflict = conflict or "a hook on the model changes its input_ids"
         self._inputs, self._starts_from_prefix = inputs, first and bool(held)
         if conflict and self._starts_from_prefix:
-            raise Misfit(conflict)
+            raise PrefixMismatch(conflict)
         self.doubt, self._prompt = self.doubt or conflict or doubt, None
         self._fed = None if self.doubt or fed is None or held != len(self.tokens) else fed[0]
         self._stamp = []  # in case the call fails halfway
@@ -104,7 +104,7 @@ class Record:
         ):
             self._fed, self.doubt = None, "a hook that was added after restore changes the inputs"
             if self._starts_from_prefix:
-                raise Misfit(self.doubt)
+                raise PrefixMismatch(self.doubt)
         if self._fed is not None:
             length = len(self.tokens) + len(self._fed)
             if all(layer.get_seq_length() == length for layer in cache.layers):

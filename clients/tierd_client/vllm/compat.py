@@ -5,11 +5,11 @@ from collections.abc import Callable
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from tierd_client.errors import Unsupported
-from tierd_client.vllm.messages import Step
+from tierd_client.vllm.messages import StepMetadata
 from tierd_client.vllm.settings import caller_with
 
 
-def flush_before_blocks_change(flush: Callable[[Step], None]) -> None:
+def flush_before_blocks_change(flush: Callable[[StepMetadata], None]) -> None:
     """The runner zeroes and copies into reused blocks before it calls `handle_preemptions`."""
     runner = caller_with("update_requests")
     runner = runner or getattr(caller_with("model_runner"), "model_runner", None)

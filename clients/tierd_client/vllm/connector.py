@@ -31,11 +31,11 @@ from vllm.v1.kv_offload.config import OffloadingConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from tierd_client.adapter.metrics import COUNTERS, GAUGES, Link, as_label
+from tierd_client.adapter.metrics import COUNTERS, GAUGES, HealthMonitor, as_label
 from tierd_client.engine_keys import vllm_scheme
 from tierd_client.vllm.compat import flush_before_blocks_change
-from tierd_client.vllm.messages import Outcome, Shard, Step
-from tierd_client.vllm.model import Shape
+from tierd_client.vllm.messages import ShardInfo, StepMetadata, WorkerReport
+from tierd_client.vllm.model import GroupShape
 from tierd_client.vllm.scheduler.manager import Manager
 from tierd_client.vllm.settings import (
     Settings,
@@ -75,10 +75,12 @@ class TierdSpec(OffloadingSpec):
             window = group.sliding_window_size_in_chunks or 0
             scheme = vllm_scheme(tokens, lookahead) + media
             shapes.append(
-                Shape(group.group_id, tokens, tokens // self.tokens_per_hash, window, scheme)
+                GroupShape(group.group_id, tokens, tokens // self.tokens_per_hash, window, scheme)
             )
-        link = Link(self._settings.client(), self._model, [shape.key_scheme for shape in shapes])
-        return Manager(self._settings, link, shapes, lookahead, self.replicated_layout)
+        monitor = HealthMonitor(
+            self._settings.client(), self._model, [shape.key_scheme for shape in shapes]
+        )
+        return Manager(self._settings, monitor, shapes, lookahead, self.replicated_layout)
 
     def get_worker(self, caches: CanonicalKVCaches) -> Worker:
         runner, rank = caller_with("get_model"), self.config.parallel.rank
@@ -117,7 +119,7 @@ class TierdConnector(OffloadingConnector):
         )
         self._spec = TierdSpec(build_offloading_config(view, kv_cache_config), view, settings)
         self._gauges: dict[str, int] = {}
-        self._begun: Step | None = None
+        self._begun: StepMetadata | None = None
         self.connector_scheduler = self.connector_worker = None
         if role == KVConnectorRole.SCHEDULER:
             scheduler = OffloadingConnectorScheduler(self._spec, view, kv_cache_config)
@@ -141,20 +143,22 @@ class TierdConnector(OffloadingConnector):
         self._worker = self.connector_worker.worker
         flush_before_blocks_change(self.handle_preemptions)
 
-    def get_handshake_metadata(self) -> Shard:
+    def get_handshake_metadata(self) -> ShardInfo:
         return self._worker.shard  # as last seen: during a wake-up the weights may be unmapped
 
-    def handle_preemptions(self, kv_connector_metadata: Step) -> None:
+    def handle_preemptions(self, kv_connector_metadata: StepMetadata) -> None:
         if kv_connector_metadata is not self._begun:
             self._begun = kv_connector_metadata
-            self._worker.begin_step(kv_connector_metadata.roll_call)
+            self._worker.begin_step(kv_connector_metadata.weights_report_epoch)
             super().handle_preemptions(kv_connector_metadata)
 
-    def build_connector_worker_meta(self) -> Outcome | None:
+    def build_connector_worker_meta(self) -> WorkerReport | None:
         jobs, (shards, counts) = super().build_connector_worker_meta(), self._worker.take_news()
         if not (jobs or shards or counts):
             return None
-        return Outcome(**vars(jobs or OffloadingWorkerMetadata()), shards=shards, counts=counts)
+        return WorkerReport(
+            **vars(jobs or OffloadingWorkerMetadata()), shards=shards, counts=counts
+        )
 
     # In the scheduler.
 
@@ -164,7 +168,7 @@ class TierdConnector(OffloadingConnector):
             replayed = bool(self._vllm_config.kv_events_config.replay_endpoint)
             self._manager.announce(gpu_block_pool, self._spec.blocks_per_chunk, replayed)
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Shard]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, ShardInfo]) -> None:
         self._manager.workers_have(list(metadata.values()))
 
     def on_new_request(self, request: Request) -> None:
@@ -172,7 +176,7 @@ class TierdConnector(OffloadingConnector):
         self._manager.arrived(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
-        self._manager.roll.engine_is_awake()
+        self._manager.registry.engine_is_awake()
         self._manager.considered(request, num_computed_tokens)
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
@@ -180,23 +184,25 @@ class TierdConnector(OffloadingConnector):
         self, request: Request, blocks: Any, num_external_tokens: int
     ) -> None:
         self._manager.admitted(request)
-        self._manager.held.allocated(chain(*blocks.get_block_ids()))
+        self._manager.gpu_cache.allocated(chain(*blocks.get_block_ids()))
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Step:
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepMetadata:
         new_blocks = (groups or () for _, groups, _ in yield_req_data(scheduler_output))
-        self._manager.held.allocated(id for groups in new_blocks for ids in groups for id in ids)
+        self._manager.gpu_cache.allocated(
+            id for groups in new_blocks for ids in groups for id in ids
+        )
         if scheduler_output.total_num_scheduled_tokens:
-            self._manager.roll.engine_is_awake()
+            self._manager.registry.engine_is_awake()
         step = super().build_connector_meta(scheduler_output)
-        return Step(**vars(step), roll_call=self._manager.roll.sent)
+        return StepMetadata(**vars(step), weights_report_epoch=self._manager.registry.sent_epoch)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        if outcome := connector_output.kv_connector_worker_meta:
-            if outcome.shards:
-                self._manager.workers_have(outcome.shards)
-            for (name, label), times in outcome.counts.items():
-                self._manager.link.count(name, label, times)
+        if report := connector_output.kv_connector_worker_meta:
+            if report.shards:
+                self._manager.workers_have(report.shards)
+            for (name, label), times in report.counts.items():
+                self._manager.monitor.count(name, label, times)
         super().update_connector_output(connector_output)
 
     def take_events(self) -> list[KVCacheEvent]:
@@ -211,9 +217,9 @@ class TierdConnector(OffloadingConnector):
         if not self.connector_scheduler:
             return None
         stats = super().get_kv_connector_stats() or OffloadingConnectorStats()
-        for (name, label), times in self._manager.link.take_counts().items():
+        for (name, label), times in self._manager.monitor.take_counts().items():
             stats.increase_counter(METRIC_PREFIX + name, times, (label,))
-        if (gauges := self._manager.link.gauges()) != self._gauges:
+        if (gauges := self._manager.monitor.gauges()) != self._gauges:
             self._gauges = gauges
             for name, value in gauges.items():
                 stats.set_gauge(METRIC_PREFIX + name, value)

@@ -13,7 +13,7 @@ from vllm.v1.kv_offload.base import LoadStoreSpec
 
 
 @dataclass
-class Shard(KVConnectorHandshakeMetadata):
+class ShardInfo(KVConnectorHandshakeMetadata):
     """What one worker has loaded."""
 
     rank: int
@@ -22,10 +22,10 @@ class Shard(KVConnectorHandshakeMetadata):
     chunk_bytes: list[int]  # for each KV group; 0 where this pipeline stage has none of its layers
     weights: str  # empty while they cannot be read
     adapters: dict[int, str]
-    roll_call: int = 0  # the latest that it has answered
+    weights_report_epoch: int = 0  # the latest that it has answered
 
 
-class Chunks(NamedTuple):
+class GroupChunks(NamedTuple):
     """One KV group's part in a job."""
 
     names: dict[int, str]  # of the namespaces, by rank
@@ -39,24 +39,24 @@ class Job(LoadStoreSpec):
     """A worker refuses it unless it still has the weights that the keys stand for."""
 
     request_id: str
-    groups: list[Chunks]
+    groups: list[GroupChunks]
     weights: dict[int, str]  # by rank
     adapter: int | None
     adapter_weights: dict[int, str]
 
 
 @dataclass
-class Step(OffloadingConnectorMetadata):
-    roll_call: int = 0  # when it rises, each worker says what it has loaded
+class StepMetadata(OffloadingConnectorMetadata):
+    weights_report_epoch: int = 0  # when it rises, each worker says what it has loaded
 
 
 @dataclass
-class Outcome(OffloadingWorkerMetadata):
-    shards: list[Shard] = field(default_factory=list)
+class WorkerReport(OffloadingWorkerMetadata):
+    shards: list[ShardInfo] = field(default_factory=list)
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
 
-    def aggregate(self, other: "Outcome") -> "Outcome":
-        return Outcome(
+    def aggregate(self, other: "WorkerReport") -> "WorkerReport":
+        return WorkerReport(
             **vars(super().aggregate(other)),
             shards=self.shards + other.shards,
             counts=self.counts + other.counts,

@@ -5,13 +5,13 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from tierd_client.adapter.groups import Group, shard_name
-from tierd_client.adapter.metrics import Link
+from tierd_client.adapter.metrics import HealthMonitor
 from tierd_client.errors import Unsupported
 from tierd_client.keys import namespace_name
-from tierd_client.vllm.messages import Shard
+from tierd_client.vllm.messages import ShardInfo
 
 
-class Shape(NamedTuple):
+class GroupShape(NamedTuple):
     """Of one KV group."""
 
     id: int  # vLLM's number for it
@@ -21,11 +21,15 @@ class Shape(NamedTuple):
     key_scheme: str
 
 
-class Model:
+class ModelNamespaces:
     """One rank's KV depends on every rank's weights, so each name covers them all."""
 
     def __init__(
-        self, link: Link, shapes: Sequence[Shape], shards: Sequence[Shard], replicated: bool
+        self,
+        monitor: HealthMonitor,
+        shapes: Sequence[GroupShape],
+        shards: Sequence[ShardInfo],
+        replicated: bool,
     ) -> None:
         if len({shard.blocks_per_chunk for shard in shards}) > 1:
             raise Unsupported(
@@ -47,9 +51,9 @@ class Model:
                 shard.rank: shard_name(self.id, str(shape.id), shape.window, at % count, count)
                 for at, shard in enumerate(holders)
             }
-            labels = {"model": link.model, "key_scheme": shape.key_scheme}
+            labels = {"model": monitor.model, "key_scheme": shape.key_scheme}
             blocks = [
-                link.client.namespace(names[shard.rank], shard.chunk_bytes[number], **labels)
+                monitor.client.namespace(names[shard.rank], shard.chunk_bytes[number], **labels)
                 for shard in holders[:count]
             ]
             self.names.append(names)

@@ -1,7 +1,7 @@
 import torch
 
 from tests.support.data import chain
-from tierd_client.adapter.transfers import Fence
+from tierd_client.adapter.transfers import TransferFence
 from tierd_client.torch import PagedCache
 
 
@@ -14,7 +14,7 @@ def paged(daemon):
 
 
 def test_a_gathered_store_frees_its_blocks_before_the_daemon_answers(start_daemon):
-    daemon, fence, keys = start_daemon(), Fence(), chain("second", 1)
+    daemon, fence, keys = start_daemon(), TransferFence(), chain("second", 1)
     pool, cache = paged(daemon)
     with daemon.frozen():
         storing = cache.store(keys, [5, 2], fence=fence)
@@ -26,7 +26,7 @@ def test_a_gathered_store_frees_its_blocks_before_the_daemon_answers(start_daemo
 
 
 def test_a_load_that_was_cut_off_writes_nothing_when_the_daemon_wakes(start_daemon):
-    daemon, fence = start_daemon(), Fence()
+    daemon, fence = start_daemon(), TransferFence()
     pool, cache = paged(daemon)
     with daemon.frozen():
         loading = cache.load(chain("first", 1), [6, 7], fence=fence)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 
 from tests.client.transformers.test_prefix_cache import build, prompt
 from tierd_client import Unsupported, block_keys
-from tierd_client.adapter.weights import Weights
+from tierd_client.adapter.weights import WeightsHasher
 from tierd_client.keys import namespace_name
 from tierd_client.transformers import PrefixCache, prefix_cache, shapes
 from tierd_client.transformers.shapes import cache_argument, cache_tensors, compute, forward
@@ -202,7 +202,7 @@ def test_blocks_of_the_first_release_miss(client, prefixes, model):
     name = namespace_name(
         "llama",
         layout=[(2, 16, "torch.float32")] * 4,
-        weights=Weights(model).digest(),
+        weights=WeightsHasher(model).digest(),
         config=json.dumps(settings, sort_keys=True, default=str),
         training=False,
         transformers=transformers.__version__,

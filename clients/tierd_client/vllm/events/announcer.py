@@ -14,14 +14,14 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.request import Request
 
 from tierd.v1 import block_store_pb2 as pb
-from tierd_client._transport.threads import Background
-from tierd_client.adapter.metrics import Link
+from tierd_client._transport.threads import BackgroundThread
+from tierd_client.adapter.metrics import HealthMonitor
 from tierd_client.adapter.misses import log_miss
 from tierd_client.blocks import Blocks
 from tierd_client.errors import TierdError
-from tierd_client.vllm.events.metadata import Notary, Notes
-from tierd_client.vllm.events.table import Ledger, place
-from tierd_client.vllm.model import Model
+from tierd_client.vllm.events.metadata import ChunkDescriber, MetadataStore
+from tierd_client.vllm.events.table import AnnouncementTable, location_bit
+from tierd_client.vllm.model import ModelNamespaces
 from tierd_client.vllm.settings import Settings, caller_with
 
 _BATCH_CHUNKS = 512  # for each step, each hold of the lock and each call for notes
@@ -40,40 +40,47 @@ class _Use(NamedTuple):
 
 class Announcer:
     def __init__(
-        self, link: Link, settings: Settings, notary: Notary, group: int, replayed: bool
+        self,
+        monitor: HealthMonitor,
+        settings: Settings,
+        describer: ChunkDescriber,
+        group: int,
+        replayed: bool,
     ) -> None:
         self.group = group
-        self._link, self._notary, self._patience = link, notary, settings.timeout
-        self._ledger, self._lock = Ledger(settings.announce_chunks), threading.Lock()
-        self._notes: Notes | None = None
-        self._mirror: Mirror | None = None
+        self._monitor, self._describer, self._grace_seconds = monitor, describer, settings.timeout
+        self._table, self._lock = AnnouncementTable(settings.announce_chunks), threading.Lock()
+        self._store: MetadataStore | None = None
+        self._follower: WatchFollower | None = None
         self._uses: deque[_Use] = deque(maxlen=_MAX_USES_WAITING)
         self._cleared = self._closed = False
         self._work = threading.Event()
         # Without a replay socket, what goes out before a router has subscribed is lost.
-        self._heard = replayed
+        self._router_listens = replayed
         self._scheduler = caller_with("set_pause_state")
         self._inputs = getattr(caller_with("input_queue"), "input_queue", None)
-        self._follow_resets(notary.pool)
-        self._thread = Background("tierd-announce")
+        self._follow_resets(describer.pool)
+        self._thread = BackgroundThread("tierd-announce")
         self._thread.start(self._run)
 
     @property
     def has_news(self) -> bool:
         """That is worth a step, which a paused engine must be spared: it may be asleep."""
         running = self._scheduler.pause_state == PauseState.UNPAUSED
-        return running and self._heard and (self._cleared or self._ledger.has_news)
+        return running and self._router_listens and (self._cleared or self._table.has_news)
 
-    def start_over(self, model: Model | None) -> None:
-        with self._edit() as ledger:
-            if self._mirror:
-                self._mirror.close()
-            self._notes = self._mirror = None
-            ledger.replace({}, 0)
+    def start_over(self, model: ModelNamespaces | None) -> None:
+        with self._edit() as table:
+            if self._follower:
+                self._follower.close()
+            self._store = self._follower = None
+            table.replace({}, 0)
             if model:
-                self._notes = Notes(self._link.client, model.id, self._link.model, self._notary)
+                self._store = MetadataStore(
+                    self._monitor.client, model.id, self._monitor.model, self._describer
+                )
                 shards = model.groups[self.group].shards
-                self._mirror = Mirror([self._notes.blocks, *shards], self._edit)
+                self._follower = WatchFollower([self._store.blocks, *shards], self._edit)
 
     def used(
         self, request: Request, chain: Sequence[bytes], chunks: Sequence[int], local_tokens: int
@@ -86,29 +93,29 @@ class Announcer:
                 self._work.set()
 
     def take_events(self) -> list[KVCacheEvent]:
-        self._heard = True
-        if self._mirror and not self._closed:  # in case there were no threads to be had before
+        self._router_listens = True
+        if self._follower and not self._closed:  # in case there were no threads to be had before
             self._thread.start(self._run)
-            self._mirror.start()
+            self._follower.start()
         if not self._lock.acquire(blocking=False):  # a step never waits for a snapshot
             return []
         try:
             if self._cleared:
                 self._cleared = False
-                self._ledger.router_forgot()
-            return list(self._ledger.take_events(_BATCH_CHUNKS))
+                self._table.router_forgot()
+            return list(self._table.take_events(_BATCH_CHUNKS))
         finally:
             self._lock.release()
 
     def close(self) -> None:
         self._closed = True
-        if self._mirror:
-            self._mirror.close()
+        if self._follower:
+            self._follower.close()
 
     @contextmanager
-    def _edit(self) -> Iterator[Ledger]:
+    def _edit(self) -> Iterator[AnnouncementTable]:
         with self._lock:
-            yield self._ledger
+            yield self._table
 
     def _follow_resets(self, pool: Any) -> None:
         """A reset clears every tier of the pod in the router, and no hook tells a connector."""
@@ -128,60 +135,62 @@ class Announcer:
         while not self._closed:
             self._work.wait(_TICK_SECONDS)
             self._work.clear()
-            notes, mirror = self._notes, self._mirror
-            reached = bool(mirror and mirror.synced and self._link.client.connected)
+            store, follower = self._store, self._follower
+            reached = bool(follower and follower.synced and self._monitor.client.connected)
             last_reached = time.monotonic() if reached else last_reached
-            with self._edit() as ledger:
-                ledger.set_reachable(time.monotonic() < last_reached + self._patience)
+            with self._edit() as table:
+                table.set_reachable(time.monotonic() < last_reached + self._grace_seconds)
             try:
-                while notes and self._uses:
-                    self._note(notes, self._uses.popleft())
-                if notes and reached:
-                    self._read(notes)
+                while store and self._uses:
+                    self._describe(store, self._uses.popleft())
+                if store and reached:
+                    self._read(store)
             except TierdError as error:
                 if not self._closed:
                     log_miss(error)
             # vLLM asks for events only after a step, and an idle engine takes none.
-            if self._inputs and self._mirror and self._inputs.empty() and self.has_news:
+            if self._inputs and self._follower and self._inputs.empty() and self.has_news:
                 self._inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
 
-    def _note(self, notes: Notes, use: _Use) -> None:
+    def _describe(self, store: MetadataStore, use: _Use) -> None:
         request, chain, chunks, local_tokens = use
-        with self._edit() as ledger:
-            noted = {at: ledger.used(chain[at]) for at in chunks}
-            unplaced = ledger.unplaced(chain[at] for at in chunks)
-        if unplaced and (mirror := self._mirror):
-            mirror.look_up(unplaced)
-        held = local_tokens // self._notary.shape.tokens
-        new = [at for at in chunks if at >= held or not noted[at]]
-        made = {at: self._notary.note(request, chain, at) for at in new}
-        with self._edit() as ledger:
-            for at, note in made.items():
-                ledger.describe(chain[at], note, repeat=True)
-        notes.write({chain[at]: note for at, note in made.items() if not noted[at]})
-        keys = [chain[at] for at in chunks if noted[at]]
-        if keys and notes.blocks.connection.options.socket_path:  # reports need a lifeline
-            notes.blocks.report("uses", keys)  # or they would be evicted before their chunks
+        with self._edit() as table:
+            described = {at: table.used(chain[at]) for at in chunks}
+            unlocated = table.unlocated(chain[at] for at in chunks)
+        if unlocated and (follower := self._follower):
+            follower.look_up(unlocated)
+        held = local_tokens // self._describer.shape.tokens
+        new = [at for at in chunks if at >= held or not described[at]]
+        made = {at: self._describer.describe(request, chain, at) for at in new}
+        with self._edit() as table:
+            for at, metadata in made.items():
+                table.describe(chain[at], metadata, repeat=True)
+        store.write({chain[at]: metadata for at, metadata in made.items() if not described[at]})
+        keys = [chain[at] for at in chunks if described[at]]
+        if keys and store.blocks.connection.options.socket_path:  # reports need a lifeline
+            store.blocks.report("uses", keys)  # or they would be evicted before their chunks
 
-    def _read(self, notes: Notes) -> None:
-        with self._edit() as ledger:
-            keys = ledger.take_unread(_BATCH_CHUNKS)
+    def _read(self, store: MetadataStore) -> None:
+        with self._edit() as table:
+            keys = table.take_unread(_BATCH_CHUNKS)
         try:
-            found = list(notes.read(keys))
+            found = list(store.read(keys))
         except TierdError:
-            with self._edit() as ledger:
-                ledger.update(keys)  # which queues them again
+            with self._edit() as table:
+                table.update(keys)  # which queues them again
             raise
-        with self._edit() as ledger:
-            for key, note in found:
-                ledger.describe(key, note, repeat=False)
+        with self._edit() as table:
+            for key, metadata in found:
+                table.describe(key, metadata, repeat=False)
         if keys:
             self._work.set()
 
 
-class Mirror:
+class WatchFollower:
     def __init__(
-        self, namespaces: Sequence[Blocks], edit: Callable[[], AbstractContextManager[Ledger]]
+        self,
+        namespaces: Sequence[Blocks],
+        edit: Callable[[], AbstractContextManager[AnnouncementTable]],
     ) -> None:
         """The notes' namespace comes first, then the shards'."""
         self.synced = False
@@ -189,7 +198,7 @@ class Mirror:
         self._numbers = {blocks.name: number for number, blocks in enumerate(namespaces)}
         self._stream: Any = None
         self._closed = threading.Event()
-        self._thread = Background("tierd-mirror")
+        self._thread = BackgroundThread("tierd-watch")
         self.start()
 
     def start(self) -> None:
@@ -207,10 +216,10 @@ class Mirror:
         """For chunks that the ledger had forgotten. Raises TierdError."""
         for number, blocks in enumerate(self._namespaces):
             tiers = blocks.lookup(keys).tiers
-            with self._edit() as ledger:
+            with self._edit() as table:
                 for key, tier in zip(keys, tiers):
                     if tier in ("ram", "disk") and not self._closed.is_set():
-                        ledger.update([key], add=place(number, tier == "disk"))
+                        table.update([key], add=location_bit(number, tier == "disk"))
 
     def _run(self) -> None:
         request = pb.WatchRequest(namespaces=[blocks.namespace for blocks in self._namespaces])
@@ -235,24 +244,26 @@ class Mirror:
         """Returns at a gap. The ledger stays as it is until the next snapshot is complete."""
         snapshot: dict[bytes, int] = {}
         for sequence, event in enumerate(self._stream, 1):
-            with self._edit() as ledger:
+            with self._edit() as table:
                 if event.sequence != sequence or self._closed.is_set():
                     return
                 if event.kind == event.KIND_SYNCED:
-                    ledger.replace(snapshot, len(self._namespaces) - 1)
+                    table.replace(snapshot, len(self._namespaces) - 1)
                     self.synced, snapshot = True, {}
                     continue
                 number = self._numbers[event.namespace.name]
-                bit = place(number, event.tier == pb.TIER_DISK)
+                bit = location_bit(number, event.tier == pb.TIER_DISK)
                 if event.kind == event.KIND_PURGED:
-                    ledger.update(None, clear=place(number, False) | place(number, True))
+                    table.update(
+                        None, clear=location_bit(number, False) | location_bit(number, True)
+                    )
                 elif event.tier not in (pb.TIER_RAM, pb.TIER_DISK):
                     continue
                 elif not self.synced:
                     for key in event.keys:
-                        if key in snapshot or len(snapshot) < ledger.limit:
+                        if key in snapshot or len(snapshot) < table.limit:
                             snapshot[key] = snapshot.get(key, 0) | bit
                 elif event.kind == event.KIND_STORED:
-                    ledger.update(event.keys, add=bit)
+                    table.update(event.keys, add=bit)
                 elif event.kind == event.KIND_REMOVED:
-                    ledger.update(event.keys, clear=bit)
+                    table.update(event.keys, clear=bit)

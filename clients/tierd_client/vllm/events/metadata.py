@@ -15,13 +15,13 @@ from vllm.v1.request import Request
 
 from tierd_client.adapter.groups import shard_name
 from tierd_client.client import Client
-from tierd_client.vllm.model import Shape
+from tierd_client.vllm.model import GroupShape
 
 _PAGE = 4096
 _LENGTH_BYTES = 4
 
 
-class Note(NamedTuple):
+class ChunkMetadata(NamedTuple):
     parent: bytes  # tierd's key, or empty
     hashes: list[int | bytes]  # the engine's, one for each of its blocks
     block_size: int
@@ -29,7 +29,7 @@ class Note(NamedTuple):
     extra_keys: list[tuple[Any, ...] | None] | None = None  # the salt is among them
     lora_name: str | None = None
 
-    def stored(self, medium: str, parent: "Note | None") -> BlockStored:
+    def stored(self, medium: str, parent: "ChunkMetadata | None") -> BlockStored:
         return BlockStored(
             block_hashes=self.hashes,
             parent_block_hash=parent.hashes[-1] if parent else None,
@@ -42,19 +42,19 @@ class Note(NamedTuple):
         )
 
 
-class Notary(NamedTuple):
+class ChunkDescriber(NamedTuple):
     pool: Any
-    shape: Shape
+    shape: GroupShape
     blocks_per_chunk: int
     keep_tokens: bool
 
-    def note(self, request: Request, chain: Sequence[bytes], at: int) -> Note:
+    def describe(self, request: Request, chain: Sequence[bytes], at: int) -> ChunkMetadata:
         shape, parent = self.shape, chain[at - 1] if at else b""
         step, size = shape.hashes // self.blocks_per_chunk, shape.tokens // self.blocks_per_chunk
         ends = request.block_hashes[at * shape.hashes + step - 1 : (at + 1) * shape.hashes : step]
         hashes = list(map(maybe_convert_block_hash, ends))
         if not self.keep_tokens or request.prompt_embeds is not None:
-            return Note(parent, hashes, size)
+            return ChunkMetadata(parent, hashes, size)
         start, stop = at * shape.tokens, (at + 1) * shape.tokens
         extra = to_event_extra_keys(
             [
@@ -64,32 +64,34 @@ class Notary(NamedTuple):
         )
         tokens = array("I", request.all_token_ids[start:stop]).tobytes()
         lora = request.lora_request.name if request.lora_request else None
-        return Note(parent, hashes, size, tokens, extra, lora)
+        return ChunkMetadata(parent, hashes, size, tokens, extra, lora)
 
 
-class Notes:
+class MetadataStore:
     """Named like a KV group, so that a router's purge of the model takes them too."""
 
-    def __init__(self, client: Client, model_id: str, label: str, notary: Notary) -> None:
-        group, tokens = "notes.tokens" if notary.keep_tokens else "notes", notary.shape.tokens
-        self._notary, self._size = notary, (1 + (4 * tokens + _PAGE // 2) // _PAGE) * _PAGE
+    def __init__(
+        self, client: Client, model_id: str, label: str, describer: ChunkDescriber
+    ) -> None:
+        group, tokens = "notes.tokens" if describer.keep_tokens else "notes", describer.shape.tokens
+        self._describer, self._size = describer, (1 + (4 * tokens + _PAGE // 2) // _PAGE) * _PAGE
         self.blocks = client.namespace(
             shard_name(model_id, group, 0, 0, 1),
             self._size,
             model=label,
-            key_scheme=notary.shape.key_scheme,
+            key_scheme=describer.shape.key_scheme,
         )
 
-    def write(self, notes: Mapping[bytes, Note]) -> None:
+    def write(self, by_key: Mapping[bytes, ChunkMetadata]) -> None:
         blocks = {}
-        for key, note in notes.items():
-            data = msgspec.msgpack.encode(note)
+        for key, metadata in by_key.items():
+            data = msgspec.msgpack.encode(metadata)
             if _LENGTH_BYTES + len(data) <= self._size:  # unless its salt is very long
                 blocks[key] = (len(data).to_bytes(_LENGTH_BYTES) + data).ljust(self._size, b"\0")
         if blocks:
-            self.blocks.put(blocks, b"".join(blocks.values()), notes[next(iter(blocks))].parent)
+            self.blocks.put(blocks, b"".join(blocks.values()), by_key[next(iter(blocks))].parent)
 
-    def read(self, keys: Sequence[bytes]) -> Iterator[tuple[bytes, Note]]:
+    def read(self, keys: Sequence[bytes]) -> Iterator[tuple[bytes, ChunkMetadata]]:
         out = bytearray(len(keys) * self._size)
         while keys:
             count = self.blocks.get(keys, out)
@@ -97,10 +99,10 @@ class Notes:
                 body = start + _LENGTH_BYTES
                 data = out[body : body + int.from_bytes(out[start:body])]
                 with suppress(msgspec.DecodeError):  # from a release with other notes
-                    if self._fits(note := msgspec.msgpack.decode(data, type=Note)):
-                        yield key, note
+                    if self._fits(metadata := msgspec.msgpack.decode(data, type=ChunkMetadata)):
+                        yield key, metadata
             keys = keys[count + 1 :]
 
-    def _fits(self, note: Note) -> bool:
-        whole = len(note.tokens) in (0, 4 * self._notary.shape.tokens)
-        return whole and len(note.hashes) == self._notary.blocks_per_chunk
+    def _fits(self, metadata: ChunkMetadata) -> bool:
+        whole = len(metadata.tokens) in (0, 4 * self._describer.shape.tokens)
+        return whole and len(metadata.hashes) == self._describer.blocks_per_chunk

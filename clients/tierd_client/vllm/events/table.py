@@ -11,33 +11,33 @@ from typing import NamedTuple
 
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, KVCacheEvent
 
-from tierd_client.vllm.events.metadata import Note
+from tierd_client.vllm.events.metadata import ChunkMetadata
 
 _ROOT = b""
 
 
-def place(namespace: int, on_disk: bool) -> int:
+def location_bit(namespace: int, on_disk: bool) -> int:
     """A bit. Namespace 0 is that of the notes, and the rest are the shards."""
     return 1 << 2 * namespace + on_disk
 
 
-_NOTED = place(0, False) | place(0, True)
+_HAS_METADATA = location_bit(0, False) | location_bit(0, True)
 
 
-class _Told(NamedTuple):
+class _Announced(NamedTuple):
     medium: str
-    note: Note
+    metadata: ChunkMetadata
 
 
 @dataclass(slots=True)
 class _Chunk:
-    places: int = 0
-    note: Note | None = None
-    told: _Told | None = None
+    locations: int = 0
+    metadata: ChunkMetadata | None = None
+    announced: _Announced | None = None
     repeat: bool = False
 
 
-class Ledger:
+class AnnouncementTable:
     """Not thread-safe. Past `limit` it withdraws and forgets the chunks used longest ago."""
 
     def __init__(self, limit: int) -> None:
@@ -47,18 +47,18 @@ class Ledger:
         self._children: dict[bytes, set[bytes]] = {}
         self._changed: OrderedDict[bytes, None] = OrderedDict()
         self._unread: OrderedDict[bytes, None] = OrderedDict()
-        self._forgotten: deque[_Told] = deque()
+        self._forgotten: deque[_Announced] = deque()
 
     @property
     def has_news(self) -> bool:
         return bool(self._changed or self._forgotten)
 
-    def replace(self, places: dict[bytes, int], shards: int) -> None:
+    def replace(self, locations: dict[bytes, int], shards: int) -> None:
         """With a snapshot. What has not changed causes no event."""
-        self._in_ram = sum(place(shard + 1, False) for shard in range(shards))
-        self.is_partial = len(places) >= self.limit
-        self.update(list(self._chunks.keys() - places.keys()), clear=-1)
-        for key, bits in places.items():
+        self._in_ram = sum(location_bit(shard + 1, False) for shard in range(shards))
+        self.is_partial = len(locations) >= self.limit
+        self.update(list(self._chunks.keys() - locations.keys()), clear=-1)
+        for key, bits in locations.items():
             self.update([key], add=bits, clear=-1)
 
     def update(self, keys: Iterable[bytes] | None, add: int = 0, clear: int = 0) -> None:
@@ -66,12 +66,12 @@ class Ledger:
         for key in list(self._chunks) if keys is None else keys:
             if not (chunk := self._touch(key) if add else self._chunks.get(key)):
                 continue
-            before, chunk.places = chunk.places, chunk.places & ~clear | add
-            if before and not chunk.places:
+            before, chunk.locations = chunk.locations, chunk.locations & ~clear | add
+            if before and not chunk.locations:
                 self._forget(key)
-            elif chunk.note:
+            elif chunk.metadata:
                 self._changed[key] = None
-            elif chunk.places & _NOTED and self._medium(chunk):
+            elif chunk.locations & _HAS_METADATA and self._medium(chunk):
                 self._unread[key] = None
 
     def set_reachable(self, reachable: bool) -> None:
@@ -82,19 +82,19 @@ class Ledger:
     def used(self, key: bytes) -> bool:
         """Says whether its note is known and stored."""
         chunk = self._touch(key)
-        return bool(chunk.note and chunk.places & _NOTED)
+        return bool(chunk.metadata and chunk.locations & _HAS_METADATA)
 
-    def unplaced(self, keys: Iterable[bytes]) -> list[bytes]:
+    def unlocated(self, keys: Iterable[bytes]) -> list[bytes]:
         """Those of which no event will tell, if tierd has had them all along."""
         known = self._chunks if self.is_partial else {}
         return [key for key in keys if key in known and not self._medium(known[key])]
 
-    def describe(self, key: bytes, note: Note, repeat: bool) -> None:
+    def describe(self, key: bytes, metadata: ChunkMetadata, repeat: bool) -> None:
         """`repeat` it while the engine holds it: a router may have dropped the first telling."""
         if chunk := self._chunks.get(key):
             self._unlink(key, chunk)
-            chunk.note, chunk.repeat = note, repeat
-            self._children.setdefault(note.parent, set()).add(key)
+            chunk.metadata, chunk.repeat = metadata, repeat
+            self._children.setdefault(metadata.parent, set()).add(key)
             self._changed[key] = None
             self._unread.pop(key, None)
 
@@ -105,7 +105,7 @@ class Ledger:
     def router_forgot(self) -> None:
         self._forgotten.clear()
         for chunk in self._chunks.values():
-            chunk.told = None
+            chunk.announced = None
         self._revisit_children(_ROOT)
 
     def take_events(self, chunks: int) -> Iterator[KVCacheEvent]:
@@ -119,11 +119,11 @@ class Ledger:
 
     def _settle(self, key: bytes) -> Iterator[KVCacheEvent]:
         chunk = self._chunks[key]
-        assert chunk.note
-        parent = self._chunks.get(chunk.note.parent)
-        above = parent.told if parent else None
-        findable = self._reachable and (above or chunk.note.parent == _ROOT)
-        medium, old = self._medium(chunk) if findable else None, chunk.told
+        assert chunk.metadata
+        parent = self._chunks.get(chunk.metadata.parent)
+        above = parent.announced if parent else None
+        findable = self._reachable and (above or chunk.metadata.parent == _ROOT)
+        medium, old = self._medium(chunk) if findable else None, chunk.announced
         if bool(medium) != bool(old):
             self._revisit_children(key)
         if old and chunk.repeat:
@@ -132,16 +132,19 @@ class Ledger:
         chunk.repeat = False
         if old and old.medium == medium:
             return
-        chunk.told = _Told(medium, chunk.note) if medium else None
+        chunk.announced = _Announced(medium, chunk.metadata) if medium else None
         if medium:  # first: a router forgets a hash that nobody holds, and needs tokens to learn it
-            yield chunk.note.stored(medium, above.note if above else None)
+            yield chunk.metadata.stored(medium, above.metadata if above else None)
         if old:
             yield _removal(old)
 
     def _medium(self, chunk: _Chunk) -> str | None:
-        if not self._in_ram or (chunk.places | chunk.places >> 1) & self._in_ram != self._in_ram:
+        if (
+            not self._in_ram
+            or (chunk.locations | chunk.locations >> 1) & self._in_ram != self._in_ram
+        ):
             return None
-        return str(MEDIUM_CPU if chunk.places & self._in_ram == self._in_ram else MEDIUM_STORAGE)
+        return str(MEDIUM_CPU if chunk.locations & self._in_ram == self._in_ram else MEDIUM_STORAGE)
 
     def _touch(self, key: bytes) -> _Chunk:
         if chunk := self._chunks.get(key):
@@ -157,19 +160,19 @@ class Ledger:
         self._changed.pop(key, None)
         self._unread.pop(key, None)
         self._unlink(key, chunk)
-        if chunk.told:
-            self._forgotten.append(chunk.told)
+        if chunk.announced:
+            self._forgotten.append(chunk.announced)
             self._revisit_children(key)
 
     def _unlink(self, key: bytes, chunk: _Chunk) -> None:
-        if chunk.note:
-            self._children[chunk.note.parent].remove(key)
-            if not self._children[chunk.note.parent]:
-                del self._children[chunk.note.parent]
+        if chunk.metadata:
+            self._children[chunk.metadata.parent].remove(key)
+            if not self._children[chunk.metadata.parent]:
+                del self._children[chunk.metadata.parent]
 
     def _revisit_children(self, key: bytes) -> None:
         self._changed.update(dict.fromkeys(self._children.get(key, ())))
 
 
-def _removal(told: _Told) -> BlockRemoved:
-    return BlockRemoved(block_hashes=told.note.hashes, medium=told.medium)
+def _removal(announced: _Announced) -> BlockRemoved:
+    return BlockRemoved(block_hashes=announced.metadata.hashes, medium=announced.medium)

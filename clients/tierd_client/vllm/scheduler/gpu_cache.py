@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from vllm.v1.kv_offload.base import get_offload_block_hash, make_offload_key
 from vllm.v1.request import Request
 
-from tierd_client.adapter.gpu_reports import Reporter
+from tierd_client.adapter.gpu_reports import GpuReporter
 from tierd_client.adapter.groups import Group
 from tierd_client.adapter.misses import log_miss
 from tierd_client.errors import Refused
-from tierd_client.vllm.model import Shape
+from tierd_client.vllm.model import GroupShape
 
 _Scope = tuple[str, str] | None  # a LoRA adapter's name and path, as vLLM hashes it, or all
 
@@ -21,19 +21,19 @@ class _Chunk(NamedTuple):
     engine_key: bytes
 
 
-class Held:
+class GpuCacheTracker:
     """A chunk counts as held while its last block is, since the engine evicts tails first."""
 
     def __init__(self, pool: Any) -> None:
         self._cached = pool.cached_block_hash_to_block
-        self._reporters: list[Reporter] = []
+        self._reporters: list[GpuReporter] = []
         self._chunks: dict[int, _Chunk] = {}  # by block id
 
     def start_over(self, groups: Sequence[Group]) -> None:
         self.close()
-        self._reporters = [Reporter(group.shards[0], group.shards[1:]) for group in groups]
+        self._reporters = [GpuReporter(group.shards[0], group.shards[1:]) for group in groups]
 
-    def leading_chunks(self, request: Request, shape: Shape) -> int:
+    def leading_chunks(self, request: Request, shape: GroupShape) -> int:
         ends = request.block_hashes[shape.hashes - 1 :: shape.hashes]
         held = (self._block(make_offload_key(end, shape.id)) for end in ends)
         return next((at for at, block in enumerate(held) if not block), len(ends))
@@ -69,7 +69,7 @@ class Held:
         return self._cached.get_one_block(engine_key)
 
 
-class Outdated:
+class StaleKvTracker:
     def __init__(
         self, pool: Any, groups: Sequence[int], requests: Callable[[], Iterable[Request]]
     ) -> None:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from tierd_client.adapter.background import submit
 from tierd_client.adapter.groups import Group
-from tierd_client.adapter.metrics import Link
+from tierd_client.adapter.metrics import HealthMonitor
 from tierd_client.errors import TierdError, Timeout
-from tierd_client.vllm.model import Shape
+from tierd_client.vllm.model import GroupShape
 from tierd_client.vllm.settings import Settings
 
 _FRESH_SECONDS = 5.0
@@ -20,7 +20,7 @@ _THREADS = 4
 _MAX_PINS_WAITING = 1024
 
 
-class Answer(NamedTuple):
+class LookupAnswer(NamedTuple):
     tiers: Sequence[Sequence[str | None]] = ()  # by group and chunk
     skip: str = ""  # why nothing is to be loaded
 
@@ -28,52 +28,54 @@ class Answer(NamedTuple):
         return self.tiers[group][chunk] if self.tiers and chunk < len(self.tiers[group]) else None
 
 
-_UNAVAILABLE = Answer(skip="unavailable")
+_UNAVAILABLE = LookupAnswer(skip="unavailable")
 
 
 @dataclass
 class Lookup:
-    future: Future[Answer]
+    future: Future[LookupAnswer]
     fresh_until: float
     deadline: float = math.inf  # counts from when the scheduler first waits
-    answer: Answer | None = None
+    answer: LookupAnswer | None = None
 
 
 class Lookups:
-    def __init__(self, link: Link, settings: Settings, shapes: Sequence[Shape]) -> None:
-        self._link, self._settings, self._shapes = link, settings, shapes
+    def __init__(
+        self, monitor: HealthMonitor, settings: Settings, shapes: Sequence[GroupShape]
+    ) -> None:
+        self._monitor, self._settings, self._shapes = monitor, settings, shapes
         self._threads = ThreadPoolExecutor(_THREADS, "tierd-lookup")
         self._pinner = ThreadPoolExecutor(1, "tierd-pin")  # apart, since a pin waits for the disk
         self._pins: set[Future[None]] = set()
-        self._overdue: Future[Answer] | None = None
+        self._overdue: Future[LookupAnswer] | None = None
 
     @property
     def available(self) -> bool:
         """False from the first missed deadline, which is long before the client's own timeout."""
-        return self._link.client.connected and not (self._overdue and not self._overdue.done())
+        return self._monitor.client.connected and not (self._overdue and not self._overdue.done())
 
     def start(
         self, request_id: str, groups: Sequence[Group], keys: list[list[bytes]], held: list[int]
     ) -> Lookup:
         """Also starts to promote what it finds, past the `held` chunks that the engine has."""
-        future: Future[Answer] = Future()
+        future: Future[LookupAnswer] = Future()
         if not any(keys):
-            future.set_result(Answer())
+            future.set_result(LookupAnswer())
         elif not self.available:
             future.set_result(_UNAVAILABLE)
         else:
             future = submit(self._threads, partial(self._ask, request_id, groups, keys, held))
         return Lookup(future, time.monotonic() + _FRESH_SECONDS)
 
-    def poll(self, lookup: Lookup, waiting: bool) -> Answer | None:
+    def poll(self, lookup: Lookup, waiting: bool) -> LookupAnswer | None:
         now = time.monotonic()
         if lookup.answer is None and lookup.future.done():
             if error := lookup.future.exception():
-                self._link.failed("lookup", error)
+                self._monitor.failed("lookup", error)
             lookup.answer = _UNAVAILABLE if error else lookup.future.result()
         elif lookup.answer is None and now > lookup.deadline:
             seconds = self._settings.lookup_timeout
-            self._link.failed("lookup", Timeout(f"a lookup took over {seconds:g}s"))
+            self._monitor.failed("lookup", Timeout(f"a lookup took over {seconds:g}s"))
             lookup.answer = _UNAVAILABLE
             if not lookup.future.cancel():
                 self._overdue = lookup.future
@@ -86,7 +88,7 @@ class Lookups:
 
     def pin(self, group: Group, keys: list[bytes], seconds: float) -> None:
         if len(self._pins) >= _MAX_PINS_WAITING:
-            self._link.count("errors", "pin")
+            self._monitor.count("errors", "pin")
             return
         # A label for each time, or a short pin would replace a long one on a shared prefix.
         # The daemon allows only so many labels, so times are rounded up to a power of two.
@@ -102,7 +104,7 @@ class Lookups:
 
     def _ask(
         self, request_id: str, groups: Sequence[Group], keys: list[list[bytes]], held: list[int]
-    ) -> Answer:
+    ) -> LookupAnswer:
         found = [group.lookup(chain, request_id) for group, chain in zip(groups, keys)]
         tiers = [each.tiers for each in found]
         reach = min(
@@ -117,13 +119,13 @@ class Lookups:
             if any(each.tiers[at] != "ram" for at in missing):
                 cold.append((group, [keys[number][at] for at in missing]))
         if self._settings.recomputing_is_sooner(reach, seconds):
-            return Answer(tiers, skip="slower")
+            return LookupAnswer(tiers, skip="slower")
         for group, chain in cold:
             self._try("promote", partial(group.promote, chain, False, request_id))
-        return Answer(tiers)
+        return LookupAnswer(tiers)
 
     def _try(self, operation: str, call: Callable[[], object]) -> None:
         try:
             call()
         except TierdError as error:
-            self._link.failed(operation, error)
+            self._monitor.failed(operation, error)

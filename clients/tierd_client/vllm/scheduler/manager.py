@@ -16,15 +16,21 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
-from tierd_client.adapter.metrics import Link, as_label
+from tierd_client.adapter.metrics import HealthMonitor, as_label
 from tierd_client.vllm.events.announcer import Announcer
-from tierd_client.vllm.events.metadata import Notary
-from tierd_client.vllm.messages import Job, Shard
-from tierd_client.vllm.model import Shape, lora_id
-from tierd_client.vllm.scheduler.gpu_cache import Held, Outdated
-from tierd_client.vllm.scheduler.lookups import Answer, Lookups
-from tierd_client.vllm.scheduler.requests import Chains, Keyed, Place, Tracked, read_hints
-from tierd_client.vllm.scheduler.weights import Roll
+from tierd_client.vllm.events.metadata import ChunkDescriber
+from tierd_client.vllm.messages import Job, ShardInfo
+from tierd_client.vllm.model import GroupShape, lora_id
+from tierd_client.vllm.scheduler.gpu_cache import GpuCacheTracker, StaleKvTracker
+from tierd_client.vllm.scheduler.lookups import LookupAnswer, Lookups
+from tierd_client.vllm.scheduler.requests import (
+    KeyChains,
+    KeyedRequest,
+    Place,
+    TrackedRequest,
+    read_hints,
+)
+from tierd_client.vllm.scheduler.weights import WeightsRegistry
 from tierd_client.vllm.settings import Settings
 
 _SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "peer": CacheHitSource.P2P}
@@ -34,22 +40,22 @@ class Manager(OffloadingManager):
     def __init__(
         self,
         settings: Settings,
-        link: Link,
-        shapes: Sequence[Shape],
+        monitor: HealthMonitor,
+        shapes: Sequence[GroupShape],
         lookahead: int,
         replicated: bool,
     ) -> None:
-        self.link, self.roll = link, Roll(link, shapes, replicated)
+        self.monitor, self.registry = monitor, WeightsRegistry(monitor, shapes, replicated)
         self._settings, self._shapes, self._lookahead = settings, shapes, lookahead
         self._groups = {shape.id: number for number, shape in enumerate(shapes)}
-        self._lookups = Lookups(link, settings, shapes)
-        self._requests: dict[str, Tracked] = {}
-        self._last_reset = 0
+        self._lookups = Lookups(monitor, settings, shapes)
+        self._requests: dict[str, TrackedRequest] = {}
+        self._reset_epoch = 0
         self.announcer: Announcer | None = None
 
     def bind(self, pool: Any) -> None:
-        self.held = Held(pool)
-        self._outdated = Outdated(
+        self.gpu_cache = GpuCacheTracker(pool)
+        self._stale_kv = StaleKvTracker(
             pool, list(self._groups), lambda: (each.request for each in self._requests.values())
         )
 
@@ -57,26 +63,28 @@ class Manager(OffloadingManager):
         """The first group with full attention, since llm-d scores no other kind."""
         for group, shape in enumerate(self._shapes):
             if not shape.window and not self.announcer:
-                notary = Notary(pool, shape, blocks_per_chunk, self._settings.keep_tokens)
-                self.announcer = Announcer(self.link, self._settings, notary, group, replayed)
+                describer = ChunkDescriber(
+                    pool, shape, blocks_per_chunk, self._settings.keep_tokens
+                )
+                self.announcer = Announcer(self.monitor, self._settings, describer, group, replayed)
 
-    def workers_have(self, shards: Sequence[Shard]) -> None:
-        if self.roll.update(shards):
-            self._outdated.mark()
-            self.held.start_over(self.roll.model.groups if self.roll.model else ())
+    def workers_have(self, shards: Sequence[ShardInfo]) -> None:
+        if self.registry.update(shards):
+            self._stale_kv.mark()
+            self.gpu_cache.start_over(self.registry.model.groups if self.registry.model else ())
             if self.announcer:
-                self.announcer.start_over(self.roll.model)
+                self.announcer.start_over(self.registry.model)
 
     def arrived(self, request: Request) -> None:
-        self.held.notice_reset()
+        self.gpu_cache.notice_reset()
         if self._settings.salted_only and not request.cache_salt:
             return
         hints = read_hints(request.kv_transfer_params, self._settings.max_keep_seconds)
-        call = self.roll.call()
+        epoch = self.registry.request_report()
         # Weights mostly change in an idle engine, where an answer takes no time. A busy one goes
         # on with what it knows: if that is wrong, the workers refuse the job.
         waits = request.lora_request or not self._requests
-        tracked = Tracked(request, hints, call if waits else self._last_reset)
+        tracked = TrackedRequest(request, hints, epoch if waits else self._reset_epoch)
         self._requests[request.request_id] = tracked
         self._look_up(tracked)
 
@@ -84,7 +92,9 @@ class Manager(OffloadingManager):
         """The scheduler is about to ask what this request can load."""
         if tracked := self._requests.get(request.request_id):
             tracked.local_tokens, tracked.skipped = local_tokens, ""
-            tracked.outdated = self._outdated.covers(request, self._adapter(request), local_tokens)
+            tracked.reuses_stale_kv = self._stale_kv.covers(
+                request, self._adapter(request), local_tokens
+            )
             keyed = self._current(tracked)
             if (
                 not keyed
@@ -97,13 +107,13 @@ class Manager(OffloadingManager):
     def admitted(self, request: Request) -> None:
         if not (tracked := self._requests.get(request.request_id)):
             return
-        self._outdated.admitted(request, self._adapter(request))
+        self._stale_kv.admitted(request, self._adapter(request))
         if tracked.skipped:
-            self.link.count("skipped_loads", tracked.skipped)
+            self.monitor.count("skipped_loads", tracked.skipped)
         if (keyed := self._current(tracked)) and not keyed.loaded:
             for group, shape in enumerate(self._shapes):
                 if count := tracked.local_tokens // shape.tokens:
-                    self.held.used(group, keyed.chains.of(group)[:count])
+                    self.gpu_cache.used(group, keyed.chains.of(group)[:count])
 
     def on_new_request(self, context: ReqContext) -> RequestOffloadingContext:
         # Offer what the engine had cached too: the daemon may have lost it, or never had it.
@@ -113,9 +123,9 @@ class Manager(OffloadingManager):
         tracked, place = self._requests.get(context.req_id), self._place(key, context)
         if not tracked or not place:
             return LookupResult.MISS
-        if not self.roll.answered(tracked.roll_call):
+        if not self.registry.has_reported(tracked.weights_report_epoch):
             return LookupResult.RETRY
-        answer: Answer | None = Answer(skip="weights")
+        answer: LookupAnswer | None = LookupAnswer(skip="weights")
         if tracked.keyed:
             answer = self._lookups.poll(tracked.keyed.lookup, waiting=True)
         if answer is None:
@@ -143,7 +153,7 @@ class Manager(OffloadingManager):
     ) -> PrepareStoreOutput:
         tracked = self._requests.get(context.req_id)
         keyed = self._current(tracked) if tracked else None
-        if not (tracked and keyed) or tracked.outdated or not tracked.hints.store:
+        if not (tracked and keyed) or tracked.reuses_stale_kv or not tracked.hints.store:
             return PrepareStoreOutput([], None, [])
         answer, new = self._lookups.poll(keyed.lookup, waiting=False), {}
         places = dict(self._places(keys, context))
@@ -152,7 +162,7 @@ class Manager(OffloadingManager):
             chain = keyed.chains.of(announcer.group)
             announcer.used(tracked.request, chain, chunks, tracked.local_tokens)
         for key, (group, chunk) in places.items():
-            self.held.add(group, keyed.chains.of(group)[chunk], key)
+            self.gpu_cache.add(group, keyed.chains.of(group)[chunk], key)
             if answer is None:  # so guess that whoever computed the engine's own hit stored it
                 known = (chunk + 1) * self._shapes[group].tokens <= tracked.local_tokens
             else:
@@ -160,7 +170,7 @@ class Manager(OffloadingManager):
             if not known:
                 new[key] = group, chunk
         if new and not self._lookups.available:
-            self.link.count("errors", "store")
+            self.monitor.count("errors", "store")
             new.clear()
         keyed.stored.update(new.values())
         tracked.stores += bool(new)
@@ -180,37 +190,39 @@ class Manager(OffloadingManager):
 
     def reset_cache(self) -> None:
         """vLLM forgets its jobs. Stored blocks stay: they are right for the weights they name."""
-        self._last_reset = self.roll.call()
-        self.held.notice_reset()
+        self._reset_epoch = self.registry.request_report()
+        self.gpu_cache.notice_reset()
         for tracked in list(self._requests.values()):
-            tracked.stores, tracked.roll_call = 0, self._last_reset
+            tracked.stores, tracked.weights_report_epoch = 0, self._reset_epoch
             self._end_if_done(tracked)
 
     def shutdown(self) -> None:
         if self.announcer:
             self.announcer.close()
         self._lookups.close()
-        self.held.close()
-        self.link.close()
+        self.gpu_cache.close()
+        self.monitor.close()
 
     def _adapter(self, request: Request) -> dict[int, str]:
-        return self.roll.adapter(request.lora_request.lora_int_id) if request.lora_request else {}
+        return (
+            self.registry.adapter(request.lora_request.lora_int_id) if request.lora_request else {}
+        )
 
-    def _current(self, tracked: Tracked) -> Keyed | None:
+    def _current(self, tracked: TrackedRequest) -> KeyedRequest | None:
         keyed = tracked.keyed
-        same = keyed and keyed.model is self.roll.model
+        same = keyed and keyed.model is self.registry.model
         return keyed if keyed and same and keyed.adapter == self._adapter(tracked.request) else None
 
-    def _look_up(self, tracked: Tracked) -> None:
-        request, model = tracked.request, self.roll.model
+    def _look_up(self, tracked: TrackedRequest) -> None:
+        request, model = tracked.request, self.registry.model
         adapter, tracked.keyed = self._adapter(request), None
         if model and (adapter or not request.lora_request):
             lora = lora_id(adapter) if adapter else None
-            chains = Chains(request, self._shapes, self._lookahead, lora)
+            chains = KeyChains(request, self._shapes, self._lookahead, lora)
             keys = [list(chains.of(group)) for group in range(len(self._shapes))]
-            held = [self.held.leading_chunks(request, shape) for shape in self._shapes]
+            held = [self.gpu_cache.leading_chunks(request, shape) for shape in self._shapes]
             lookup = self._lookups.start(as_label(request.request_id), model.groups, keys, held)
-            tracked.keyed = Keyed(model, adapter, chains, lookup, request.num_preemptions)
+            tracked.keyed = KeyedRequest(model, adapter, chains, lookup, request.num_preemptions)
 
     def _place(self, key: bytes, context: ReqContext) -> Place | None:
         """None for the part-filled chunk that vLLM may offer at the end of a recurrent prompt."""
@@ -223,7 +235,7 @@ class Manager(OffloadingManager):
     ) -> Iterator[tuple[bytes, Place]]:
         return ((key, place) for key in keys if (place := self._place(key, context)))
 
-    def _end_if_done(self, tracked: Tracked) -> None:
+    def _end_if_done(self, tracked: TrackedRequest) -> None:
         if not tracked.finished or tracked.stores:
             return
         del self._requests[tracked.request.request_id]

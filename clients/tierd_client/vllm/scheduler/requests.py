@@ -12,9 +12,9 @@ from tierd_client.adapter.misses import log_miss
 from tierd_client.engine_keys import request_salt, with_lookahead
 from tierd_client.errors import InvalidArgument
 from tierd_client.keys import block_keys
-from tierd_client.vllm.messages import Chunks, Job
-from tierd_client.vllm.model import Model, Shape
-from tierd_client.vllm.scheduler.lookups import Answer, Lookup
+from tierd_client.vllm.messages import GroupChunks, Job
+from tierd_client.vllm.model import GroupShape, ModelNamespaces
+from tierd_client.vllm.scheduler.lookups import Lookup, LookupAnswer
 
 Place = tuple[int, int]  # a group, and a chunk in it
 
@@ -36,9 +36,9 @@ def read_hints(params: dict[str, Any] | None, max_keep_seconds: float) -> Hints:
     return Hints(store=False)
 
 
-class Chains:
+class KeyChains:
     def __init__(
-        self, request: Request, shapes: Sequence[Shape], lookahead: int, lora_id: str | None
+        self, request: Request, shapes: Sequence[GroupShape], lookahead: int, lora_id: str | None
     ) -> None:
         self._request, self._shapes, self._lookahead = request, shapes, lookahead
         self._salt = request_salt(request.cache_salt, lora_id)
@@ -66,12 +66,12 @@ class Chains:
 
 
 @dataclass
-class Keyed:
+class KeyedRequest:
     """A request under one set of weights."""
 
-    model: Model
+    model: ModelNamespaces
     adapter: dict[int, str]
-    chains: Chains
+    chains: KeyChains
     lookup: Lookup
     preemptions: int
     loaded: bool = False
@@ -84,11 +84,11 @@ class Keyed:
             keys = [chain[at] for at in chunks]
             parents = [chain[at - 1] if at else None for at in chunks]
             scheme = group.shards[0].namespace.key_scheme
-            groups.append(Chunks(self.model.names[number], scheme, keys, parents))
+            groups.append(GroupChunks(self.model.names[number], scheme, keys, parents))
         adapter = request.lora_request.lora_int_id if request.lora_request else None
         return Job(as_label(request.request_id), groups, self.model.weights, adapter, self.adapter)
 
-    def to_keep(self, group: int, answer: Answer | None) -> list[bytes]:
+    def to_keep(self, group: int, answer: LookupAnswer | None) -> list[bytes]:
         """What the conversation's next turn will load."""
         chain = self.chains.of(group)
         stored = [
@@ -99,13 +99,13 @@ class Keyed:
 
 
 @dataclass
-class Tracked:
+class TrackedRequest:
     request: Request
     hints: Hints
-    roll_call: int  # that it waits for
-    keyed: Keyed | None = None  # None while its weights are unknown
+    weights_report_epoch: int  # that it waits for
+    keyed: KeyedRequest | None = None  # None while its weights are unknown
     local_tokens: int = 0
-    outdated: bool = False
+    reuses_stale_kv: bool = False
     skipped: str = ""
     stores: int = 0
     finished: bool = False

@@ -3,56 +3,60 @@
 import logging
 from collections.abc import Iterable, Sequence
 
-from tierd_client.adapter.metrics import Link
-from tierd_client.vllm.messages import Shard
-from tierd_client.vllm.model import Model, Shape, lora_id
+from tierd_client.adapter.metrics import HealthMonitor
+from tierd_client.vllm.messages import ShardInfo
+from tierd_client.vllm.model import GroupShape, ModelNamespaces, lora_id
 
 log = logging.getLogger("vllm.tierd")  # vLLM shows only its own loggers' information
 
 
-class Roll:
-    def __init__(self, link: Link, shapes: Sequence[Shape], replicated: bool) -> None:
-        self.model: Model | None = None
-        self._called = self.sent = 0
-        self._link, self._shapes, self._replicated = link, shapes, replicated
-        self._shards: dict[int, Shard] = {}
-        self._announced: dict[int, str] = {}
+class WeightsRegistry:
+    def __init__(
+        self, monitor: HealthMonitor, shapes: Sequence[GroupShape], replicated: bool
+    ) -> None:
+        self.model: ModelNamespaces | None = None
+        self._requested = self.sent_epoch = 0
+        self._monitor, self._shapes, self._replicated = monitor, shapes, replicated
+        self._shards: dict[int, ShardInfo] = {}
+        self._logged: dict[int, str] = {}
 
-    def call(self) -> int:
-        self._called += 1
-        return self._called
+    def request_report(self) -> int:
+        self._requested += 1
+        return self._requested
 
     def engine_is_awake(self) -> None:
         """Calls wait for this: a sleeping engine takes empty steps, with its weights unmapped."""
-        self.sent = self._called
+        self.sent_epoch = self._requested
 
-    def answered(self, call: int) -> bool:
-        return all(shard.roll_call >= call for shard in self._shards.values())
+    def has_reported(self, epoch: int) -> bool:
+        return all(shard.weights_report_epoch >= epoch for shard in self._shards.values())
 
     def adapter(self, number: int) -> dict[int, str]:
         """Its weights by rank, or nothing unless every worker has it in memory."""
         weights = {rank: shard.adapters.get(number, "") for rank, shard in self._shards.items()}
         return weights if all(weights.values()) else {}
 
-    def update(self, shards: Iterable[Shard]) -> bool:
+    def update(self, shards: Iterable[ShardInfo]) -> bool:
         """Says whether the model's own weights have changed."""
         before = self._weights()
         self._shards = dict(sorted({**self._shards, **{s.rank: s for s in shards}}.items()))
-        self._announce_adapters()
+        self._log_adapters()
         if self._weights() == before:
             return False
         self.model = None
         if all(self._weights()):
-            self.model = Model(self._link, self._shapes, [*self._shards.values()], self._replicated)
-            log.info("tierd stores %s as %s", self._link.model, self.model.id)
+            self.model = ModelNamespaces(
+                self._monitor, self._shapes, [*self._shards.values()], self._replicated
+            )
+            log.info("tierd stores %s as %s", self._monitor.model, self.model.id)
         return True
 
     def _weights(self) -> list[str]:
         return [shard.weights for shard in self._shards.values()]
 
-    def _announce_adapters(self) -> None:
+    def _log_adapters(self) -> None:
         for number in {number for shard in self._shards.values() for number in shard.adapters}:
             weights = self.adapter(number)
-            if weights and (id := lora_id(weights)) != self._announced.get(number):
-                self._announced[number] = id
+            if weights and (id := lora_id(weights)) != self._logged.get(number):
+                self._logged[number] = id
                 log.info("tierd knows LoRA adapter %d by the lora_id %s", number, id)

@@ -16,7 +16,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from tierd_client.adapter.misses import log_miss
-from tierd_client.adapter.weights import Weights
+from tierd_client.adapter.weights import WeightsHasher
 from tierd_client.errors import Unsupported
 from tierd_client.keys import namespace_name
 
@@ -38,7 +38,7 @@ _OPTIONS = (
 _FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-class _ServedWeights(Weights):
+class _ServedWeights(WeightsHasher):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
         # Noted once, since a reload may register them again as persistent.
@@ -77,7 +77,7 @@ class _ServedWeights(Weights):
         return {name: each for name, each in tensors.items() if name not in self._scratch}
 
 
-class Loaded:
+class LoadedWeights:
     def __init__(self, runner: Any, weights_id: str, device: torch.device) -> None:
         self._weights_id = weights_id
         self._model = runner and runner.get_model()

@@ -17,12 +17,12 @@ from vllm.v1.kv_offload.base import (
 
 from tierd_client._transport.cuda import Mode
 from tierd_client.adapter.metrics import failure
-from tierd_client.adapter.transfers import Fence
+from tierd_client.adapter.transfers import TransferFence
 from tierd_client.blocks import Blocks
 from tierd_client.torch.paged import PagedCache
-from tierd_client.vllm.messages import Chunks, Job, Shard
+from tierd_client.vllm.messages import GroupChunks, Job, ShardInfo
 from tierd_client.vllm.settings import Settings
-from tierd_client.vllm.worker.identity import Loaded
+from tierd_client.vllm.worker.identity import LoadedWeights
 
 _FLUSH_SECONDS = 1.0  # the longest that the model waits for the daemon, to reuse blocks
 
@@ -58,7 +58,7 @@ class GroupCache:
         self._unwanted = layers[0].new_empty((1, spare))
 
     def store(
-        self, chunks: Chunks, ids: list[int], request_id: str, fence: Fence
+        self, chunks: GroupChunks, ids: list[int], request_id: str, fence: TransferFence
     ) -> Iterator[Started]:
         size, runs = self._per_chunk, list[list[int]]()
         for at, parent in enumerate(chunks.parents):
@@ -79,7 +79,12 @@ class GroupCache:
             )
 
     def load(
-        self, keys: list[bytes], ids: list[int], first_block: int, request_id: str, fence: Fence
+        self,
+        keys: list[bytes],
+        ids: list[int],
+        first_block: int,
+        request_id: str,
+        fence: TransferFence,
     ) -> Iterator[Started]:
         """The engine may have the start of the first chunk, and not want all of the last."""
         size, skip = self._per_chunk, first_block % self._per_chunk
@@ -111,7 +116,7 @@ class _Running:
     operation: str
     size: int
     refused: bool = False
-    fence: Fence = field(default_factory=Fence)
+    fence: TransferFence = field(default_factory=TransferFence)
     transfers: list[Started] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
 
@@ -138,24 +143,24 @@ class Worker(OffloadingWorker):
             window_bytes=settings.window_bytes or None,
             blocks_per_key=per_chunk,
         )
-        self._loaded = Loaded(runner, settings.weights_id, largest[0].device)
-        self.shard = Shard(
+        self._loaded = LoadedWeights(runner, settings.weights_id, largest[0].device)
+        self.shard = ShardInfo(
             rank, layout, per_chunk, sizes, self._loaded.weights(), self._loaded.adapters()
         )
-        self._told, self._checked = self.shard, False
+        self._reported, self._checked = self.shard, False
         self._groups: dict[int, GroupCache] = {}
         self._running: dict[int, _Running] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
 
-    def begin_step(self, roll_call: int) -> None:
+    def begin_step(self, weights_report_epoch: int) -> None:
         """Weights change only between steps, so one look at them serves a whole step."""
         self._checked = False
-        if roll_call != self.shard.roll_call:
-            self.shard = replace(self._current(), roll_call=roll_call)
+        if weights_report_epoch != self.shard.weights_report_epoch:
+            self.shard = replace(self._current(), weights_report_epoch=weights_report_epoch)
 
-    def take_news(self) -> tuple[list[Shard], Counter[tuple[str, str]]]:
-        shards = [self.shard] if self.shard != self._told else []
-        counts, self._counts, self._told = self._counts, Counter(), self.shard
+    def take_news(self) -> tuple[list[ShardInfo], Counter[tuple[str, str]]]:
+        shards = [self.shard] if self.shard != self._reported else []
+        counts, self._counts, self._reported = self._counts, Counter(), self.shard
         return shards, counts
 
     def submit_store(self, job_id: int, pointers: DevicePointers, job: Job) -> bool:
@@ -189,7 +194,7 @@ class Worker(OffloadingWorker):
         self._windows.close()
         self._client.close()
 
-    def _current(self) -> Shard:
+    def _current(self) -> ShardInfo:
         if not self._checked:
             weights, adapters = self._loaded.weights(), self._loaded.adapters()
             self.shard = replace(self.shard, weights=weights, adapters=adapters)
@@ -207,13 +212,13 @@ class Worker(OffloadingWorker):
 
     def _parts(
         self, running: _Running, job: Job, pointers: DevicePointers
-    ) -> Iterator[tuple[GroupCache, Chunks, list[int], int]]:
+    ) -> Iterator[tuple[GroupCache, GroupChunks, list[int], int]]:
         for group, ids in enumerate(block_ids(pointers, self._layers)):
             if ids and not running.refused:
                 chunks = job.groups[group]
                 yield self._cache(group, chunks), chunks, ids, pointers.block_indices[group]
 
-    def _cache(self, group: int, chunks: Chunks) -> GroupCache:
+    def _cache(self, group: int, chunks: GroupChunks) -> GroupCache:
         name, cache = chunks.names[self.shard.rank], self._groups.get(group)
         if not cache or cache.blocks.name != name:
             blocks = self._client.namespace(

@@ -186,11 +186,11 @@ def test_changes_lost_in_a_gap_are_made_up_without_withdrawing_the_rest(pod, dae
     announcer = engine.engine.connector._manager.announcer
     with announcer._edit():  # so that no new stream can begin yet
         blocks = namespaces(daemon)["0/w0/0of1"]
-        stream, seen = announcer._mirror._stream, len(engine.router.events)
+        stream, seen = announcer._follower._stream, len(engine.router.events)
         stream.cancel()
         assert blocks.demote(engine_keys(PROMPT, blocks.namespace.key_scheme)[2:]) == 1
     engine.scores(4 * RAM + 2 * DISK)
-    assert announcer._mirror._stream is not stream
+    assert announcer._follower._stream is not stream
     assert [each["medium"] for each in engine.router.events[seen:]] == ["STORAGE", "CPU"]
 
 
@@ -208,8 +208,8 @@ def test_past_its_limit_the_connector_withdraws_the_oldest_chunks(pod):
     for prompt in prompts:
         engine.store(prompt)
     assert [engine.score(prompt) for prompt in prompts] == pytest.approx([0, 0, 6 * RAM, 6 * RAM])
-    ledger = engine.engine.connector._manager.announcer._ledger
-    assert len(ledger._chunks) == 6 and sum(map(len, ledger._children.values())) == 6
+    table = engine.engine.connector._manager.announcer._table
+    assert len(table._chunks) == 6 and sum(map(len, table._children.values())) == 6
     engine.store(prompts[0])  # which tierd still has, so that Watch says nothing
     assert [engine.score(prompt) for prompt in prompts] == pytest.approx([6 * RAM, 0, 0, 6 * RAM])
 

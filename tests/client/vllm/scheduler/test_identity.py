@@ -20,7 +20,7 @@ from tests.support.daemon import eventually, python
 from tierd_client import InvalidArgument, Unsupported
 from tierd_client.blocks import Blocks
 from tierd_client.router import stored_models
-from tierd_client.vllm.worker.identity import Loaded, layout_of
+from tierd_client.vllm.worker.identity import LoadedWeights, layout_of
 
 PROMPT = tokens(1, 70)
 
@@ -152,7 +152,7 @@ def test_weights_that_a_kernel_has_taken_do_not_pass_for_hashed_ones(start, hide
     assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 64]
     hide(engine.ranks[0].model)
     with pytest.raises(Unsupported, match='set "weights_id"'):
-        Loaded(engine.ranks[0], "", torch.device("cpu"))
+        LoadedWeights(engine.ranks[0], "", torch.device("cpu"))
     assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 0]
 
 
@@ -163,7 +163,7 @@ def test_an_unused_zero_point_may_be_empty(start):
 
 
 def test_the_hash_of_ordinary_weights_stays_as_released(start):
-    digest = Loaded(start().ranks[0], "", torch.device("cpu")).weights()
+    digest = LoadedWeights(start().ranks[0], "", torch.device("cpu")).weights()
     assert digest == "abf0bab6d8d582a3c6f8ad7e602a3fc2521a0a7608435a644d165b0ea3e50e3e"
 
 

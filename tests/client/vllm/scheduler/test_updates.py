@@ -7,14 +7,14 @@ from vllm.v1.request import RequestStatus
 
 from tests.client.vllm.scheduler.driver import continued, tokens
 from tests.client.vllm.scheduler.rank import Rank
-from tierd_client.vllm.worker.identity import Loaded
+from tierd_client.vllm.worker.identity import LoadedWeights
 
 PROMPT = tokens(1, 70)
 
 
 def test_kv_from_an_unknown_adapter_is_not_stored_for_a_later_one(start, monkeypatch):
     engine, adapters, lora = start(), {}, LoRARequest("name", 1, "/path")
-    monkeypatch.setattr(Loaded, "adapters", lambda _: dict(adapters))
+    monkeypatch.setattr(LoadedWeights, "adapters", lambda _: dict(adapters))
     engine.run(PROMPT, lora_request=lora)
     adapters[1] = "overwritten"
     assert engine.run(PROMPT + tokens(2, 70), forget=False, lora_request=lora) == 64
@@ -61,7 +61,7 @@ def test_a_sleeping_engines_weights_are_not_read(start, monkeypatch):
     engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
     engine.scheduler.reset_prefix_cache(reset_connector=True)
     with monkeypatch.context() as patch:
-        patch.setattr(Loaded, "weights", lambda _: pytest.fail("read unmapped weights"))
+        patch.setattr(LoadedWeights, "weights", lambda _: pytest.fail("read unmapped weights"))
         queued = engine.add(PROMPT)
         engine.scheduler.finish_requests(queued.request_id, RequestStatus.FINISHED_ABORTED)
         assert engine.scheduler.has_requests()
