@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from tierd.v1 import block_store_pb2 as pb
-from tierd.v1 import wire
+from tierd.v1 import rpcs, wire
+from tierd.v1.rpcs import Request, Response, Rpc
 from tierd_client._transport.calls import Batch, Bytes
 from tierd_client._transport.pipeline import Staging
 from tierd_client._transport.resources import need_message, reports_no_memory
@@ -22,6 +23,7 @@ _INLINE_BATCH_BYTES = 4 << 20
 _FEW_KEYS = 128  # Their message is too small to be worth a check for memory.
 
 Buffer = Any  # whatever offers the buffer protocol
+_Counted = pb.PromoteResponse | pb.DemoteResponse | pb.PinResponse | pb.UnpinResponse
 
 
 class Found(NamedTuple):
@@ -52,7 +54,7 @@ class Purged(int):
 
 
 def purge(connection: Connection, request: pb.PurgeRequest) -> Purged:
-    response = connection.session().call("Purge", request)
+    response = connection.session().call(rpcs.PURGE, request)
     if behind := response.nodes_behind:
         log.warning("tierd: %d other node(s) may serve the purged blocks until they hear", behind)
     return Purged(response.count, behind)
@@ -102,7 +104,7 @@ class Blocks:
         self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), request_id: str | None = None
     ) -> Found:
         prefix, seconds, tiers = 0, 0.0, list[str | None]()
-        for _, response in self._each("Lookup", keys, also, request_id):
+        for _, response in self._each(rpcs.LOOKUP, keys, also, request_id):
             if prefix == len(tiers):
                 prefix, seconds = prefix + response.prefix, seconds + response.load_seconds
             tiers += [wire.TIER_NAMES[tier] for tier in response.tiers[:]]
@@ -118,7 +120,7 @@ class Blocks:
         request_id: str | None = None,
     ) -> int:
         """Raises the leading run to RAM and returns its length, or 0 at once without `wait`."""
-        responses = self._each("Promote", keys, also, request_id, no_wait=not wait)
+        responses = self._each(rpcs.PROMOTE, keys, also, request_id, no_wait=not wait)
         return _leading(responses) if wait else _total(responses)
 
     @reports_no_memory
@@ -126,7 +128,7 @@ class Blocks:
         self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), wait: bool = True
     ) -> int:
         """Returns how many of the keys are now safe on a lower tier, and out of RAM."""
-        return _total(self._each("Demote", keys, also, no_wait=not wait))
+        return _total(self._each(rpcs.DEMOTE, keys, also, no_wait=not wait))
 
     @reports_no_memory
     def pin(
@@ -141,14 +143,14 @@ class Blocks:
         """Keeps the leading run in RAM for `ttl` seconds, or until `unpin`. Returns its length."""
         if ttl is not None and not ttl > 0:
             raise InvalidArgument(f"ttl must be above 0, or None to pin until unpinned, not {ttl}")
-        return _leading(self._each("Pin", keys, also, request_id, ttl_seconds=ttl, label=label))
+        return _leading(self._each(rpcs.PIN, keys, also, request_id, ttl_seconds=ttl, label=label))
 
     @reports_no_memory
     def unpin(
         self, keys: Iterable[bytes], *, label: str | None = None, also: Sequence["Blocks"] = ()
     ) -> int:
         """Removes the pins of `label`, which is this pod's name by default."""
-        return _total(self._each("Unpin", keys, also, label=label))
+        return _total(self._each(rpcs.UNPIN, keys, also, label=label))
 
     @reports_no_memory
     def purge(self) -> Purged:
@@ -167,7 +169,7 @@ class Blocks:
         """Tells the daemon about the engine's own memory, for `locate` and for eviction."""
         if kind not in ("holds", "uses", "dropped", "cleared"):
             raise InvalidArgument(f"kind is {kind!r}; it must be holds, uses, dropped or cleared")
-        for _ in self._each("Report", keys, also, request_id, kind=f"KIND_{kind.upper()}"):
+        for _ in self._each(rpcs.REPORT, keys, also, request_id, kind=f"KIND_{kind.upper()}"):
             pass
 
     @reports_no_memory
@@ -183,7 +185,7 @@ class Blocks:
                 *(each.node, each.pod, wire.TIER_NAMES[each.tier], each.prefix),
                 *(each.address, list(each.attached_pods), each.load_seconds),
             )
-            for each in self.connection.session().call("Locate", request).holders
+            for each in self.connection.session().call(rpcs.LOCATE, request).holders
         ]
 
     def batch(self, keys: Iterable[bytes], parent: bytes | None, request_id: str | None) -> Batch:
@@ -254,23 +256,24 @@ class Blocks:
 
     def _each(
         self,
-        method: str,
+        rpc: Rpc[Request, Response],
         keys: Iterable[bytes],
         also: Sequence["Blocks"],
         request_id: str | None = None,
         **fields: Any,
-    ) -> Iterator[tuple[int, Any]]:
-        """Calls `method` batch by batch, and yields each batch's length and response."""
+    ) -> Iterator[tuple[int, Response]]:
+        """Calls `rpc` batch by batch, and yields each batch's length and response."""
         checked, session = _checked(keys), self.connection.session()
+        new_request: Callable[..., Request] = rpc.request
         for start in range(0, len(checked) or 1, wire.MAX_KEYS):
-            request = getattr(pb, f"{method}Request")(
+            request = new_request(
                 namespace=self.namespace,
-                keys=checked[start : start + wire.MAX_KEYS],
+                keys=(part := checked[start : start + wire.MAX_KEYS]),
                 also=[other.namespace for other in also],
                 caller=session.caller(request_id),
                 **fields,
             )
-            yield len(request.keys), session.call(method, request)
+            yield len(part), session.call(rpc, request)
 
     def _wrong_length(self, name: str, buffer: Bytes, batch: Batch) -> InvalidArgument:
         count = len(batch.keys)
@@ -299,11 +302,11 @@ def _bytes(buffer: Buffer, name: str) -> Bytes:
         raise InvalidArgument(f"{name} must be a contiguous buffer: {error}") from None
 
 
-def _total(responses: Iterable[tuple[int, Any]]) -> int:
+def _total(responses: Iterable[tuple[int, _Counted]]) -> int:
     return sum(response.count for _, response in responses)
 
 
-def _leading(responses: Iterable[tuple[int, Any]]) -> int:
+def _leading(responses: Iterable[tuple[int, _Counted]]) -> int:
     total = 0
     for length, response in responses:
         total += response.count

@@ -12,7 +12,7 @@ from typing import Self
 import grpc
 
 from tierd.v1 import block_store_pb2 as pb
-from tierd.v1 import wire
+from tierd.v1 import rpcs, wire
 from tierd_client._transport.pipeline import Staging
 from tierd_client._transport.resources import SHORTAGES, need_message, no_memory, reports_no_memory
 from tierd_client._transport.session import Connection, Options
@@ -102,8 +102,7 @@ class Client:
     @reports_no_memory
     def status(self) -> pb.StatusResponse:
         need_message(wire.MAX_FRAME_BYTES // 2)  # The answer lists every namespace.
-        response: pb.StatusResponse = self._connection.session().call("Status", pb.StatusRequest())
-        return response
+        return self._connection.session().call(rpcs.STATUS, pb.StatusRequest())
 
     @reports_no_memory
     def purge_tenant(self) -> Purged:
@@ -115,7 +114,7 @@ class Client:
         try:
             session = self._connection.session()
             request = pb.WatchRequest(namespaces=[blocks.namespace for blocks in namespaces])
-            stream = session.stream("Watch", request)
+            stream = session.watch(request)
             # Cancelling takes gRPC's locks, and the garbage collector may be what ends this frame.
             cleaner.when_dropped(responses := (each for each in stream), stream.cancel)
             try:

@@ -27,6 +27,7 @@ from tests.soak.board import (
 )
 from tests.support.data import chain
 from tierd.v1.block_store_pb2 import LookupRequest
+from tierd.v1.rpcs import LOOKUP
 from tierd_client import Client, TierdError, Unavailable
 from tierd_client._transport import pipeline
 
@@ -132,7 +133,7 @@ class Engine:
             blocks, count = self._blocks(space), space.longest
             blocks.get(chain("absent", count), self._rows(space, count))
             with suppress(grpc.RpcError):  # A refusal needs a connection too.
-                blocks.connection.session().method("Lookup")(LookupRequest(), TIMEOUT)
+                blocks.connection.session().method(LOOKUP)(LookupRequest(), TIMEOUT)
         self._mine["resting"] = number
         while number and self._mine["rest_wanted"] == number:
             time.sleep(0.002)

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tierd.v1 import block_store_pb2 as pb
-from tierd.v1 import calls_pb2, wire
+from tierd.v1 import calls_pb2, rpcs, wire
 from tierd.v1.frames import frame
 from tierd_client._transport.resources import need_message
 from tierd_client._transport.session import Session
@@ -36,14 +36,21 @@ class Batch(NamedTuple):
         parent = self.keys[start - 1] if start else self.parent
         return Batch(self.namespace, self.keys[start:stop], parent, self.request_id)
 
-    def request(self, session: Session, storing: bool, **fields: Any) -> tuple[str, Any]:
-        """The method's name, and its request."""
-        fields.update(
-            namespace=self.namespace, keys=self.keys, caller=session.caller(self.request_id)
+    def put_request(
+        self, session: Session, span: pb.Span | None = None, data: bytes | None = None
+    ) -> pb.PutRequest:
+        return pb.PutRequest(
+            namespace=self.namespace,
+            keys=self.keys,
+            parent=self.parent,
+            caller=session.caller(self.request_id),
+            span=span,
+            data=data,
         )
-        if storing:
-            return "Put", pb.PutRequest(parent=self.parent, **fields)
-        return "Get", pb.GetRequest(**fields)
+
+    def get_request(self, session: Session, span: pb.Span | None = None) -> pb.GetRequest:
+        caller = session.caller(self.request_id)
+        return pb.GetRequest(namespace=self.namespace, keys=self.keys, caller=caller, span=span)
 
     def put(self, session: Session, window: Window, offset: int = 0) -> int:
         if not session.attach_socket:
@@ -57,13 +64,13 @@ class Batch(NamedTuple):
 
     def put_inline(self, session: Session, data: Bytes) -> int:
         need_message(len(data))
-        return int(session.call(*self.request(session, True, data=data.tobytes())).count)
+        return session.call(rpcs.PUT, self.put_request(session, data=data.tobytes())).count
 
     def get_inline(self, session: Session, out: Bytes) -> int:
-        response = session.call(*self.request(session, False))
+        response = session.call(rpcs.GET, self.get_request(session))
         data = np.frombuffer(response.data, np.uint8)
         out[: len(data)] = data
-        return int(response.count)
+        return response.count
 
     def through(
         self,
@@ -74,8 +81,11 @@ class Batch(NamedTuple):
         connection: CallConnection | None = None,
     ) -> int:
         span = pb.Span(window_id=window.attach(session), offset=offset)
-        method, request = self.request(session, storing, span=span)
-        return int(session.call(method, request, window.revoke, connection).count)
+        if storing:
+            put = self.put_request(session, span)
+            return session.call(rpcs.PUT, put, window.revoke, connection).count
+        get = self.get_request(session, span)
+        return session.call(rpcs.GET, get, window.revoke, connection).count
 
     def _bytes(self, window: Window, offset: int) -> Bytes:
         return np.frombuffer(
@@ -196,9 +206,11 @@ class RingCall:
     def _start_call(self) -> None:
         most = (self._done + wire.MAX_KEYS) // self._step * self._step  # It ends with a slot.
         stop = min(most, len(self._batch.keys))
-        part = self._batch.part(self._done, stop)
-        method, request = part.request(self._session, self._storing)
-        data = [self._session.request_frame(method, request, ring=True)]
+        part, session = self._batch.part(self._done, stop), self._session
+        if self._storing:
+            data = [session.request_frame(rpcs.PUT, part.put_request(session), ring=True)]
+        else:
+            data = [session.request_frame(rpcs.GET, part.get_request(session), ring=True)]
         data += [
             self._slot_frame(slot, id) for slot, id in self._slots if self._done < slot.stop <= stop
         ]

@@ -2,13 +2,15 @@
 
 import os
 import threading
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 from urllib.parse import quote
 
 import grpc
 
 from tierd.v1 import block_store_pb2 as pb
-from tierd.v1 import wire
+from tierd.v1 import rpcs, wire
+from tierd.v1.rpcs import Request, Response, Rpc
 from tierd_client._transport.resources import (
     need_descriptors,
     need_message,
@@ -23,14 +25,21 @@ _OPTIONS = (
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
 )
-_METHODS = pb.DESCRIPTOR.services_by_name["BlockStore"].methods_by_name
-RESPONSES = {name: getattr(pb, method.output_type.name) for name, method in _METHODS.items()}
 
 # gRPC's core takes 4 descriptors, and a pool of 4 to 16 threads with 2 more beside it.
 _CORE_DESCRIPTORS = 8
 _CORE_THREADS = min(max(os.cpu_count() or 1, 4), 16) + 4
 
+Metadata = list[tuple[str, str]]
+
 _stuck: list[grpc.Channel] = []  # Closing one of these would wait for good.
+
+
+class WatchStream(Protocol):
+    """The answers to a Watch call. Reading them raises grpc.RpcError when the call ends."""
+
+    def __iter__(self) -> Iterator[pb.WatchResponse]: ...
+    def cancel(self) -> object: ...
 
 
 def need_core() -> None:
@@ -86,35 +95,36 @@ class Channel:
         self._core = core
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
-        self._methods: dict[str, Any] = {}
+        self._methods: dict[Rpc[Any, Any], Callable[..., Any]] = {}
         self._closed = False
 
-    def method(self, name: str) -> Any:
+    def method(self, rpc: Rpc[Any, Any]) -> Callable[..., Any]:
         with self._lock:
             if self._closed:
                 raise ValueError("the channel is closed")
-            if name not in self._methods:
+            if rpc not in self._methods:
                 channel = self._channel = self._channel or self._core.open_channel()
-                method = _METHODS[name]
-                kind = channel.unary_stream if method.server_streaming else channel.unary_unary
-                self._methods[name] = kind(
-                    f"/{wire.SERVICE}/{name}",
-                    getattr(pb, method.input_type.name).SerializeToString,
-                    RESPONSES[name].FromString,
+                kind = channel.unary_stream if rpc is rpcs.WATCH else channel.unary_unary
+                self._methods[rpc] = kind(
+                    f"/{wire.SERVICE}/{rpc.name}",
+                    rpc.request.SerializeToString,
+                    rpc.response.FromString,
                 )
-            return self._methods[name]
+            return self._methods[rpc]
 
-    def call(self, name: str, request: Any, timeout: float, metadata: Any) -> Any:
+    def call(
+        self, rpc: Rpc[Request, Response], request: Request, timeout: float, metadata: Metadata
+    ) -> Response:
         """OutOfResources means that nothing was sent."""
-        method = self.method(name)
+        method: Callable[..., Response] = self.method(rpc)
         size = wire.MAX_KEY_BYTES * len(getattr(request, "keys", ()))
-        if name in ("Put", "Get") and not request.HasField("span"):
+        if isinstance(request, (pb.PutRequest, pb.GetRequest)) and not request.HasField("span"):
             size += len(request.keys) * request.namespace.block_bytes
         need_message(size)
         return method(request, timeout, metadata)
 
-    def stream(self, name: str, request: Any, metadata: Any) -> Any:
-        method = self.method(name)
+    def watch(self, request: pb.WatchRequest, metadata: Metadata) -> WatchStream:
+        method: Callable[..., WatchStream] = self.method(rpcs.WATCH)
         need_threads(1)  # gRPC starts one for the channel's streams.
         try:
             return method(request, None, metadata)

@@ -17,10 +17,11 @@ from typing import Any, TypeVar
 
 import grpc
 
-from tierd.v1 import attach_pb2, calls_pb2, wire
+from tierd.v1 import attach_pb2, calls_pb2, rpcs, wire
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1.frames import frame
-from tierd_client._transport.channel import RESPONSES, Channel, GrpcCore, need_core
+from tierd.v1.rpcs import Request, Response, Rpc
+from tierd_client._transport.channel import Channel, GrpcCore, WatchStream, need_core
 from tierd_client._transport.resources import start_thread
 from tierd_client._transport.sockets import (
     AttachSocket,
@@ -104,16 +105,16 @@ class Session:
 
     def call(
         self,
-        name: str,
-        request: Any,
+        rpc: Rpc[Request, Response],
+        request: Request,
         revoke: Callable[[], None] | None = None,
         connection: CallConnection | None = None,
-    ) -> Any:
+    ) -> Response:
         """Calls `revoke` before it raises, unless the daemon has surely finished with the call.
 
         `connection` is one from `take_connection`, for a call that must not fall back to gRPC.
         """
-        data = self.request_frame(name, request) if self.has_call_socket else b""
+        data = self.request_frame(rpc, request) if self.has_call_socket else b""
         finished = False
         try:
             if not connection and 0 < len(data) <= wire.MAX_FRAME_BYTES:
@@ -121,7 +122,7 @@ class Session:
             if not connection:
                 # An interrupt inside gRPC can leave the channel's lock held for good.
                 timeout, metadata = self.options.timeout, self._metadata
-                response = shielded(lambda: self._channel.call(name, request, timeout, metadata))
+                response = shielded(lambda: self._channel.call(rpc, request, timeout, metadata))
                 finished = True
                 return response
             answer = self._exchange(connection, data)
@@ -129,7 +130,7 @@ class Session:
             self.keep_connection(connection)
             if answer.HasField("refusal"):
                 raise self.refused(answer.refusal)
-            return RESPONSES[name].FromString(answer.response)
+            return rpc.response.FromString(answer.response)
         except OutOfResources:
             finished = True  # Nothing was sent.
             raise
@@ -149,9 +150,9 @@ class Session:
             if revoke and not finished:
                 revoke()
 
-    def request_frame(self, name: str, request: Any, ring: bool = False) -> bytes:
+    def request_frame(self, rpc: Rpc[Request, Any], request: Request, ring: bool = False) -> bytes:
         envelope = calls_pb2.Request(
-            method=name,
+            method=rpc.name,
             message=request.SerializeToString(),
             token=self._token,
             timeout_seconds=self.options.timeout,
@@ -188,15 +189,15 @@ class Session:
         error.count = failure.count
         return error, finished
 
-    def stream(self, name: str, request: Any) -> Any:
+    def watch(self, request: pb.WatchRequest) -> WatchStream:
         self.greeting()
         try:
-            return shielded(lambda: self._channel.stream(name, request, self._metadata))
+            return shielded(lambda: self._channel.watch(request, self._metadata))
         except ValueError:  # another thread has closed the channel
             raise Unavailable("the daemon has gone") from None
 
-    def method(self, name: str) -> Any:
-        return self._channel.method(name)
+    def method(self, rpc: Rpc[Any, Any]) -> Callable[..., Any]:
+        return self._channel.method(rpc)
 
     def explain(self, failure: Any) -> tuple[TierdError, bool]:
         """The error to raise, and whether the daemon has finished with the call."""
@@ -318,7 +319,7 @@ class Session:
                     self._open_connection(timeout=3600)  # Each try stays in the daemon's backlog.
                     return True
             request = pb.LookupRequest(namespace=pb.Namespace(name="probe", block_bytes=1))
-            self._channel.call("Lookup", request, _PROBE_SECONDS, self._metadata)
+            self._channel.call(rpcs.LOOKUP, request, _PROBE_SECONDS, self._metadata)
         except DaemonSilent:
             return False
         except grpc.RpcError as failure:

@@ -14,6 +14,7 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.request import Request
 
 from tierd.v1 import block_store_pb2 as pb
+from tierd_client._transport.channel import WatchStream
 from tierd_client._transport.threads import BackgroundThread
 from tierd_client.adapter.metrics import HealthMonitor
 from tierd_client.adapter.misses import log_miss
@@ -196,7 +197,7 @@ class WatchFollower:
         self.synced = False
         self._namespaces, self._edit = namespaces, edit
         self._numbers = {blocks.name: number for number, blocks in enumerate(namespaces)}
-        self._stream: Any = None
+        self._stream: WatchStream | None = None
         self._closed = threading.Event()
         self._thread = BackgroundThread("tierd-watch")
         self.start()
@@ -226,24 +227,24 @@ class WatchFollower:
         while not self._closed.is_set():
             try:
                 session = self._namespaces[0].connection.session()
-                self._stream = session.stream("Watch", request)
+                stream = self._stream = session.watch(request)
                 try:
-                    self._follow()
+                    self._follow(stream)
                 except grpc.RpcError as failure:
                     if failure.code() is not grpc.StatusCode.CANCELLED:
                         raise session.explain(failure)[0] from None
                 finally:
-                    self._stream.cancel()
+                    stream.cancel()
             except TierdError as error:
                 if not self._closed.is_set():
                     log_miss(error)
             self.synced = False
             self._closed.wait(_RETRY_SECONDS)
 
-    def _follow(self) -> None:
+    def _follow(self, stream: WatchStream) -> None:
         """Returns at a gap. The ledger stays as it is until the next snapshot is complete."""
         snapshot: dict[bytes, int] = {}
-        for sequence, event in enumerate(self._stream, 1):
+        for sequence, event in enumerate(stream, 1):
             with self._edit() as table:
                 if event.sequence != sequence or self._closed.is_set():
                     return
