@@ -65,7 +65,7 @@ class ShieldedTask(Generic[T]):
         except OutOfResources:
             self._run_here()
         except RuntimeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # a signal handler's
+            if not str(error).startswith("can't"):  # A signal handler has raised it.
                 raise
             self._run_here()  # There are no threads left, or the interpreter is exiting.
 

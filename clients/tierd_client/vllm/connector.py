@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.utils import yield_req_data
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
@@ -17,8 +18,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.worker import OffloadingConnectorWorker
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
-from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import resolve_none_hash_seed
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import (
@@ -33,17 +32,12 @@ from vllm.v1.request import Request
 
 from tierd_client.adapter.metrics import COUNTERS, GAUGES, HealthMonitor, as_label
 from tierd_client.engine_keys import vllm_scheme
-from tierd_client.vllm.compat import flush_before_blocks_change
+from tierd_client.errors import Unsupported
+from tierd_client.vllm import compat
 from tierd_client.vllm.messages import ShardInfo, StepMetadata, WorkerReport
 from tierd_client.vllm.model import GroupShape
 from tierd_client.vllm.scheduler.manager import Manager
-from tierd_client.vllm.settings import (
-    Settings,
-    blocks_per_chunk,
-    caller_with,
-    checked_settings,
-    offloading_view,
-)
+from tierd_client.vllm.settings import Settings, blocks_per_chunk, checked_settings, offloading_view
 from tierd_client.vllm.worker.identity import layout_of
 from tierd_client.vllm.worker.jobs import Worker
 
@@ -77,24 +71,20 @@ class TierdSpec(OffloadingSpec):
             shapes.append(
                 GroupShape(group.group_id, tokens, tokens // self.tokens_per_hash, window, scheme)
             )
-        monitor = HealthMonitor(
-            self._settings.client(), self._model, [shape.key_scheme for shape in shapes]
-        )
+        schemes = [shape.key_scheme for shape in shapes]
+        monitor = HealthMonitor(self._settings.client(), self._model, schemes)
         return Manager(self._settings, monitor, shapes, lookahead, self.replicated_layout)
 
     def get_worker(self, caches: CanonicalKVCaches) -> Worker:
-        runner, rank = caller_with("get_model"), self.config.parallel.rank
-        return Worker(
-            self._settings, self._model, caches, runner, rank, self.layout, self.blocks_per_chunk
-        )
+        rank = self.config.parallel.rank
+        return Worker(self._settings, self._model, caches, rank, self.layout, self.blocks_per_chunk)
 
     def _media_scheme(self) -> str:
         """Prompts with media are keyed by vLLM's own hashes, so engines must agree on those."""
         model = self._engine.model_config
         if not (model.is_multimodal_model or model.enable_prompt_embeds):
             return ""
-        function = get_hash_fn_by_name(self._engine.cache_config.prefix_caching_hash_algo)
-        return f";media={function(resolve_none_hash_seed(function)).hex()[:8]}"
+        return f";media={compat.root_block_hash(self._engine).hex()[:8]}"
 
 
 class TierdConnector(OffloadingConnector):
@@ -106,6 +96,7 @@ class TierdConnector(OffloadingConnector):
     ) -> None:
         # Not the parent's, which would make a spec from the user's config, and show it no more.
         KVConnectorBase_V1.__init__(self, vllm_config, role, kv_cache_config)
+        self._engine, self._cache_config = vllm_config, kv_cache_config
         settings = checked_settings(vllm_config)
         # The scheduler reads this next. Its default would end a request whose load failed.
         vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
@@ -137,13 +128,24 @@ class TierdConnector(OffloadingConnector):
     # In each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._spec.layout = layout_of(self._vllm_config, self._kv_cache_config, kv_caches)
+        if has_kv_transfer_group() and isinstance(get_kv_transfer_group(), MultiConnector):
+            raise Unsupported(
+                "TierdConnector does not work inside MultiConnector: make it the only kv_connector"
+            )
+        self._spec.layout = layout_of(self._engine, self._cache_config, kv_caches)
         super().register_kv_caches(kv_caches)
         assert self.connector_worker
         self._worker = self.connector_worker.worker
-        flush_before_blocks_change(self.handle_preemptions)
+
+    def on_kv_cache_ready(self) -> None:
+        super().on_kv_cache_ready()
+        runner = compat.model_runner()
+        runner.flush_before_blocks_change(self.handle_preemptions)
+        self._worker.hash_weights(runner)
 
     def get_handshake_metadata(self) -> ShardInfo:
+        if not self._worker.loaded:  # This worker has skipped `on_kv_cache_ready`.
+            raise Unsupported(compat.UNKNOWN_RUNNER)
         return self._worker.shard  # as last seen: during a wake-up the weights may be unmapped
 
     def handle_preemptions(self, kv_connector_metadata: StepMetadata) -> None:
@@ -156,19 +158,19 @@ class TierdConnector(OffloadingConnector):
         jobs, (shards, counts) = super().build_connector_worker_meta(), self._worker.take_news()
         if not (jobs or shards or counts):
             return None
-        return WorkerReport(
-            **vars(jobs or OffloadingWorkerMetadata()), shards=shards, counts=counts
-        )
+        return WorkerReport(**vars(jobs) if jobs else {}, shards=shards, counts=counts)
 
     # In the scheduler.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._manager.bind(gpu_block_pool)
-        if gpu_block_pool.enable_kv_cache_events:
-            replayed = bool(self._vllm_config.kv_events_config.replay_endpoint)
-            self._manager.announce(gpu_block_pool, self._spec.blocks_per_chunk, replayed)
+        self._manager.bind(cache := compat.EngineCache(gpu_block_pool))
+        if cache.publishes_events:
+            replayed = bool(self._engine.kv_events_config.replay_endpoint)
+            self._manager.announce(cache, self._spec.blocks_per_chunk, replayed)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, ShardInfo]) -> None:
+        if self._manager.announcer:
+            self._manager.announcer.engine_loop = compat.engine_loop()
         self._manager.workers_have(list(metadata.values()))
 
     def on_new_request(self, request: Request) -> None:
@@ -188,10 +190,8 @@ class TierdConnector(OffloadingConnector):
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepMetadata:
-        new_blocks = (groups or () for _, groups, _ in yield_req_data(scheduler_output))
-        self._manager.gpu_cache.allocated(
-            id for groups in new_blocks for ids in groups for id in ids
-        )
+        new = (groups or () for _, groups, _ in yield_req_data(scheduler_output))
+        self._manager.gpu_cache.allocated(id for groups in new for ids in groups for id in ids)
         if scheduler_output.total_num_scheduled_tokens:
             self._manager.registry.engine_is_awake()
         step = super().build_connector_meta(scheduler_output)

@@ -1,7 +1,6 @@
 """The connector's options, and what it asks of the engine's."""
 
 import copy
-import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -24,20 +23,8 @@ class Settings(EngineSettings):
     announce_chunks: int = 131_072
 
 
-def caller_with(attribute: str) -> Any:
-    """The nearest object up the stack that has it. vLLM tells a connector nothing of its owner."""
-    frame = inspect.currentframe()
-    while frame and not hasattr(frame.f_locals.get("self"), attribute):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
-
-
 def checked_settings(engine: VllmConfig) -> Settings:
     transfer, parallel = engine.kv_transfer_config, engine.parallel_config
-    if caller_with("all_children_support_hma"):
-        raise Unsupported(
-            "TierdConnector does not work inside MultiConnector: make it the only kv_connector"
-        )
     if transfer.kv_role != "kv_both":
         raise InvalidArgument(f'kv_role is "{transfer.kv_role}", but tierd needs "kv_both"')
     if parallel.nnodes_within_dp > 1:

@@ -5,12 +5,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import grpc
-from vllm.distributed.kv_events import AllBlocksCleared, KVCacheEvent
-from vllm.v1.core.sched.interface import PauseState
-from vllm.v1.engine import EngineCoreRequestType
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.v1.request import Request
 
 from tierd.v1 import block_store_pb2 as pb
@@ -20,10 +18,11 @@ from tierd_client.adapter.metrics import HealthMonitor
 from tierd_client.adapter.misses import log_miss
 from tierd_client.blocks import Blocks
 from tierd_client.errors import TierdError
+from tierd_client.vllm.compat import EngineLoop
 from tierd_client.vllm.events.metadata import ChunkDescriber, MetadataStore
 from tierd_client.vllm.events.table import AnnouncementTable, location_bit
 from tierd_client.vllm.model import ModelNamespaces
-from tierd_client.vllm.settings import Settings, caller_with
+from tierd_client.vllm.settings import Settings
 
 _BATCH_CHUNKS = 512  # for each step, each hold of the lock and each call for notes
 _MAX_USES_WAITING = 4096
@@ -58,16 +57,17 @@ class Announcer:
         self._work = threading.Event()
         # Without a replay socket, what goes out before a router has subscribed is lost.
         self._router_listens = replayed
-        self._scheduler = caller_with("set_pause_state")
-        self._inputs = getattr(caller_with("input_queue"), "input_queue", None)
-        self._follow_resets(describer.pool)
+        self.engine_loop: EngineLoop | None = None  # Without it, events wait for a request's step.
+        describer.cache.on_published_reset(self._note_reset)
+        # A restarted container keeps its address, so the router still has its old entries.
+        describer.cache.publish_reset()
         self._thread = BackgroundThread("tierd-announce")
         self._thread.start(self._run)
 
     @property
     def has_news(self) -> bool:
         """That is worth a step, which a paused engine must be spared: it may be asleep."""
-        running = self._scheduler.pause_state == PauseState.UNPAUSED
+        running = self.engine_loop is not None and not self.engine_loop.is_paused
         return running and self._router_listens and (self._cleared or self._table.has_news)
 
     def start_over(self, model: ModelNamespaces | None) -> None:
@@ -118,18 +118,8 @@ class Announcer:
         with self._lock:
             yield self._table
 
-    def _follow_resets(self, pool: Any) -> None:
-        """A reset clears every tier of the pod in the router, and no hook tells a connector."""
-        take = pool.take_events
-
-        def take_events() -> Any:
-            events = take()
-            self._cleared |= any(isinstance(event, AllBlocksCleared) for event in events)
-            return events
-
-        pool.take_events = take_events
-        # A restarted container keeps its address, and with it its references in the router.
-        pool.kv_event_queue.append(AllBlocksCleared())
+    def _note_reset(self) -> None:
+        self._cleared = True
 
     def _run(self) -> None:
         last_reached = time.monotonic()
@@ -150,8 +140,8 @@ class Announcer:
                 if not self._closed:
                     log_miss(error)
             # vLLM asks for events only after a step, and an idle engine takes none.
-            if self._inputs and self._follower and self._inputs.empty() and self.has_news:
-                self._inputs.put_nowait((EngineCoreRequestType.WAKEUP, None))
+            if self.engine_loop and self._follower and self.has_news:
+                self.engine_loop.wake()
 
     def _describe(self, store: MetadataStore, use: _Use) -> None:
         request, chain, chunks, local_tokens = use

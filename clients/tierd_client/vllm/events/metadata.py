@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 from vllm.distributed.kv_events import BlockStored
-from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash, to_event_extra_keys
 from vllm.v1.request import Request
 
 from tierd_client.adapter.groups import shard_name
 from tierd_client.client import Client
+from tierd_client.vllm.compat import EngineCache, event_hash
 from tierd_client.vllm.model import GroupShape
 
 _PAGE = 4096
@@ -43,7 +43,7 @@ class ChunkMetadata(NamedTuple):
 
 
 class ChunkDescriber(NamedTuple):
-    pool: Any
+    cache: EngineCache
     shape: GroupShape
     blocks_per_chunk: int
     keep_tokens: bool
@@ -52,16 +52,11 @@ class ChunkDescriber(NamedTuple):
         shape, parent = self.shape, chain[at - 1] if at else b""
         step, size = shape.hashes // self.blocks_per_chunk, shape.tokens // self.blocks_per_chunk
         ends = request.block_hashes[at * shape.hashes + step - 1 : (at + 1) * shape.hashes : step]
-        hashes = list(map(maybe_convert_block_hash, ends))
+        hashes = list(map(event_hash, ends))
         if not self.keep_tokens or request.prompt_embeds is not None:
             return ChunkMetadata(parent, hashes, size)
         start, stop = at * shape.tokens, (at + 1) * shape.tokens
-        extra = to_event_extra_keys(
-            [
-                self.pool.generate_event_extra_keys(request, first, first + size, 0)[0]
-                for first in range(start, stop, size)
-            ]
-        )
+        extra = self.cache.event_extra_keys(request, range(start, stop, size), size)
         tokens = array("I", request.all_token_ids[start:stop]).tobytes()
         lora = request.lora_request.name if request.lora_request else None
         return ChunkMetadata(parent, hashes, size, tokens, extra, lora)

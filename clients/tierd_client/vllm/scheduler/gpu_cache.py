@@ -1,7 +1,7 @@
 """Follows the engine's own prefix cache, and reports it to the daemon as the `gpu` tier."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm.v1.kv_offload.base import get_offload_block_hash, make_offload_key
 from vllm.v1.request import Request
@@ -10,6 +10,7 @@ from tierd_client.adapter.gpu_reports import GpuReporter
 from tierd_client.adapter.groups import Group
 from tierd_client.adapter.misses import log_miss
 from tierd_client.errors import Refused
+from tierd_client.vllm.compat import EngineCache
 from tierd_client.vllm.model import GroupShape
 
 _Scope = tuple[str, str] | None  # a LoRA adapter's name and path, as vLLM hashes it, or all
@@ -24,8 +25,8 @@ class _Chunk(NamedTuple):
 class GpuCacheTracker:
     """A chunk counts as held while its last block is, since the engine evicts tails first."""
 
-    def __init__(self, pool: Any) -> None:
-        self._cached = pool.cached_block_hash_to_block
+    def __init__(self, cache: EngineCache) -> None:
+        self._cache = cache
         self._reporters: list[GpuReporter] = []
         self._chunks: dict[int, _Chunk] = {}  # by block id
 
@@ -35,13 +36,13 @@ class GpuCacheTracker:
 
     def leading_chunks(self, request: Request, shape: GroupShape) -> int:
         ends = request.block_hashes[shape.hashes - 1 :: shape.hashes]
-        held = (self._block(make_offload_key(end, shape.id)) for end in ends)
-        return next((at for at, block in enumerate(held) if not block), len(ends))
+        held = (self._cache.block_id(make_offload_key(end, shape.id)) for end in ends)
+        return next((at for at, block in enumerate(held) if block is None), len(ends))
 
     def add(self, group: int, key: bytes, engine_key: bytes) -> None:
-        chunk = _Chunk(group, key, engine_key)
-        if (block := self._block(engine_key)) and self._chunks.get(block.block_id) != chunk:
-            self._chunks[block.block_id] = chunk
+        chunk, block = _Chunk(group, key, engine_key), self._cache.block_id(engine_key)
+        if block is not None and self._chunks.get(block) != chunk:
+            self._chunks[block] = chunk
             self._reporters[group].holds([key])
 
     def used(self, group: int, keys: Sequence[bytes]) -> None:
@@ -50,14 +51,14 @@ class GpuCacheTracker:
     def allocated(self, block_ids: Iterable[int]) -> None:
         for block_id in self._chunks.keys() & block_ids:
             chunk = self._chunks.pop(block_id)
-            if block := self._block(chunk.engine_key):  # a hit, or the engine has a second copy
-                self._chunks[block.block_id] = chunk
+            if (block := self._cache.block_id(chunk.engine_key)) is not None:
+                self._chunks[block] = chunk  # It was a hit, or the engine has a second copy.
             else:
                 self._reporters[chunk.group].dropped([chunk.key])
 
     def notice_reset(self) -> None:
         """vLLM can empty its cache without a word to the connector."""
-        if not len(self._cached):
+        if not len(self._cache):
             self.allocated(list(self._chunks))
 
     def close(self) -> None:
@@ -65,15 +66,12 @@ class GpuCacheTracker:
         for reporter in self._reporters:
             reporter.close()
 
-    def _block(self, engine_key: bytes) -> Any:
-        return self._cached.get_one_block(engine_key)
-
 
 class StaleKvTracker:
     def __init__(
-        self, pool: Any, groups: Sequence[int], requests: Callable[[], Iterable[Request]]
+        self, cache: EngineCache, groups: Sequence[int], requests: Callable[[], Iterable[Request]]
     ) -> None:
-        self._pool, self._groups, self._requests = pool, groups, requests
+        self._cache, self._groups, self._requests = cache, groups, requests
         self._keys: dict[_Scope, dict[bytes, list[bytes]]] = {}  # the engine's, by block hash
         self._adapters: dict[_Scope, dict[int, str]] = {}
         self._under_way: dict[str, Request] = {}  # with old KV in blocks that get hashes later
@@ -81,9 +79,8 @@ class StaleKvTracker:
     def mark(self, scope: _Scope = None) -> None:
         """Everything that the engine has cached now, or has begun to load or compute."""
         keys = self._keys[scope] = {}
-        for block in self._pool.blocks:
-            if key := block.block_hash:
-                keys.setdefault(get_offload_block_hash(key), []).append(key)
+        for key in self._cache.engine_keys():
+            keys.setdefault(get_offload_block_hash(key), []).append(key)
         for request in self._requests():
             if request.num_computed_tokens and scope in (None, _scope(request)):
                 self._under_way[request.request_id] = request
@@ -100,11 +97,11 @@ class StaleKvTracker:
             self._adapters[scope] = adapter
             self.mark(scope)
         self._mark_finished()
-        hit = request.block_hashes[: tokens // self._pool.hash_block_size]
+        hit = request.block_hashes[: tokens // self._cache.tokens_per_hash]
         covered = any(hit[0] in each.block_hashes[:1] for each in self._under_way.values() if hit)
         for keys in filter(None, map(self._keys.get, {None, scope})):
             for hash in keys.keys() & request.block_hashes:
-                if not any(map(self._pool.cached_block_hash_to_block.get_one_block, keys[hash])):
+                if all(self._cache.block_id(key) is None for key in keys[hash]):
                     del keys[hash]
             covered |= not keys.keys().isdisjoint(hit)
         if covered:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 from vllm.v1.kv_offload.base import (
     LookupResult,
@@ -17,6 +16,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
 from tierd_client.adapter.metrics import HealthMonitor, as_label
+from tierd_client.vllm.compat import EngineCache
 from tierd_client.vllm.events.announcer import Announcer
 from tierd_client.vllm.events.metadata import ChunkDescriber
 from tierd_client.vllm.messages import Job, ShardInfo
@@ -53,18 +53,18 @@ class Manager(OffloadingManager):
         self._reset_epoch = 0
         self.announcer: Announcer | None = None
 
-    def bind(self, pool: Any) -> None:
-        self.gpu_cache = GpuCacheTracker(pool)
+    def bind(self, cache: EngineCache) -> None:
+        self.gpu_cache = GpuCacheTracker(cache)
         self._stale_kv = StaleKvTracker(
-            pool, list(self._groups), lambda: (each.request for each in self._requests.values())
+            cache, list(self._groups), lambda: (each.request for each in self._requests.values())
         )
 
-    def announce(self, pool: Any, blocks_per_chunk: int, replayed: bool) -> None:
+    def announce(self, cache: EngineCache, blocks_per_chunk: int, replayed: bool) -> None:
         """The first group with full attention, since llm-d scores no other kind."""
         for group, shape in enumerate(self._shapes):
             if not shape.window and not self.announcer:
                 describer = ChunkDescriber(
-                    pool, shape, blocks_per_chunk, self._settings.keep_tokens
+                    cache, shape, blocks_per_chunk, self._settings.keep_tokens
                 )
                 self.announcer = Announcer(self.monitor, self._settings, describer, group, replayed)
 

@@ -11,14 +11,13 @@ from weakref import WeakKeyDictionary
 import torch
 from blake3 import blake3
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from tierd_client.adapter.misses import log_miss
 from tierd_client.adapter.weights import WeightsHasher
 from tierd_client.errors import Unsupported
 from tierd_client.keys import namespace_name
+from tierd_client.vllm import compat
 
 _ASK = 'set "weights_id" in kv_connector_extra_config to a name that changes whenever they do'
 # Symmetric quantisation has no zero points, and vLLM leaves empty parameters in their place.
@@ -64,7 +63,7 @@ class _ServedWeights(WeightsHasher):
                 yield name
         for path, module in self._model.named_modules():
             if (
-                isinstance(module, LinearBase | torch.nn.Linear)
+                isinstance(module, compat.LINEAR_LAYERS)
                 and not isinstance(module, torch.nn.Identity)  # another pipeline stage's layer
                 and all(name.endswith(("bias", "scale")) for name, _ in module.named_parameters())
                 and not any(name.endswith("weight") for name in module.state_dict())
@@ -78,13 +77,14 @@ class _ServedWeights(WeightsHasher):
 
 
 class LoadedWeights:
-    def __init__(self, runner: Any, weights_id: str, device: torch.device) -> None:
-        self._weights_id = weights_id
-        self._model = runner and runner.get_model()
+    def __init__(self, runner: compat.ModelRunner, weights_id: str, device: torch.device) -> None:
+        if not (weights_id or runner.models):
+            raise Unsupported(f"tierd cannot find this worker's weights: {_ASK}")
+        self._runner, self._weights_id = runner, weights_id
         self._adapters: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         # Reading on the engine's stream would wait for the step that is running there.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._weights = [] if weights_id else list(map(_ServedWeights, _visible_models(runner)))
+        self._weights = [] if weights_id else list(map(_ServedWeights, runner.models))
         try:
             self._digest()
         except Unsupported as error:
@@ -99,12 +99,11 @@ class LoadedWeights:
 
     def adapters(self) -> dict[int, str]:
         """The LoRA adapters in memory. Their files may have changed since."""
-        manager = getattr(self._model, "lora_manager", None)
-        adapters = manager.list_adapters() if manager else {}
+        adapters = self._runner.lora_adapters()
         for adapter in adapters.values():
             if adapter not in self._adapters:
                 state = blake3()
-                for piece in _pieces({name: vars(each) for name, each in adapter.loras.items()}):
+                for piece in _pieces(compat.lora_tensors(adapter)):
                     state.update(piece)
                 self._adapters[adapter] = state.hexdigest()
         return {number: self._adapters[adapter] for number, adapter in adapters.items()}
@@ -116,7 +115,6 @@ class LoadedWeights:
 
 def layout_of(engine: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, torch.Tensor]) -> str:
     model, parallel, draft = engine.model_config, engine.parallel_config, engine.speculative_config
-    layers = engine.compilation_config.static_forward_context
     config = json.dumps(_settings(model.hf_config.to_dict()), sort_keys=True, default=str)
     return namespace_name(
         "layout",
@@ -132,7 +130,7 @@ def layout_of(engine: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, to
         order=[cache.kv_cache_layout, os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")],
         groups=[
             [
-                [name, repr(spec), tensors[name].shape[1:], _backend(layers.get(name))]
+                [name, repr(spec), tensors[name].shape[1:], compat.attention_backend(engine, name)]
                 for name, spec in group.kv_cache_specs.items()
                 if name in tensors
             ]
@@ -142,21 +140,10 @@ def layout_of(engine: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, to
     )
 
 
-def _visible_models(runner: Any) -> list[torch.nn.Module]:
-    if not runner:
-        raise Unsupported(f"tierd cannot find this worker's weights: {_ASK}")
-    draft = getattr(runner, "get_draft_model", lambda: None)()
-    return [runner.get_model()] if draft is None else [runner.get_model(), draft]
-
-
 def _settings(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     return {str(name): _settings(each) for name, each in config.items() if name not in _PROVENANCE}
-
-
-def _backend(layer: Any) -> str | None:
-    return layer and str(layer.get_attn_backend().__name__)
 
 
 def _pieces(value: Any) -> Iterator[bytes]:
@@ -177,7 +164,7 @@ def media_settings(engine: VllmConfig) -> str:
         return ""
     settings = [
         [getattr(model.multimodal_config, name) for name in _OPTIONS],
-        [get_hf_file_to_dict(name, model.model, model.revision) for name in _FILES],
+        [compat.read_model_file(name, model.model, model.revision) for name in _FILES],
         bool(lora and lora.enable_tower_connector_lora),
     ]
     return json.dumps(settings, sort_keys=True, default=str)

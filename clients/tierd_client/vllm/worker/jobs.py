@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import cast
 
 import torch
 from vllm.v1.kv_offload.base import (
@@ -20,6 +20,7 @@ from tierd_client.adapter.metrics import failure
 from tierd_client.adapter.transfers import TransferFence
 from tierd_client.blocks import Blocks
 from tierd_client.torch.paged import PagedCache
+from tierd_client.vllm.compat import ModelRunner
 from tierd_client.vllm.messages import GroupChunks, Job, ShardInfo
 from tierd_client.vllm.settings import Settings
 from tierd_client.vllm.worker.identity import LoadedWeights
@@ -127,7 +128,6 @@ class Worker(OffloadingWorker):
         settings: Settings,
         model: str,
         caches: CanonicalKVCaches,
-        runner: Any,
         rank: int,
         layout: str,
         per_chunk: int,
@@ -143,14 +143,18 @@ class Worker(OffloadingWorker):
             window_bytes=settings.window_bytes or None,
             blocks_per_key=per_chunk,
         )
-        self._loaded = LoadedWeights(runner, settings.weights_id, largest[0].device)
-        self.shard = ShardInfo(
-            rank, layout, per_chunk, sizes, self._loaded.weights(), self._loaded.adapters()
-        )
+        self._weights_id, self._device = settings.weights_id, largest[0].device
+        self.loaded: LoadedWeights | None = None
+        self.shard = ShardInfo(rank, layout, per_chunk, sizes, weights="", adapters={})
         self._reported, self._checked = self.shard, False
         self._groups: dict[int, GroupCache] = {}
         self._running: dict[int, _Running] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
+
+    def hash_weights(self, runner: ModelRunner) -> None:
+        """Runs once, before the handshake. It raises Unsupported if the weights cannot be read."""
+        self.loaded = LoadedWeights(runner, self._weights_id, self._device)
+        self._reported, self._checked = self._current(), False
 
     def begin_step(self, weights_report_epoch: int) -> None:
         """Weights change only between steps, so one look at them serves a whole step."""
@@ -195,8 +199,8 @@ class Worker(OffloadingWorker):
         self._client.close()
 
     def _current(self) -> ShardInfo:
-        if not self._checked:
-            weights, adapters = self._loaded.weights(), self._loaded.adapters()
+        if self.loaded and not self._checked:
+            weights, adapters = self.loaded.weights(), self.loaded.adapters()
             self.shard = replace(self.shard, weights=weights, adapters=adapters)
             self._checked = True
         return self.shard

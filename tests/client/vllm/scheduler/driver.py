@@ -5,12 +5,14 @@ import time
 from collections import Counter, deque
 from contextlib import suppress
 from hashlib import sha256
+from types import SimpleNamespace
 
 import numpy as np
 from vllm import SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.utils.hashing import sha256 as engine_hash
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
@@ -44,6 +46,7 @@ class Driver:
         self._depth = 2 if config.scheduler_config.async_scheduling else 1
         init_none_hash(engine_hash)
         self._hasher = get_request_block_hasher(hashed, engine_hash, self._lookahead)
+        self.ranks = [Rank(config, each, rank, weight) for rank, each in enumerate(workers)]
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=cache,
@@ -52,11 +55,13 @@ class Driver:
             hash_block_size=hashed,
             collect_stats=True,
         )
-        self.ranks = [Rank(config, each, rank, weight) for rank, each in enumerate(workers)]
         self.connector = self.scheduler.connector
-        self.connector.set_xfer_handshake_metadata_pp_aware(
-            {(0, at): rank.connector.get_handshake_metadata() for at, rank in enumerate(self.ranks)}
-        )
+        shards = [
+            {(0, at): r.connector.get_handshake_metadata()} for at, r in enumerate(self.ranks)
+        ]
+        executor = SimpleNamespace(get_kv_connector_handshake_metadata=lambda: shards)
+        core = SimpleNamespace(scheduler=self.scheduler, model_executor=executor)
+        EngineCore._set_kv_connector_handshake_metadata(core)
         self._aggregator = KVOutputAggregator(len(self.ranks))
         self._truth, self._in_flight = {}, deque()
         self.reused, self.metrics = {}, Counter()

@@ -1,13 +1,17 @@
 """A worker with the real connector and KV tensors, and a model that checks all that it reads."""
 
 import copy
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
+from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.worker.utils import allocate_kv_cache
+from vllm.v1.worker.worker_base import WorkerBase
 
 from tests.client.vllm.scheduler.configs import BLOCK, WINDOW
 
@@ -32,7 +36,14 @@ class Rank:
             for name in group.layer_names
         ]
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
-        self.connector.register_kv_caches(tensors)
+        # A real worker has a process, and so this global, to itself.
+        with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
+            self.connector.register_kv_caches(tensors)
+            self.notify_kv_cache_ready()
+
+    def notify_kv_cache_ready(self):
+        worker = SimpleNamespace(model_runner=self, synchronize_device=lambda: None)
+        WorkerBase.notify_kv_cache_ready(worker)
 
     def get_model(self):
         return self.model

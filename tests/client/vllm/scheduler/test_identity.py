@@ -20,6 +20,7 @@ from tests.support.daemon import eventually, python
 from tierd_client import InvalidArgument, Unsupported
 from tierd_client.blocks import Blocks
 from tierd_client.router import stored_models
+from tierd_client.vllm.compat import ModelRunner
 from tierd_client.vllm.worker.identity import LoadedWeights, layout_of
 
 PROMPT = tokens(1, 70)
@@ -152,7 +153,7 @@ def test_weights_that_a_kernel_has_taken_do_not_pass_for_hashed_ones(start, hide
     assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 64]
     hide(engine.ranks[0].model)
     with pytest.raises(Unsupported, match='set "weights_id"'):
-        LoadedWeights(engine.ranks[0], "", torch.device("cpu"))
+        LoadedWeights(ModelRunner(engine.ranks[0]), "", torch.device("cpu"))
     assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 0]
 
 
@@ -163,7 +164,7 @@ def test_an_unused_zero_point_may_be_empty(start):
 
 
 def test_the_hash_of_ordinary_weights_stays_as_released(start):
-    digest = LoadedWeights(start().ranks[0], "", torch.device("cpu")).weights()
+    digest = LoadedWeights(ModelRunner(start().ranks[0]), "", torch.device("cpu")).weights()
     assert digest == "abf0bab6d8d582a3c6f8ad7e602a3fc2521a0a7608435a644d165b0ea3e50e3e"
 
 
@@ -258,6 +259,15 @@ def test_a_runner_that_may_overwrite_blocks_unseen_is_refused(start, monkeypatch
     monkeypatch.delattr(Rank, "update_requests")
     with pytest.raises(Unsupported, match="vLLM's own runners"):
         start()
+
+
+@pytest.mark.parametrize(
+    "notify", [lambda rank: None, lambda rank: rank.connector.on_kv_cache_ready()]
+)
+def test_a_worker_that_does_not_show_its_runner_is_refused(start, monkeypatch, notify):
+    monkeypatch.setattr(Rank, "notify_kv_cache_ready", notify)
+    with pytest.raises(Unsupported, match="vLLM's own runners"):
+        start(options={"weights_id": "v1"})
 
 
 def test_another_vllm_release_is_refused(tmp_path):
