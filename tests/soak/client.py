@@ -133,7 +133,7 @@ class Engine:
             blocks, count = self._blocks(space), space.longest
             blocks.get(chain("absent", count), self._rows(space, count))
             with suppress(grpc.RpcError):  # A refusal needs a connection too.
-                blocks.connection.session().method(LOOKUP)(LookupRequest(), TIMEOUT)
+                blocks.connection.session()._channel.method(LOOKUP)(LookupRequest(), TIMEOUT)
         self._mine["resting"] = number
         while number and self._mine["rest_wanted"] == number:
             time.sleep(0.002)

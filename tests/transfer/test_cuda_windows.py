@@ -17,8 +17,7 @@ from tierd.runtime import cuda
 from tierd_client import CudaUnavailable, Timeout
 from tierd_client._transport.cuda import BounceWindow, GpuWindows
 from tierd_client._transport.pipeline import Pipeline
-from tierd_client.torch.layout import Layout
-from tierd_client.torch.rows import find_rows
+from tierd_client.torch.layout import Layout, find_rows
 
 SIZE, SLOT, SLOTS = 300 * 4096, 4 * MI, 3
 KEYS = chain("a", 12)

@@ -196,9 +196,6 @@ class Session:
         except ValueError:  # another thread has closed the channel
             raise Unavailable("the daemon has gone") from None
 
-    def method(self, rpc: Rpc[Any, Any]) -> Callable[..., Any]:
-        return self._channel.method(rpc)
-
     def explain(self, failure: Any) -> tuple[TierdError, bool]:
         """The error to raise, and whether the daemon has finished with the call."""
         trailers = dict(failure.trailing_metadata() or ())

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from tierd.v1 import wire
 from tierd_client._transport.threads import BackgroundThread, cleaner, weak_twin
@@ -63,6 +63,13 @@ class HealthMonitor:
     def failed(self, operation: str, error: BaseException) -> None:
         log_miss(error)
         self.count(*failure(operation, error))
+
+    def attempt(self, operation: str, call: Callable[[], object]) -> None:
+        """Makes a call whose failure is only logged and counted."""
+        try:
+            call()
+        except TierdError as error:
+            self.failed(operation, error)
 
     def take_counts(self) -> Counter[tuple[str, str]]:
         """What was counted since the last call. The first has every series, if only at zero."""

@@ -96,11 +96,8 @@ class ChunkedPool:
         head = self.pages.spare([bytes.fromhex(key) for key in before[start:]])
         if self._load_known(head, call) == len(head):
             self._store_singly(head, None, call)  # prompts part here, so the next one may too
-            pages, done, parent = (
-                head + pages,
-                0,
-                bytes.fromhex(before[start - 1]) if start else None,
-            )
+            pages, done = head + pages, 0
+            parent = bytes.fromhex(before[start - 1]) if start else None
         else:
             rest, head = size - len(head), []
             if (done := self._store_singly(pages[:rest], parent, call)) < rest:

@@ -6,19 +6,24 @@ wrong idea of which pages it holds can only be a miss.
 
 import ctypes
 from collections.abc import Sequence
+from importlib.metadata import version
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.mem_cache.hicache_storage import l3_page_span
+from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, PoolName, l3_page_span
 
 from tierd_client._transport.pipeline import Stage, host_pipeline
 from tierd_client._transport.windows import Window
+from tierd_client.adapter.groups import shard_name
 from tierd_client.adapter.transfers import TransferFence, count_or_miss
 from tierd_client.blocks import Blocks
 from tierd_client.errors import InvalidArgument, TierdError, Unsupported
+from tierd_client.keys import namespace_name
 
 _KEY_BYTES = 32
+
+_TRAILING = (PoolName.MAMBA, PoolName.SWA, PoolName.DRAFT_SWA)
 
 
 def is_a(pool: Any, kind: str) -> bool:
@@ -90,17 +95,13 @@ class PageMover:
         call: Call,
     ) -> int:
         """How many leading blocks were stored."""
-        batch, stage = (
-            blocks.batch(keys, parent, call.request_id),
-            self._stage(blocks, sources, True),
-        )
+        batch = blocks.batch(keys, parent, call.request_id)
+        stage = self._stage(blocks, sources, gather=True)
         return count_or_miss(lambda: call.fence.start(self._pipeline.store, batch, stage)).result()
 
     def load(self, blocks: Blocks, keys: Sequence[bytes], targets: Contents, call: Call) -> int:
-        batch, stage = (
-            blocks.batch(keys, None, call.request_id),
-            self._stage(blocks, targets, False),
-        )
+        batch = blocks.batch(keys, None, call.request_id)
+        stage = self._stage(blocks, targets, gather=False)
         return count_or_miss(lambda: call.fence.start(self._pipeline.load, batch, stage)).result()
 
     def close(self) -> None:
@@ -130,3 +131,41 @@ def _label(address: int, key: bytes, write: bool, blocks_done: int) -> None:
         ctypes.memmove(address, key, _KEY_BYTES)
     elif ctypes.string_at(address, _KEY_BYTES) != key:
         raise TierdError("SGLang stored a chunk with another prompt's prefix keys", blocks_done)
+
+
+def model_id(config: HiCacheStorageConfig, weights_id: str, anchor: Any) -> str:
+    return namespace_name(
+        "sglang",
+        sglang=version("sglang"),
+        weights=weights_id,
+        model=config.model_name,  # to which SGLang has added the KV dtype and format
+        ranks=[config.tp_size, config.pp_size, config.attn_cp_size, config.dcp_size],
+        replicated=config.is_rank_replicated,
+        pool=[type(anchor).__name__, anchor.layout, str(anchor.dtype), l3_page_span(anchor)],
+    )
+
+
+def pool_namespaces(
+    config: HiCacheStorageConfig, model: str, name: str, pool: Any, sizes: list[int]
+) -> list[str]:
+    """Of single pages, and of chunks. Ranks share them where SGLang has one write for all."""
+    drafts = name in (PoolName.DRAFT, PoolName.DRAFT_SWA) and is_a(pool, "MHATokenToKVPoolHost")
+    replicated = config.is_rank_replicated and name != PoolName.MAMBA and not drafts
+    unified = config.unified_suffixes is not None or config.unified_pool_plans is not None
+    shard, shards = 0, 1
+    for rank, size in (
+        (config.pp_rank, config.pp_size),
+        (0, 1) if unified else (config.attn_cp_rank, config.attn_cp_size),
+        (config.dcp_rank, config.dcp_size) if replicated else (config.tp_rank, config.tp_size),
+    ):
+        shard, shards = shard * size + rank, shards * size
+    layout = namespace_name(
+        "layout",
+        pool=[type(pool).__name__, pool.layout, str(pool.dtype), sizes],
+        layers=[getattr(pool, "start_layer", None), getattr(pool, "end_layer", None)],
+        order=repr(getattr(pool, "page_unified_layout", None)),
+    )
+    return [
+        f"{shard_name(model, group, int(name in _TRAILING), shard, shards)}/{layout[-16:]}"
+        for group in (f"{name}.pages", name)
+    ]

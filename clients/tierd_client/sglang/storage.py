@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
@@ -20,19 +20,23 @@ from sglang.srt.mem_cache.hicache_storage import (
     l3_page_span,
 )
 
-from tierd_client.adapter.background import submit
 from tierd_client.adapter.metrics import HealthMonitor, as_label, failure
-from tierd_client.adapter.misses import log, log_miss
+from tierd_client.adapter.misses import log, log_miss, submit
 from tierd_client.adapter.options import MAX_CHUNK_TOKENS, EngineSettings
 from tierd_client.adapter.transfers import TransferFence
-from tierd_client.blocks import Blocks
+from tierd_client.blocks import Found
 from tierd_client.engine_keys import sglang_scheme
 from tierd_client.errors import InvalidArgument, OutOfResources, TierdError, Timeout, Unsupported
 from tierd_client.sglang.chunks import ChunkedPool, PoolLookup
-from tierd_client.sglang.hits import resumable
 from tierd_client.sglang.metrics import Metrics
-from tierd_client.sglang.names import model_id, pool_namespaces
-from tierd_client.sglang.pages import Call, PageMover, block_bytes, span_sizes
+from tierd_client.sglang.pages import (
+    Call,
+    PageMover,
+    block_bytes,
+    model_id,
+    pool_namespaces,
+    span_sizes,
+)
 
 _WHERE = "--hicache-storage-backend-extra-config"
 _SGLANG_OPTIONS = ("backend_name", "module_path", "class_name", "interface_v1", "allocator")
@@ -115,7 +119,8 @@ class TierdStorage(HiCacheStorage):
             self._monitor.count("skipped_loads", "slower")
             return PoolTransferResult.empty()
         for blocks, cold in stored[PoolName.KV].cold if result.kv_hit_pages else ():
-            submit(self._threads, partial(self._promote, blocks, cold, request_id))
+            promote = partial(blocks.promote, cold, wait=False, request_id=request_id)
+            submit(self._threads, partial(self._monitor.attempt, "promote", promote))
         return result
 
     def batch_get_v1(
@@ -196,12 +201,6 @@ class TierdStorage(HiCacheStorage):
             self._monitor.failed("lookup", error)
         return {}
 
-    def _promote(self, blocks: Blocks, keys: list[bytes], request_id: str | None) -> None:
-        try:
-            blocks.promote(keys, wait=False, request_id=request_id)
-        except TierdError as error:
-            self._monitor.failed("promote", error)
-
     def _move(
         self, operation: str, transfers: list[PoolTransfer], extra: Extra
     ) -> dict[str, list[bool]]:
@@ -247,3 +246,22 @@ def _binary(keys: Sequence[str]) -> list[bytes]:
 def _request_id(extra: Extra) -> str | None:
     given = extra and extra.extra_info and extra.extra_info.get("request_id")
     return as_label(str(given)) if given else None
+
+
+def resumable(found: Mapping[str, Found], transfers: Sequence[PoolTransfer]) -> PoolTransferResult:
+    pages = found[PoolName.KV].prefix
+    ends, reach = set(range(1, pages + 1)), {PoolName.KV: pages}
+    for transfer in transfers:
+        if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:  # which never limits the hit
+            continue
+        trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
+        window = max(1, len(transfer.keys or ())) if trailing else pages
+        own, run = [], 0
+        for end, tier in enumerate(found[transfer.name].tiers[:pages], 1):
+            run = run + 1 if tier else 0
+            if run >= min(window, end):
+                own.append(end)
+        reach[transfer.name] = max(own, default=0)
+        ends.intersection_update(own)
+    hits = {name: count for name, count in reach.items() if count}
+    return PoolTransferResult(max(ends, default=0), hits, sorted(ends))

@@ -13,8 +13,7 @@ from tierd_client._transport.cuda import BounceWindow, GpuWindow, GpuWindows, Mo
 from tierd_client._transport.pipeline import Pipeline, Stage
 from tierd_client.blocks import Blocks
 from tierd_client.errors import Unavailable
-from tierd_client.torch.layout import WORDS, Ids, Layout
-from tierd_client.torch.rows import find_rows
+from tierd_client.torch.layout import WORDS, Ids, Layout, find_rows
 
 
 def _tensor_at(address: int, size: int, device: torch.device) -> torch.Tensor:
@@ -77,20 +76,14 @@ class DeviceTensors:
         self._lock = threading.Lock()
         self._flat: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
 
-    def gatherer(self, ids: Ids) -> Stage[GpuWindow]:
-        return self._stage(ids, gather=True)
-
-    def scatterer(self, ids: Ids) -> Stage[GpuWindow]:
-        return self._stage(ids, gather=False)
-
-    def _stage(self, ids: Ids, gather: bool) -> Stage[GpuWindow]:
+    def stage(self, ids: Ids, gather: bool) -> Stage[GpuWindow]:
         # Once, and from page-locked memory: a copy for each slot would queue behind the daemon's.
         index = torch.from_numpy(ids).pin_memory().to(self._device, non_blocking=True)
         # A load waits too: the engine's queued work may still read those blocks.
         ready = torch.cuda.current_stream(self._device).record_event()
 
         @torch.inference_mode()
-        def stage(window: GpuWindow, start: int, stop: int) -> None:
+        def copy(window: GpuWindow, start: int, stop: int) -> None:
             slot = self._path.slot(window)
             # For good, on this worker thread: going back to GPU 0 would create a context there.
             torch.cuda.set_stream(slot.stream)
@@ -107,7 +100,7 @@ class DeviceTensors:
                 slot.done.record(slot.stream)
                 slot.done.synchronize()
 
-        return stage
+        return copy
 
     def _move(self, ids: torch.Tensor, staged: torch.Tensor, gather: bool) -> None:
         # In deterministic mode, index_copy_ would first make the overlapping view contiguous.

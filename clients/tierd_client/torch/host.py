@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from tierd_client._transport.pipeline import Stage, host_pipeline
 from tierd_client._transport.windows import Window
 from tierd_client.blocks import Blocks
-from tierd_client.torch.layout import Ids, Layout
-from tierd_client.torch.rows import Rows, find_rows
+from tierd_client.torch.layout import Ids, Layout, Rows, find_rows
 
 
 class HostPath:
@@ -34,19 +33,15 @@ class HostTensors:
         self._rows = find_rows(layout)
         self._flat = _flat_view(self._rows) if self._rows else None
 
-    def gatherer(self, ids: Ids) -> Stage[Window]:
-        def gather(window: Window, start: int, stop: int) -> None:
-            for source, index, staged in self._steps(window, ids[start:stop]):
-                staged[:] = source[index]
+    def stage(self, ids: Ids, gather: bool) -> Stage[Window]:
+        def copy(window: Window, start: int, stop: int) -> None:
+            for memory, index, staged in self._steps(window, ids[start:stop]):
+                if gather:
+                    staged[:] = memory[index]
+                else:
+                    memory[index] = staged
 
-        return gather
-
-    def scatterer(self, ids: Ids) -> Stage[Window]:
-        def scatter(window: Window, start: int, stop: int) -> None:
-            for target, index, staged in self._steps(window, ids[start:stop]):
-                target[index] = staged
-
-        return scatter
+        return copy
 
     def _steps(self, window: Window, ids: Ids) -> Iterator[tuple[NDArray[Any], Ids, NDArray[Any]]]:
         """The tensors' memory, the blocks' places in it, and their slices in the window."""

@@ -1,8 +1,7 @@
 """An engine's paged KV tensors, as a source and a target of blocks."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -10,13 +9,12 @@ import torch
 
 from tierd_client._transport.calls import Batch
 from tierd_client._transport.cuda import Mode
-from tierd_client._transport.pipeline import Stage
 from tierd_client._transport.threads import cleaner
 from tierd_client.adapter.transfers import Transfer, TransferFence, count_or_miss
 from tierd_client.blocks import Blocks
 from tierd_client.errors import InvalidArgument, Unsupported
 from tierd_client.torch.host import HostPath
-from tierd_client.torch.layout import Layout
+from tierd_client.torch.layout import Ids, Layout
 
 BlockIds = Sequence[int] | torch.Tensor
 
@@ -72,7 +70,7 @@ class PagedCache:
         """A future of how many leading blocks the daemon kept."""
         batch = self.blocks.batch(keys, parent, request_id)
         ids = self._layout.checked(block_ids, len(batch.keys) * self._per_key, False)
-        return self._start(self._path.pipeline.store, batch, self._tensors.gatherer(ids), fence)
+        return self._start(batch, ids, fence, storing=True)
 
     def load(
         self,
@@ -85,7 +83,7 @@ class PagedCache:
         """A future of how many leading blocks were loaded. No other block is written."""
         batch = self.blocks.batch(keys, None, request_id)
         ids = self._layout.checked(block_ids, len(batch.keys) * self._per_key, True)
-        return self._start(self._path.pipeline.load, batch, self._tensors.scatterer(ids), fence)
+        return self._start(batch, ids, fence, storing=False)
 
     def over(
         self, tensors: Sequence[torch.Tensor], blocks: Blocks | None = None, blocks_per_key: int = 1
@@ -120,12 +118,10 @@ class PagedCache:
         self._layout, self._tensors = layout, self._path.bind(layout)
 
     def _start(
-        self,
-        move: Callable[[Batch, Stage[Any]], Future[int]],
-        batch: Batch,
-        copy_blocks: Stage[Any],
-        fence: TransferFence | None,
+        self, batch: Batch, ids: Ids, fence: TransferFence | None, storing: bool
     ) -> Transfer:
+        move = self._path.pipeline.store if storing else self._path.pipeline.load
+        copy_blocks = self._tensors.stage(ids, gather=storing)
         transfer, per_key = Transfer(), self._per_key
         # The windows close with the last reference to the path, so a transfer must hold one.
         held = [self._path]

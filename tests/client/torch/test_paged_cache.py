@@ -7,8 +7,7 @@ from tests.support.daemon import eventually
 from tests.support.data import chain
 from tierd_client import InvalidArgument, Unsupported
 from tierd_client.torch import PagedCache, host
-from tierd_client.torch.layout import WORDS
-from tierd_client.torch.rows import find_rows
+from tierd_client.torch.layout import WORDS, find_rows
 
 BLOCKS = 24
 

@@ -2,16 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from tierd_client.adapter.background import submit
 from tierd_client.adapter.groups import Group
 from tierd_client.adapter.metrics import HealthMonitor
-from tierd_client.errors import TierdError, Timeout
+from tierd_client.adapter.misses import submit
+from tierd_client.errors import Timeout
 from tierd_client.vllm.model import GroupShape
 from tierd_client.vllm.settings import Settings
 
@@ -95,7 +95,7 @@ class Lookups:
         seconds = min(2 ** math.ceil(math.log2(max(seconds, 1))), self._settings.max_keep_seconds)
         first, *others = group.shards
         call = partial(first.pin, keys, seconds, label=f"keep-{seconds:.0f}s", also=others)
-        self._pins.add(pinning := submit(self._pinner, partial(self._try, "pin", call)))
+        self._pins.add(pinning := submit(self._pinner, partial(self._monitor.attempt, "pin", call)))
         pinning.add_done_callback(self._pins.discard)
 
     def close(self) -> None:
@@ -121,11 +121,5 @@ class Lookups:
         if self._settings.recomputing_is_sooner(reach, seconds):
             return LookupAnswer(tiers, skip="slower")
         for group, chain in cold:
-            self._try("promote", partial(group.promote, chain, False, request_id))
+            self._monitor.attempt("promote", partial(group.promote, chain, False, request_id))
         return LookupAnswer(tiers)
-
-    def _try(self, operation: str, call: Callable[[], object]) -> None:
-        try:
-            call()
-        except TierdError as error:
-            self._monitor.failed(operation, error)
