@@ -39,13 +39,10 @@ class Batch(NamedTuple):
     def put_request(
         self, session: Session, span: pb.Span | None = None, data: bytes | None = None
     ) -> pb.PutRequest:
+        namespace, keys, parent, request_id = self
+        caller = session.caller(request_id)
         return pb.PutRequest(
-            namespace=self.namespace,
-            keys=self.keys,
-            parent=self.parent,
-            caller=session.caller(self.request_id),
-            span=span,
-            data=data,
+            namespace=namespace, keys=keys, parent=parent, caller=caller, span=span, data=data
         )
 
     def get_request(self, session: Session, span: pb.Span | None = None) -> pb.GetRequest:
@@ -88,9 +85,8 @@ class Batch(NamedTuple):
         return session.call(rpcs.GET, get, window.revoke, connection).count
 
     def _bytes(self, window: Window, offset: int) -> Bytes:
-        return np.frombuffer(
-            window.buffer, np.uint8, len(self.keys) * self.namespace.block_bytes, offset
-        )
+        size = len(self.keys) * self.namespace.block_bytes
+        return np.frombuffer(window.buffer, np.uint8, size, offset)
 
 
 class Slot(NamedTuple):

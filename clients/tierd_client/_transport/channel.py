@@ -11,12 +11,7 @@ import grpc
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import rpcs, wire
 from tierd.v1.rpcs import Request, Response, Rpc
-from tierd_client._transport.resources import (
-    need_descriptors,
-    need_message,
-    need_threads,
-    no_thread,
-)
+from tierd_client._transport import resources
 
 _OPTIONS = (
     ("grpc.default_authority", "localhost"),
@@ -44,8 +39,8 @@ class WatchStream(Protocol):
 
 def need_core() -> None:
     """Checks that gRPC's core could start."""
-    need_threads(_CORE_THREADS)
-    need_descriptors(_CORE_DESCRIPTORS)
+    resources.need_threads(_CORE_THREADS)
+    resources.need_descriptors(_CORE_DESCRIPTORS)
 
 
 class GrpcCore:
@@ -63,7 +58,7 @@ class GrpcCore:
 
     def open_channel(self) -> grpc.Channel:
         with self._lock:
-            need_message(0)
+            resources.need_message(0)
             if not self._idle:
                 need_core()
                 self._idle = grpc.insecure_channel(self._target, _OPTIONS)
@@ -105,10 +100,9 @@ class Channel:
             if rpc not in self._methods:
                 channel = self._channel = self._channel or self._core.open_channel()
                 kind = channel.unary_stream if rpc is rpcs.WATCH else channel.unary_unary
+                path = f"/{wire.SERVICE}/{rpc.name}"
                 self._methods[rpc] = kind(
-                    f"/{wire.SERVICE}/{rpc.name}",
-                    rpc.request.SerializeToString,
-                    rpc.response.FromString,
+                    path, rpc.request.SerializeToString, rpc.response.FromString
                 )
             return self._methods[rpc]
 
@@ -120,19 +114,19 @@ class Channel:
         size = wire.MAX_KEY_BYTES * len(getattr(request, "keys", ()))
         if isinstance(request, (pb.PutRequest, pb.GetRequest)) and not request.HasField("span"):
             size += len(request.keys) * request.namespace.block_bytes
-        need_message(size)
+        resources.need_message(size)
         return method(request, timeout, metadata)
 
     def watch(self, request: pb.WatchRequest, metadata: Metadata) -> WatchStream:
         method: Callable[..., WatchStream] = self.method(rpcs.WATCH)
-        need_threads(1)  # gRPC starts one for the channel's streams.
+        resources.need_threads(1)  # gRPC starts one for the channel's streams.
         try:
             return method(request, None, metadata)
         except RuntimeError as error:  # That thread failed all the same, so no stream can end.
             with self._lock:
                 _stuck.append(self._channel)
                 self._channel, self._methods = None, {}
-            raise no_thread(error) from None
+            raise resources.no_thread(error) from None
 
     def close(self) -> None:
         with self._lock:

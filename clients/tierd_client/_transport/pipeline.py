@@ -154,7 +154,8 @@ class _RunningTransfer(Generic[W]):
         stage: Stage[W],
         storing: bool,
     ) -> None:
-        self._pipeline, self._slots = pipeline, pipeline.slots
+        self._open_carrier = partial(pipeline.open_carrier, session, batch, storing)
+        self._slots = pipeline.slots
         self._session, self._owner = session, owner
         self._batch, self._stage, self._storing = batch, stage, storing
         self._carrier: SlotCarrier | None = (
@@ -216,10 +217,7 @@ class _RunningTransfer(Generic[W]):
                 window.attach(self._session)  # first, since attaching a GPU window writes to it
             if self._storing:
                 self._stage(window, start, stop)
-            if not self._carrier:
-                self._carrier = self._pipeline.open_carrier(
-                    self._session, self._batch, self._storing
-                )
+            self._carrier = self._carrier or self._open_carrier()
         except TierdError as error:  # The slots that the daemon has already still count.
             if window and error.reason == "over_limit":  # The client has too many windows.
                 window.revoke()

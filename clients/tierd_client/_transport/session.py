@@ -23,13 +23,7 @@ from tierd.v1.frames import frame
 from tierd.v1.rpcs import Request, Response, Rpc
 from tierd_client._transport.channel import Channel, GrpcCore, WatchStream, need_core
 from tierd_client._transport.resources import start_thread
-from tierd_client._transport.sockets import (
-    AttachSocket,
-    CallConnection,
-    CallLost,
-    DaemonHungUp,
-    DaemonSilent,
-)
+from tierd_client._transport.sockets import AttachSocket, CallConnection, CallLost, HungUp, Silent
 from tierd_client._transport.threads import cleaner, shielded
 from tierd_client.errors import OutOfResources, TierdError, Timeout, Unavailable, from_daemon
 
@@ -182,7 +176,7 @@ class Session:
         """Like `explain`, for a call on the call socket."""
         connection.hang_up()
         error: TierdError
-        if isinstance(failure, DaemonSilent):
+        if isinstance(failure, Silent):
             error, finished = self._timed_out(), False
         else:
             error, finished = self._gone(f"tierd at {self.options.address} has hung up")
@@ -230,7 +224,7 @@ class Session:
     def _connect(self) -> CallConnection | None:
         try:
             return self._open_connection(self.options.timeout)
-        except DaemonSilent:
+        except Silent:
             raise self._timed_out() from None
         except OSError:
             return None
@@ -240,7 +234,7 @@ class Session:
         self._connections.add(weakref.ref(connection, self._connections.discard))
         try:
             return connection if not self.closing and connection.open(self.greeting().id) else None
-        except DaemonHungUp:
+        except HungUp:
             return None
 
     def _exchange(self, connection: CallConnection, request: bytes) -> calls_pb2.DaemonFrame:
@@ -317,7 +311,7 @@ class Session:
                     return True
             request = pb.LookupRequest(namespace=pb.Namespace(name="probe", block_bytes=1))
             self._channel.call(rpcs.LOOKUP, request, _PROBE_SECONDS, self._metadata)
-        except DaemonSilent:
+        except Silent:
             return False
         except grpc.RpcError as failure:
             return failure.code() is not grpc.StatusCode.DEADLINE_EXCEEDED

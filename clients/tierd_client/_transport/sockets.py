@@ -68,12 +68,11 @@ class AttachSocket:
         with suppress(OSError):
             while data := self._receive():
                 response = attach_pb2.AttachResponse.FromString(data)
+                future = self._waiting.popleft()
                 if response.error:
-                    self._waiting.popleft().set_exception(
-                        from_daemon(response.reason, response.error)
-                    )
+                    future.set_exception(from_daemon(response.reason, response.error))
                 else:
-                    self._waiting.popleft().set_result(response)
+                    future.set_result(response)
         with self._lock:
             self._socket.close()
         self._on_end()
@@ -98,11 +97,11 @@ class CallLost(Exception):
     count = 0  # of the leading blocks that the daemon had reported as moved
 
 
-class DaemonSilent(CallLost):
+class Silent(CallLost):
     """The daemon sent or took nothing for the whole timeout."""
 
 
-class DaemonHungUp(CallLost):
+class HungUp(CallLost):
     """The connection is closed."""
 
 
@@ -139,22 +138,22 @@ class CallConnection:
             except BlockingIOError:
                 pass
             except ConnectionError:
-                raise DaemonHungUp from None
+                raise HungUp from None
             if not data:
                 return
             if not self._writable.poll(max(0, deadline - time.monotonic()) * 1000):
-                raise DaemonSilent
+                raise Silent
 
     def receive(self) -> calls_pb2.DaemonFrame:
         while (data := self._frames.next()) is None:
             if not self._readable.poll(self._timeout * 1000):
-                raise DaemonSilent
+                raise Silent
             try:
                 received = self._socket.recv(_READ_BYTES)
             except ConnectionError:
                 received = b""
             if not received:
-                raise DaemonHungUp
+                raise HungUp
             self._frames.received += received
         return calls_pb2.DaemonFrame.FromString(data)
 

@@ -150,9 +150,8 @@ class Window:
             self._free()
         else:
             assert session.attach_socket
-            request = pb.AttachRequest(
-                release_window=pb.ReleaseWindow(window_id=answer.result().id)
-            )
+            release = pb.ReleaseWindow(window_id=answer.result().id)
+            request = pb.AttachRequest(release_window=release)
             session.attach_socket.ask(request).add_done_callback(lambda _: self._free())
 
     def _free(self) -> None:

@@ -145,7 +145,7 @@ def model_id(config: HiCacheStorageConfig, weights_id: str, anchor: Any) -> str:
     )
 
 
-def pool_namespaces(
+def pool_names(
     config: HiCacheStorageConfig, model: str, name: str, pool: Any, sizes: list[int]
 ) -> list[str]:
     """Of single pages, and of chunks. Ranks share them where SGLang has one write for all."""

@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn, TypeAlias
 
 import torch
+from prometheus_client import Counter, Gauge
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorage,
     HiCacheStorageConfig,
@@ -20,7 +21,7 @@ from sglang.srt.mem_cache.hicache_storage import (
     l3_page_span,
 )
 
-from tierd_client.adapter.metrics import HealthMonitor, as_label, failure
+from tierd_client.adapter.metrics import COUNTERS, GAUGES, HealthMonitor, as_label, failure
 from tierd_client.adapter.misses import log, log_miss, submit
 from tierd_client.adapter.options import MAX_CHUNK_TOKENS, EngineSettings
 from tierd_client.adapter.transfers import TransferFence
@@ -28,21 +29,45 @@ from tierd_client.blocks import Found
 from tierd_client.engine_keys import sglang_scheme
 from tierd_client.errors import InvalidArgument, OutOfResources, TierdError, Timeout, Unsupported
 from tierd_client.sglang.chunks import ChunkedPool, PoolLookup
-from tierd_client.sglang.metrics import Metrics
-from tierd_client.sglang.pages import (
-    Call,
-    PageMover,
-    block_bytes,
-    model_id,
-    pool_namespaces,
-    span_sizes,
-)
+from tierd_client.sglang.pages import Call, PageMover, block_bytes, model_id, pool_names, span_sizes
 
 _WHERE = "--hicache-storage-backend-extra-config"
 _SGLANG_OPTIONS = ("backend_name", "module_path", "class_name", "interface_v1", "allocator")
 _CHUNK_PAGES = (1, 2, 4, 8, 16, 32)  # well under the 128 of a call, whose ends are stored twice
 
 Extra: TypeAlias = HiCacheStorageExtraInfo | None
+
+_METRIC_PREFIX = "sglang:tierd_"
+_METRIC_LABELS = ("model_name", "dp_rank", "pp_rank", "tp_rank")
+
+
+@cache
+def _families() -> tuple[dict[str, Gauge], dict[str, Counter]]:
+    """Made late, after SGLang has set its metrics folder, and once, however often it attaches."""
+    gauges = {
+        name: Gauge(_METRIC_PREFIX + name, text, _METRIC_LABELS, multiprocess_mode="mostrecent")
+        for name, text in GAUGES.items()
+    }
+    counters = {
+        name: Counter(_METRIC_PREFIX + name, text, (*_METRIC_LABELS, label))
+        for name, (text, label, _) in COUNTERS.items()
+    }
+    return gauges, counters
+
+
+class Metrics:
+    def __init__(self, monitor: HealthMonitor, dp_rank: int, pp_rank: int, tp_rank: int) -> None:
+        self._monitor, self._labels = monitor, (monitor.model, dp_rank, pp_rank, tp_rank)
+        self._shown: dict[str, int] = {}
+
+    def publish(self) -> None:
+        gauges, counters = _families()
+        for (name, label), times in self._monitor.take_counts().items():
+            counters[name].labels(*self._labels, label).inc(times)
+        if (values := self._monitor.gauges()) != self._shown:
+            self._shown = values
+            for name, value in values.items():
+                gauges[name].labels(*self._labels).set(value)
 
 
 @dataclass(frozen=True)
@@ -82,7 +107,7 @@ class TierdStorage(HiCacheStorage):
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
         name, sizes = str(host_pool_name), span_sizes(host_pool)
         size = self._chunk_pages(name, sum(sizes))
-        names = pool_namespaces(self._config, self._model_id, name, host_pool, sizes)
+        names = pool_names(self._config, self._model_id, name, host_pool, sizes)
         single, whole = (
             self._client.namespace(
                 each,

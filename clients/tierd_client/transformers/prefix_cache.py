@@ -17,18 +17,9 @@ from tierd_client.client import Client
 from tierd_client.errors import InvalidArgument, TierdError, Unsupported
 from tierd_client.keys import block_keys, key_scheme, namespace_name
 from tierd_client.torch.paged import PagedCache
+from tierd_client.transformers import shapes
 from tierd_client.transformers.options import CALLBACKS, why_bypass
-from tierd_client.transformers.shapes import (
-    PLAIN_LAYERS,
-    Shape,
-    alike,
-    cache_argument,
-    cache_tensors,
-    check_kind,
-    compute,
-    probe,
-    refusal,
-)
+from tierd_client.transformers.shapes import PLAIN_LAYERS, Shape, cache_tensors
 from tierd_client.transformers.shapes import fill as fill
 from tierd_client.transformers.state import ModelHasher
 from tierd_client.transformers.watch import PrefixMismatch, Record, record_of, watch
@@ -166,8 +157,8 @@ class PrefixCache:
         if any(tensor.shape[2] != length for tensor in tensors):
             return self._warn_once("a sliding window has dropped tokens: use the cache of restore")
         if record is None or record.unseen:
-            given, tensors = tensors, compute(self._model, tokens)
-            same = alike(tensors, given, length)
+            given, tensors = tensors, shapes.compute(self._model, tokens)
+            same = shapes.alike(tensors, given, length)
         else:
             same = np.array_equal(record.tokens, tokens)
         if not same:
@@ -183,7 +174,7 @@ class PrefixCache:
         model = self._model
         cache, record = self._restore(storage, _row(ids), salt)
         restored, changed = len(record.tokens), record.changed
-        ours = {str(cache_argument(model)): cache}
+        ours = {str(shapes.cache_argument(model)): cache}
         if model.generation_config.use_cache is False:  # as training leaves many checkpoints
             ours["use_cache"] = True
         config = options.get("generation_config") or model.generation_config
@@ -244,7 +235,7 @@ class PrefixCache:
         try:
             weights = self._state.digest()
         except Unsupported as error:
-            raise refusal(model, error) from None
+            raise shapes.refusal(model, error) from None
         return {
             "weights": weights,
             "modules": self._state.found.settings,
@@ -264,9 +255,10 @@ class PrefixCache:
 
     def _open_storage(self) -> None:
         model, self._facts = self._model, {}
-        check_kind(model)
+        shapes.check_kind(model)
         self._read_facts()  # which names the weight that a probe would only trip over
-        self.shapes, random = probe(model, shapes_only=bool(self._state.found.foreign_code))
+        shapes_only = bool(self._state.found.foreign_code)
+        self.shapes, random = shapes.probe(model, shapes_only=shapes_only)
         facts = self._read_facts()  # again, since a model's first call may set attributes
         obstacle = self._state.found.foreign_code
         if random:

@@ -68,9 +68,8 @@ class TierdSpec(OffloadingSpec):
             tokens = group.tokens_per_block * self.blocks_per_chunk
             window = group.sliding_window_size_in_chunks or 0
             scheme = vllm_scheme(tokens, lookahead) + media
-            shapes.append(
-                GroupShape(group.group_id, tokens, tokens // self.tokens_per_hash, window, scheme)
-            )
+            hashes = tokens // self.tokens_per_hash
+            shapes.append(GroupShape(group.group_id, tokens, hashes, window, scheme))
         schemes = [shape.key_scheme for shape in shapes]
         monitor = HealthMonitor(self._settings.client(), self._model, schemes)
         return Manager(self._settings, monitor, shapes, lookahead, self.replicated_layout)
@@ -163,10 +162,9 @@ class TierdConnector(OffloadingConnector):
     # In the scheduler.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._manager.bind(cache := compat.EngineCache(gpu_block_pool))
-        if cache.publishes_events:
-            replayed = bool(self._engine.kv_events_config.replay_endpoint)
-            self._manager.announce(cache, self._spec.blocks_per_chunk, replayed)
+        cache, events = compat.EngineCache(gpu_block_pool), self._engine.kv_events_config
+        replayed = bool(events and events.replay_endpoint)
+        self._manager.bind(cache, self._spec.blocks_per_chunk, replayed)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, ShardInfo]) -> None:
         if self._manager.announcer:

@@ -20,7 +20,7 @@ from tierd_client.blocks import Blocks
 from tierd_client.errors import TierdError
 from tierd_client.vllm.compat import EngineLoop
 from tierd_client.vllm.events.metadata import ChunkDescriber, MetadataStore
-from tierd_client.vllm.events.table import AnnouncementTable, location_bit
+from tierd_client.vllm.events.table import AnnouncementTable, location_bit, location_bits
 from tierd_client.vllm.model import ModelNamespaces
 from tierd_client.vllm.settings import Settings
 
@@ -29,6 +29,7 @@ _MAX_USES_WAITING = 4096
 _TICK_SECONDS = 0.1
 
 _RETRY_SECONDS = 0.25
+_Edit = Callable[[], AbstractContextManager[AnnouncementTable]]  # It locks the table.
 
 
 class _Use(NamedTuple):
@@ -77,9 +78,7 @@ class Announcer:
             self._store = self._follower = None
             table.replace({}, 0)
             if model:
-                self._store = MetadataStore(
-                    self._monitor.client, model.id, self._monitor.model, self._describer
-                )
+                self._store = MetadataStore(self._monitor, model.id, self._describer)
                 shards = model.groups[self.group].shards
                 self._follower = WatchFollower([self._store.blocks, *shards], self._edit)
 
@@ -178,11 +177,7 @@ class Announcer:
 
 
 class WatchFollower:
-    def __init__(
-        self,
-        namespaces: Sequence[Blocks],
-        edit: Callable[[], AbstractContextManager[AnnouncementTable]],
-    ) -> None:
+    def __init__(self, namespaces: Sequence[Blocks], edit: _Edit) -> None:
         """The notes' namespace comes first, then the shards'."""
         self.synced = False
         self._namespaces, self._edit = namespaces, edit
@@ -245,9 +240,7 @@ class WatchFollower:
                 number = self._numbers[event.namespace.name]
                 bit = location_bit(number, event.tier == pb.TIER_DISK)
                 if event.kind == event.KIND_PURGED:
-                    table.update(
-                        None, clear=location_bit(number, False) | location_bit(number, True)
-                    )
+                    table.update(None, clear=location_bits(number))
                 elif event.tier not in (pb.TIER_RAM, pb.TIER_DISK):
                     continue
                 elif not self.synced:

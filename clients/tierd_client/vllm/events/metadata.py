@@ -13,7 +13,7 @@ from vllm.distributed.kv_events import BlockStored
 from vllm.v1.request import Request
 
 from tierd_client.adapter.groups import shard_name
-from tierd_client.client import Client
+from tierd_client.adapter.metrics import HealthMonitor
 from tierd_client.vllm.compat import EngineCache, event_hash
 from tierd_client.vllm.model import GroupShape
 
@@ -65,16 +65,12 @@ class ChunkDescriber(NamedTuple):
 class MetadataStore:
     """Named like a KV group, so that a router's purge of the model takes them too."""
 
-    def __init__(
-        self, client: Client, model_id: str, label: str, describer: ChunkDescriber
-    ) -> None:
+    def __init__(self, monitor: HealthMonitor, model_id: str, describer: ChunkDescriber) -> None:
         group, tokens = "notes.tokens" if describer.keep_tokens else "notes", describer.shape.tokens
         self._describer, self._size = describer, (1 + (4 * tokens + _PAGE // 2) // _PAGE) * _PAGE
-        self.blocks = client.namespace(
-            shard_name(model_id, group, 0, 0, 1),
-            self._size,
-            model=label,
-            key_scheme=describer.shape.key_scheme,
+        name, scheme = shard_name(model_id, group, 0, 0, 1), describer.shape.key_scheme
+        self.blocks = monitor.client.namespace(
+            name, self._size, model=monitor.model, key_scheme=scheme
         )
 
     def write(self, by_key: Mapping[bytes, ChunkMetadata]) -> None:

@@ -14,6 +14,7 @@ from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved,
 from tierd_client.vllm.events.metadata import ChunkMetadata
 
 _ROOT = b""
+_METADATA = 0  # This is the number of the metadata's namespace. The shards' follow it.
 
 
 def location_bit(namespace: int, on_disk: bool) -> int:
@@ -21,7 +22,8 @@ def location_bit(namespace: int, on_disk: bool) -> int:
     return 1 << 2 * namespace + on_disk
 
 
-_HAS_METADATA = location_bit(0, False) | location_bit(0, True)
+def location_bits(namespace: int) -> int:
+    return location_bit(namespace, False) | location_bit(namespace, True)
 
 
 class _Announced(NamedTuple):
@@ -71,7 +73,7 @@ class AnnouncementTable:
                 self._forget(key)
             elif chunk.metadata:
                 self._changed[key] = None
-            elif chunk.locations & _HAS_METADATA and self._medium(chunk):
+            elif chunk.locations & location_bits(_METADATA) and self._medium(chunk):
                 self._unread[key] = None
 
     def set_reachable(self, reachable: bool) -> None:
@@ -82,7 +84,7 @@ class AnnouncementTable:
     def used(self, key: bytes) -> bool:
         """Says whether its note is known and stored."""
         chunk = self._touch(key)
-        return bool(chunk.metadata and chunk.locations & _HAS_METADATA)
+        return bool(chunk.metadata and chunk.locations & location_bits(_METADATA))
 
     def unlocated(self, keys: Iterable[bytes]) -> list[bytes]:
         """Those of which no event will tell, if tierd has had them all along."""

@@ -1,7 +1,7 @@
 """The connector in the scheduler: it decides what each request loads and stores."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from vllm.v1.kv_offload.base import (
     LookupResult,
@@ -53,20 +53,16 @@ class Manager(OffloadingManager):
         self._reset_epoch = 0
         self.announcer: Announcer | None = None
 
-    def bind(self, cache: EngineCache) -> None:
+    def bind(self, cache: EngineCache, blocks_per_chunk: int, replayed: bool) -> None:
         self.gpu_cache = GpuCacheTracker(cache)
         self._stale_kv = StaleKvTracker(
             cache, list(self._groups), lambda: (each.request for each in self._requests.values())
         )
-
-    def announce(self, cache: EngineCache, blocks_per_chunk: int, replayed: bool) -> None:
-        """The first group with full attention, since llm-d scores no other kind."""
-        for group, shape in enumerate(self._shapes):
-            if not shape.window and not self.announcer:
-                describer = ChunkDescriber(
-                    cache, shape, blocks_per_chunk, self._settings.keep_tokens
-                )
-                self.announcer = Announcer(self.monitor, self._settings, describer, group, replayed)
+        full = [group for group, shape in enumerate(self._shapes) if not shape.window]
+        if cache.publishes_events and full:  # llm-d scores only groups with full attention.
+            shape, settings = self._shapes[full[0]], self._settings
+            describer = ChunkDescriber(cache, shape, blocks_per_chunk, settings.keep_tokens)
+            self.announcer = Announcer(self.monitor, settings, describer, full[0], replayed)
 
     def workers_have(self, shards: Sequence[ShardInfo]) -> None:
         if self.registry.update(shards):
@@ -92,9 +88,8 @@ class Manager(OffloadingManager):
         """The scheduler is about to ask what this request can load."""
         if tracked := self._requests.get(request.request_id):
             tracked.local_tokens, tracked.skipped = local_tokens, ""
-            tracked.reuses_stale_kv = self._stale_kv.covers(
-                request, self._adapter(request), local_tokens
-            )
+            adapter = self.registry.adapter_of(request)
+            tracked.stale = self._stale_kv.covers(request, adapter, local_tokens)
             keyed = self._current(tracked)
             if (
                 not keyed
@@ -107,7 +102,7 @@ class Manager(OffloadingManager):
     def admitted(self, request: Request) -> None:
         if not (tracked := self._requests.get(request.request_id)):
             return
-        self._stale_kv.admitted(request, self._adapter(request))
+        self._stale_kv.admitted(request, self.registry.adapter_of(request))
         if tracked.skipped:
             self.monitor.count("skipped_loads", tracked.skipped)
         if (keyed := self._current(tracked)) and not keyed.loaded:
@@ -144,19 +139,17 @@ class Manager(OffloadingManager):
         tracked = self._requests[context.req_id]
         assert tracked.keyed
         tracked.keyed.loaded = True
-        return tracked.keyed.job(
-            tracked.request, [place for _, place in self._places(keys, context)]
-        )
+        return tracked.keyed.job(tracked.request, self._places(keys, context).values())
 
     def prepare_store(
         self, keys: Collection[bytes], context: ReqContext, *, trigger: object
     ) -> PrepareStoreOutput:
         tracked = self._requests.get(context.req_id)
         keyed = self._current(tracked) if tracked else None
-        if not (tracked and keyed) or tracked.reuses_stale_kv or not tracked.hints.store:
+        if not (tracked and keyed) or tracked.stale or not tracked.hints.store:
             return PrepareStoreOutput([], None, [])
         answer, new = self._lookups.poll(keyed.lookup, waiting=False), {}
-        places = dict(self._places(keys, context))
+        places = self._places(keys, context)
         if announcer := self.announcer:
             chunks = [chunk for group, chunk in places.values() if group == announcer.group]
             chain = keyed.chains.of(announcer.group)
@@ -203,19 +196,14 @@ class Manager(OffloadingManager):
         self.gpu_cache.close()
         self.monitor.close()
 
-    def _adapter(self, request: Request) -> dict[int, str]:
-        return (
-            self.registry.adapter(request.lora_request.lora_int_id) if request.lora_request else {}
-        )
-
     def _current(self, tracked: TrackedRequest) -> KeyedRequest | None:
-        keyed = tracked.keyed
-        same = keyed and keyed.model is self.registry.model
-        return keyed if keyed and same and keyed.adapter == self._adapter(tracked.request) else None
+        if (keyed := tracked.keyed) and keyed.model is self.registry.model:
+            return keyed if keyed.adapter == self.registry.adapter_of(tracked.request) else None
+        return None
 
     def _look_up(self, tracked: TrackedRequest) -> None:
         request, model = tracked.request, self.registry.model
-        adapter, tracked.keyed = self._adapter(request), None
+        adapter, tracked.keyed = self.registry.adapter_of(request), None
         if model and (adapter or not request.lora_request):
             lora = lora_id(adapter) if adapter else None
             chains = KeyChains(request, self._shapes, self._lookahead, lora)
@@ -230,10 +218,8 @@ class Manager(OffloadingManager):
         count, rest = divmod(context.get_offload_key_position(key), self._shapes[group].tokens)
         return None if rest else (group, count - 1)
 
-    def _places(
-        self, keys: Collection[bytes], context: ReqContext
-    ) -> Iterator[tuple[bytes, Place]]:
-        return ((key, place) for key in keys if (place := self._place(key, context)))
+    def _places(self, keys: Collection[bytes], context: ReqContext) -> dict[bytes, Place]:
+        return {key: place for key in keys if (place := self._place(key, context))}
 
     def _end_if_done(self, tracked: TrackedRequest) -> None:
         if not tracked.finished or tracked.stores:

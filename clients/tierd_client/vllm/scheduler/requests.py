@@ -105,7 +105,7 @@ class TrackedRequest:
     weights_report_epoch: int  # that it waits for
     keyed: KeyedRequest | None = None  # None while its weights are unknown
     local_tokens: int = 0
-    reuses_stale_kv: bool = False
+    stale: bool = False
     skipped: str = ""
     stores: int = 0
     finished: bool = False

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterable, Sequence
 
+from vllm.v1.request import Request
+
 from tierd_client.adapter.metrics import HealthMonitor
 from tierd_client.vllm.messages import ShardInfo
 from tierd_client.vllm.model import GroupShape, ModelNamespaces, lora_id
@@ -31,10 +33,9 @@ class WeightsRegistry:
     def has_reported(self, epoch: int) -> bool:
         return all(shard.weights_report_epoch >= epoch for shard in self._shards.values())
 
-    def adapter(self, number: int) -> dict[int, str]:
-        """Its weights by rank, or nothing unless every worker has it in memory."""
-        weights = {rank: shard.adapters.get(number, "") for rank, shard in self._shards.items()}
-        return weights if all(weights.values()) else {}
+    def adapter_of(self, request: Request) -> dict[int, str]:
+        """Returns its LoRA adapter's hash by rank, or nothing unless all workers have that one."""
+        return self._adapter(request.lora_request.lora_int_id) if request.lora_request else {}
 
     def update(self, shards: Iterable[ShardInfo]) -> bool:
         """Says whether the model's own weights have changed."""
@@ -45,18 +46,21 @@ class WeightsRegistry:
             return False
         self.model = None
         if all(self._weights()):
-            self.model = ModelNamespaces(
-                self._monitor, self._shapes, [*self._shards.values()], self._replicated
-            )
+            shards = list(self._shards.values())
+            self.model = ModelNamespaces(self._monitor, self._shapes, shards, self._replicated)
             log.info("tierd stores %s as %s", self._monitor.model, self.model.id)
         return True
+
+    def _adapter(self, number: int) -> dict[int, str]:
+        weights = {rank: shard.adapters.get(number, "") for rank, shard in self._shards.items()}
+        return weights if all(weights.values()) else {}
 
     def _weights(self) -> list[str]:
         return [shard.weights for shard in self._shards.values()]
 
     def _log_adapters(self) -> None:
         for number in {number for shard in self._shards.values() for number in shard.adapters}:
-            weights = self.adapter(number)
+            weights = self._adapter(number)
             if weights and (id := lora_id(weights)) != self._logged.get(number):
                 self._logged[number] = id
                 log.info("tierd knows LoRA adapter %d by the lora_id %s", number, id)

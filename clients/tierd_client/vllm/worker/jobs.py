@@ -74,10 +74,8 @@ class GroupCache:
             start, stop = run[0], run[-1] + 1
             keys, blocks = chunks.keys[start:stop], ids[start * size : stop * size]
             parent = chunks.parents[start]
-            yield (
-                self._cache.store(keys, blocks, parent, request_id=request_id, fence=fence),
-                len(run),
-            )
+            transfer = self._cache.store(keys, blocks, parent, request_id=request_id, fence=fence)
+            yield transfer, len(run)
 
     def load(
         self,
