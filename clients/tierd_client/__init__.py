@@ -1,4 +1,8 @@
-"""The tierd client. The engine adapters are in the modules named after their engines."""
+"""The Python client of tierd. Start with `Client`, whose `namespace` gives you `Blocks`.
+
+The engine adapters are in the packages named after their engines, and `adapter` has what they
+share. `_transport` is private: it moves calls and bytes between this process and the daemon.
+"""
 
 from tierd_client._transport.windows import Window
 from tierd_client.blocks import Blocks, Found, Holder, Purged

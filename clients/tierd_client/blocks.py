@@ -1,4 +1,4 @@
-"""The blocks of one namespace."""
+"""`Blocks`, which has every call on the blocks of one namespace, and the results of those calls."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,19 +20,27 @@ from tierd_client.errors import InvalidArgument, TierdError
 log = logging.getLogger("tierd_client")
 
 _INLINE_BATCH_BYTES = 4 << 20
-_FEW_KEYS = 128  # Their message is too small to be worth a check for memory.
+_FEW_KEYS = 128  # A message with no more keys is too small to be worth a check for memory.
 
-Buffer = Any  # whatever offers the buffer protocol
+Buffer = Any  # This is any object that offers the buffer protocol.
 _Counted = pb.PromoteResponse | pb.DemoteResponse | pb.PinResponse | pb.UnpinResponse
 
 
 class Found(NamedTuple):
-    prefix: int  # the leading run of hits
-    tiers: list[str | None]  # for each key
-    load_seconds: float  # an estimate, for the leading run
+    """The result of a lookup.
+
+    `prefix` is the length of the leading run of hits, and `load_seconds` estimates how long that
+    run would take to load. `tiers` has each key's tier, or None for a miss.
+    """
+
+    prefix: int
+    tiers: list[str | None]
+    load_seconds: float
 
 
 class Holder(NamedTuple):
+    """A pod or node that holds the first `prefix` blocks of a chain, as `locate` reports it."""
+
     node: str
     pod: str
     tier: str | None
@@ -43,7 +51,10 @@ class Holder(NamedTuple):
 
 
 class Purged(int):
-    """How many blocks this node had. `nodes_behind` counts the nodes that have yet to confirm."""
+    """The number of blocks that a purge removed from this node.
+
+    `nodes_behind` counts the other nodes of the fleet that have yet to confirm the purge.
+    """
 
     nodes_behind: int
 
@@ -61,7 +72,7 @@ def purge(connection: Connection, request: pb.PurgeRequest) -> Purged:
 
 
 class Blocks:
-    """Get one from `Client.namespace`.
+    """The blocks of one namespace. Get one from `Client.namespace`.
 
     Where a method takes `also`, those are the model's other shards or KV groups, and a key counts
     only if all of them have it. Calls with the same `request_id` count as one use.
@@ -83,7 +94,7 @@ class Blocks:
         *,
         request_id: str | None = None,
     ) -> int:
-        """Returns len(keys), or raises with `.count`, the leading blocks that were kept."""
+        """Stores the blocks. Returns len(keys), or raises with `.count`, the leading ones kept."""
         batch, source = self.batch(keys, parent, request_id), _bytes(data, "data")
         if len(source) != len(batch.keys) * self.block_bytes:
             raise self._wrong_length("data", source, batch)
@@ -174,7 +185,7 @@ class Blocks:
 
     @reports_no_memory
     def locate(self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = ()) -> list[Holder]:
-        """Who holds the start of this chain, best first. It looks at the first 16,384 keys."""
+        """Returns who holds the start of this chain, best first. It uses the first 16,384 keys."""
         request = pb.LocateRequest(
             namespace=self.namespace,
             keys=_checked(keys)[: wire.MAX_KEYS],
@@ -195,7 +206,11 @@ class Blocks:
         return Batch(self.namespace, _checked(keys), parent, request_id)
 
     def _move(self, batch: Batch, memory: Bytes, storing: bool) -> int:
-        """Only this thread touches `memory`, unless it lies in a window that the caller lent."""
+        """Runs a put or a get: inside the messages over TCP, else through shared memory.
+
+        If `memory` lies in one of the caller's windows, the daemon copies to or from it directly.
+        Otherwise it is staged through the client's slots, and only this thread touches it.
+        """
         session, size = self.connection.session(), self.block_bytes
         if not session.attach_socket:
             inline = Batch.put_inline if storing else Batch.get_inline
@@ -231,7 +246,7 @@ class Blocks:
         except TierdError:  # The session has revoked the window, unless the call is surely over.
             raise
         except BaseException:
-            # This is `revoke` without a call, in which a second interrupt could land.
+            # This repeats `revoke` inline, since a second interrupt could land in a call to it.
             window.revoked = True
             if not window.control.closed:
                 window.control[0] = 1

@@ -1,4 +1,4 @@
-"""The way in."""
+"""`Client`, the entry point: it reads the options, and hands out namespaces and windows."""
 
 import codecs
 import os
@@ -61,7 +61,7 @@ class Client:
 
     @property
     def connected(self) -> bool:
-        """Whether the daemon was answering when last heard of. This never connects or waits."""
+        """Whether the daemon was answering at the last contact. This never connects or waits."""
         session = self._connection.current
         if not session or session.closing or not session.responsive.is_set():
             return False
@@ -73,7 +73,10 @@ class Client:
     def namespace(
         self, name: str, block_bytes: int, *, model: str = "", key_scheme: str = ""
     ) -> Blocks:
-        """`name` must change with anything that changes the bytes. The rest are labels."""
+        """Returns the blocks under `name`, which must change with anything that changes the bytes.
+
+        `model` and `key_scheme` are only labels, for Status and the metrics.
+        """
         if not 0 < len(name.encode()) <= wire.MAX_NAME_BYTES:
             raise InvalidArgument(f"a namespace's name has 1 to {wire.MAX_NAME_BYTES} bytes")
         if not 0 < block_bytes <= wire.MAX_BLOCK_BYTES:
@@ -85,13 +88,14 @@ class Client:
 
     @reports_no_memory
     def window(self, size: int) -> Window:
-        """Shared memory that lives until it or the client is closed, whatever the daemon does.
+        """Returns shared memory that lives until it or the client is closed, whatever the daemon
+        does.
 
-        It also closes once neither it nor any view of its buffer is referred to.
+        It also closes once nothing refers to it or to any view of its buffer.
         """
         window = self._staging.lend(size)
         try:
-            with suppress(Unavailable):  # its first call will attach it
+            with suppress(Unavailable):  # The window's first call will attach it.
                 if (session := self._connection.session()).attach_socket:
                     window.attach(session)
         except BaseException:
@@ -110,7 +114,7 @@ class Client:
         return purge(self._connection, pb.PurgeRequest(whole_tenant=True))
 
     def watch(self, *namespaces: Blocks) -> Generator[pb.WatchResponse, None, None]:
-        """A snapshot of the index, then its changes. It ends only by raising."""
+        """Yields a snapshot of the index, then its changes. It ends only by raising."""
         try:
             session = self._connection.session()
             request = pb.WatchRequest(namespaces=[blocks.namespace for blocks in namespaces])
@@ -157,7 +161,7 @@ def _check(options: Options) -> None:
     if not 0 < options.timeout <= 86_400:
         raise InvalidArgument(f"timeout must be above 0 and at most a day, not {options.timeout}")
     _printable("tenant", options.tenant)
-    with suppress(OutOfResources):  # Each session reads it again.
+    with suppress(OutOfResources):  # Each session reads the token again.
         options.token()
     for name, text in (("tenant", options.tenant), ("pod", options.pod)):
         if len(text.encode()) > wire.MAX_LABEL_BYTES:

@@ -1,4 +1,4 @@
-"""From tokens to the keys that an engine stores them under. It needs no engine."""
+"""Computes the keys under which vLLM or SGLang stores a prompt, without importing either."""
 
 import re
 import struct
@@ -19,7 +19,7 @@ def engine_keys(
     cache_salt: str | None = None,
     lora_id: str | None = None,
 ) -> list[bytes]:
-    """The chain of a text prompt, for the `key_scheme` that Status gives with a namespace."""
+    """Returns a text prompt's chain, for the `key_scheme` that Status gives with a namespace."""
     if not (match := _SCHEME.fullmatch(scheme)):
         raise InvalidArgument(f"the key scheme {scheme!r} is unknown: upgrade tierd_client")
     tokens, lookahead = int(match[2]), int(match[4] or 0)
@@ -47,7 +47,7 @@ def request_salt(cache_salt: str | None, lora_id: str | None) -> bytes:
 
 
 def with_lookahead(key: bytes, following: Sequence[int]) -> bytes:
-    """A draft model's state for a block depends on the tokens just after it."""
+    """Mixes in the tokens after a block, on which a draft model's state for it depends."""
     if not len(following):
         return key
     return sha256(b"+" + key + struct.pack(f"<{len(following)}q", *following)).digest()

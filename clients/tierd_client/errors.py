@@ -1,8 +1,8 @@
-"""What can go wrong in a call."""
+"""The errors that the client raises. All of them are subclasses of `TierdError`."""
 
 
 class TierdError(Exception):
-    """`count` is how many leading blocks were done all the same. `reason` is one word."""
+    """A call failed. `count` is how many leading blocks it did first, and `reason` is one word."""
 
     reason = "error"
 
@@ -13,11 +13,13 @@ class TierdError(Exception):
 
 
 class InvalidArgument(TierdError, ValueError):
+    """An argument or option is wrong, and nothing was changed."""
+
     reason = "invalid"
 
 
 class Unsupported(InvalidArgument):
-    """A model or a tensor layout that an adapter cannot cache correctly."""
+    """An adapter cannot cache this model or tensor layout correctly."""
 
     reason = "unsupported"
 
@@ -29,6 +31,8 @@ class Unavailable(TierdError):
 
 
 class Timeout(Unavailable):
+    """The daemon did not answer within the client's timeout."""
+
     reason = "timeout"
 
 

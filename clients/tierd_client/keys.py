@@ -1,4 +1,4 @@
-"""Names for blocks and namespaces. They are the same in every process and every release."""
+"""Computes keys and namespace names. They are the same in every process and every release."""
 
 import json
 import struct
@@ -20,13 +20,13 @@ def block_keys(
     *,
     parent: bytes | None = None,
 ) -> list[bytes]:
-    """A key for each full block of tokens. Each covers all the tokens before it, and the salt.
+    """Returns a key for each full block of tokens. Each covers the salt and all earlier tokens.
 
     With `parent`, the key of the block before these tokens, they continue its chain.
     """
     try:
         tokens = np.asarray(token_ids)
-    except (TypeError, ValueError) as error:  # ragged, or on a GPU
+    except (TypeError, ValueError) as error:  # They are ragged, or on a GPU.
         raise InvalidArgument(f"token_ids must be one row of integers: {error}") from None
     if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
         raise InvalidArgument(
@@ -45,11 +45,11 @@ def block_keys(
 
 
 def key_scheme(block_tokens: int) -> str:
-    """The label that tells a router to call `block_keys`, and with what."""
+    """Returns the label that tells a router to call `block_keys` with this block size."""
     return f"{_SCHEME}/{block_tokens}"
 
 
 def namespace_name(label: str, **facts: Any) -> str:
-    """A name that changes with any of the facts, which must be JSON values."""
+    """Returns a name that changes with any of the facts, which must be JSON values."""
     digest = sha256(json.dumps([label, facts], sort_keys=True).encode()).hexdigest()
     return f"{label[-60:]}/{digest[:32]}"

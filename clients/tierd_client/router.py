@@ -1,4 +1,4 @@
-"""Names what vLLM or SGLang stored, from a process that has neither."""
+"""Lets a router locate, promote and purge what vLLM or SGLang stored, without importing either."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class StoredModel:
     def locate(
         self, token_ids: Sequence[int], cache_salt: str | None = None, lora_id: str | None = None
     ) -> list[Holder]:
-        """Who holds the start of the prompt in every shard of its first KV group, best first."""
+        """Returns who holds the prompt's start in every shard of its first KV group, best first."""
         if not (groups := self._groups()):
             return []
         first, *others = groups[0].shards
@@ -52,7 +52,7 @@ class StoredModel:
         return Purged(sum(results), max((each.nodes_behind for each in results), default=0))
 
     def _groups(self) -> list[Group]:
-        """Full attention first. None at all if one lacks a shard, since nothing can then hit."""
+        """Returns the KV groups, full attention first, or none at all if one lacks a shard."""
         found: dict[tuple[int, str, int], list[Blocks]] = {}
         for blocks in self.namespaces:
             if name := SHARD_NAME.fullmatch(blocks.name):
@@ -64,7 +64,7 @@ class StoredModel:
 
 
 def stored_models(client: Client, name: str | None = None) -> list[StoredModel]:
-    """What the tenant's engines have stored, for one served name or all, the latest used first."""
+    """Returns the tenant's models with this served name, or all of them, the latest used first."""
     models: dict[str, StoredModel] = {}
     for each in client.status().namespaces:
         found = each.namespace

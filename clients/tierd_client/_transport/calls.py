@@ -1,4 +1,8 @@
-"""One put or one get: one call, through a window if there is a lifeline and inline if not."""
+"""Turns a put or a get into calls to the daemon.
+
+A `Batch` is a transfer's keys, and can be sent as one call. A transfer that passes through slots
+has a `SlotCarrier`, which is either one ring call for all the slots, or a call for each.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -25,6 +29,11 @@ _END = frame(calls_pb2.ClientFrame(end=True))
 
 
 class Batch(NamedTuple):
+    """The keys of a put or a get, or of a part of one, with what its request needs besides.
+
+    `put` and `get` go through a window if the session is attached, and inside the messages if not.
+    """
+
     namespace: pb.Namespace
     keys: Sequence[bytes]
     parent: bytes | None = None
@@ -98,16 +107,17 @@ class Slot(NamedTuple):
 
 
 class SlotCarrier(Protocol):
-    """Carries one transfer. An error's count is the leading blocks of the whole transfer.
+    """Carries one transfer's slots to the daemon, and their results back.
 
-    Before it raises a TierdError it revokes the windows that the daemon may still touch.
+    Before it raises a TierdError it revokes the windows that the daemon may still touch. The
+    error's count is the leading blocks of the whole transfer.
     """
 
     def offer(self, slot: Slot) -> None:
         """Hands over the next slot: full for a put, free for a get."""
 
     def answer(self) -> int:
-        """Waits for the oldest slot. Returns the blocks done in all; too few end the transfer."""
+        """Waits for the oldest slot. Returns the total of blocks done; too few end the transfer."""
 
     def finish(self) -> None:
         """Waits until the daemon has finished with every slot. A put is then committed."""
@@ -117,7 +127,7 @@ class SlotCarrier(Protocol):
 
 
 class CallForEachSlot:
-    """For a transfer that fits one slot, and for daemons that are reached through gRPC alone."""
+    """Makes a call for each slot. It serves transfers of one slot, and all of those over gRPC."""
 
     def __init__(self, session: Session, batch: Batch, storing: bool, overlap: bool) -> None:
         """Without `overlap` one call runs at a time, so a chain arrives strictly head first."""
@@ -144,7 +154,7 @@ class CallForEachSlot:
 
     def _call(self, slot: Slot, earlier: Callable[[], int] | None) -> int:
         if earlier:
-            earlier()  # which raises if that put failed
+            earlier()  # This raises if the earlier put failed.
         part = self._batch.part(slot.start, slot.stop)
         try:
             move = part.put if self._storing else part.get
@@ -155,17 +165,20 @@ class CallForEachSlot:
 
 
 class RingCall:
-    """One call for all the slots, unless the transfer has too many keys or the daemon pauses it."""
+    """Passes all the slots within one call, with a frame for each.
+
+    It starts another call if the transfer has too many keys for one, or if the daemon pauses it.
+    """
 
     def __init__(
         self, session: Session, connection: CallConnection, batch: Batch, storing: bool, step: int
     ) -> None:
-        """`step` is the blocks in a slot."""
+        """`step` is the number of blocks that fit in a slot."""
         self._session, self._connection = session, connection
         self._batch, self._storing = batch, storing
         self._step = step
-        self._slots: deque[tuple[Slot, str]] = deque()  # offered, each with its window's id
-        self._call: range | None = None  # the blocks of the running call
+        self._slots: deque[tuple[Slot, str]] = deque()  # Each has its window's id beside it.
+        self._call: range | None = None  # These are the blocks of the running call.
         self._done = 0
         self._over = False
         self._owns_connection = True
@@ -200,7 +213,7 @@ class RingCall:
             self._connection.hang_up()
 
     def _start_call(self) -> None:
-        most = (self._done + wire.MAX_KEYS) // self._step * self._step  # It ends with a slot.
+        most = (self._done + wire.MAX_KEYS) // self._step * self._step  # Round down to a slot.
         stop = min(most, len(self._batch.keys))
         part, session = self._batch.part(self._done, stop), self._session
         if self._storing:

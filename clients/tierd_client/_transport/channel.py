@@ -1,4 +1,4 @@
-"""A session's gRPC channel. It opens at its first call, so most clients never start gRPC's core."""
+"""The gRPC side of the transport. It opens at its first call, so most clients never start gRPC."""
 
 import os
 import threading
@@ -16,7 +16,7 @@ from tierd_client._transport import resources
 _OPTIONS = (
     ("grpc.default_authority", "localhost"),
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits the old one's back-off
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit an old one's back-off.
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
 )
@@ -27,7 +27,7 @@ _CORE_THREADS = min(max(os.cpu_count() or 1, 4), 16) + 4
 
 Metadata = list[tuple[str, str]]
 
-_stuck: list[grpc.Channel] = []  # Closing one of these would wait for good.
+_stuck: list[grpc.Channel] = []  # Closing one of these would never return.
 
 
 class WatchStream(Protocol):
@@ -50,7 +50,7 @@ class GrpcCore:
     that aborts the process if it lacks descriptors, so a reconnect must not repeat it.
     """
 
-    _lock = threading.Lock()  # One for all, or one client's check could starve another's start.
+    _lock = threading.Lock()  # It is shared, or one client's check could starve another's start.
 
     def __init__(self, address: str, socket_path: str | None) -> None:
         self._target = f"unix:{quote(socket_path)}" if socket_path else address
@@ -69,7 +69,7 @@ class GrpcCore:
         return self._idle is not None
 
     def stop(self) -> None:
-        """The next channel starts it again."""
+        """Lets gRPC's core stop. The next channel starts it again."""
         with self._lock:
             if self._idle:
                 self._idle.close()
@@ -84,7 +84,11 @@ os.register_at_fork(after_in_child=GrpcCore._after_fork)
 
 
 class Channel:
-    """Its calls must be shielded. Once it is closed they raise ValueError, as gRPC's own do."""
+    """One session's gRPC channel.
+
+    Its calls must be shielded from signal handlers. Once it is closed they raise ValueError, as
+    gRPC's own do.
+    """
 
     def __init__(self, core: GrpcCore) -> None:
         self._core = core
@@ -109,7 +113,7 @@ class Channel:
     def call(
         self, rpc: Rpc[Request, Response], request: Request, timeout: float, metadata: Metadata
     ) -> Response:
-        """OutOfResources means that nothing was sent."""
+        """Makes a unary call. If it raises OutOfResources, nothing was sent."""
         method: Callable[..., Response] = self.method(rpc)
         size = wire.MAX_KEY_BYTES * len(getattr(request, "keys", ()))
         if isinstance(request, (pb.PutRequest, pb.GetRequest)) and not request.HasField("span"):
@@ -122,7 +126,7 @@ class Channel:
         resources.need_threads(1)  # gRPC starts one for the channel's streams.
         try:
             return method(request, None, metadata)
-        except RuntimeError as error:  # That thread failed all the same, so no stream can end.
+        except RuntimeError as error:  # That thread did not start, so no stream can end.
             with self._lock:
                 _stuck.append(self._channel)
                 self._channel, self._methods = None, {}

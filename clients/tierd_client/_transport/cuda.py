@@ -1,4 +1,4 @@
-"""Windows for blocks on a GPU, and the choice between them. It needs no torch."""
+"""Windows for blocks on a GPU, by CUDA IPC or through host memory. This module needs no torch."""
 
 import logging
 import secrets
@@ -22,11 +22,11 @@ _PATTERN_BYTES = 256
 
 
 def slot_layout(block_bytes: int, window_bytes: int | None) -> tuple[int, int]:
-    """The size of a slot, and how many there are."""
+    """Returns the size of a slot, and how many there are."""
     window_bytes = window_bytes or WINDOW_BYTES
     count = max(1, min(SLOTS, window_bytes // block_bytes))
     size = window_bytes // count
-    if size > ALLOCATION_BYTES:  # or the driver would round it up
+    if size > ALLOCATION_BYTES:  # The driver would round it up, past the budget.
         size -= size % ALLOCATION_BYTES
     return max(size, block_bytes), count
 
@@ -36,7 +36,7 @@ class GpuWindow(Window):
 
     def __init__(self, gpu: Gpu, size: int) -> None:
         self.gpu = gpu
-        # Outside torch's allocator, whose memory may have no IPC handle.
+        # This bypasses torch's allocator, whose memory may have no IPC handle.
         self.pointer = gpu.allocate(size)
         try:
             super().__init__(size)
@@ -45,13 +45,16 @@ class GpuWindow(Window):
             raise
 
     def _free(self) -> None:
-        with suppress(CudaError):  # the context may be gone, and the memory with it
+        with suppress(CudaError):  # The context may be gone, and the memory with it.
             self.gpu.free(self.pointer)
         super()._free()
 
 
 class IpcWindow(GpuWindow):
-    """The daemon maps the slot itself. Attaching overwrites its first bytes."""
+    """A GPU slot that the daemon maps itself, by CUDA IPC.
+
+    Attaching overwrites its first bytes with a test pattern, which the daemon must reverse.
+    """
 
     def __init__(self, gpu: Gpu, size: int, on_failure: Callable[[CudaUnavailable], None]) -> None:
         super().__init__(gpu, size)
@@ -92,7 +95,7 @@ class IpcWindow(GpuWindow):
 
 
 class BounceWindow(GpuWindow):
-    """The client copies between the slot and a page-locked memfd, which the daemon maps."""
+    """A GPU slot that the client copies to and from a page-locked memfd, which the daemon maps."""
 
     def __init__(self, gpu: Gpu, size: int, fallback: str) -> None:
         self._locked = False
@@ -132,7 +135,7 @@ class GpuWindows:
             raise CudaUnavailable(str(error)) from None
 
     def open(self) -> GpuWindow:
-        """One at a time, so that the first shows the others whether CUDA IPC works."""
+        """Opens a window. Only one opens at a time, so the first shows whether CUDA IPC works."""
         try:
             with self._opening:
                 if self.mode == "ipc":

@@ -1,4 +1,8 @@
-"""Moves a transfer of any length through a few slots, so that staging and the daemon overlap."""
+"""Moves a transfer of any length through a few slots, so that its two copies overlap.
+
+While the daemon fills or empties one slot, the client stages another: it copies between that slot
+and the caller's memory.
+"""
 
 import threading
 import weakref
@@ -19,16 +23,16 @@ from tierd_client.errors import OutOfResources, Refused, TierdError, Unavailable
 
 MAX_QUEUED_PARTS = 16_384
 
-# Copies blocks [start, stop) of a call between the caller's memory and the start of a slot.
+# A Stage copies blocks [start, stop) between the caller's memory and the start of a slot.
 Stage = Callable[[W, int, int], None]
 
 SLOT_BYTES = 4 << 20  # A transfer's slots then stay in the processor's cache between two copies.
-_DEPTH = 4  # slots for one transfer
+_DEPTH = 4  # One transfer uses this many slots at once.
 _POOL_BYTES = 128 << 20  # Slots open on demand, so only many threads at once use all of this.
 
 
 class Pipeline(Generic[W]):
-    """A pool of slots, and the transfers that share it. One thread runs each transfer."""
+    """Owns a pool of slots, and runs the transfers that share it, each on one thread."""
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class Pipeline(Generic[W]):
         self._pid = connection.pid
         self._slot_bytes = slot_bytes
         self._overlap_puts = overlap_puts
-        # Apart, so that a load never queues behind a backlog of stores.
+        # The two pools are separate, so that a load never queues behind a backlog of stores.
         self._loaders = ThreadPoolExecutor(slots, "tierd-load")
         self._storers = ThreadPoolExecutor(slots, "tierd-store")
         self._lock = threading.Lock()
@@ -61,15 +65,16 @@ class Pipeline(Generic[W]):
         return self._pid != self._connection.pid
 
     def store(self, batch: Batch, gather: Stage[W]) -> Future[int]:
+        """Starts a put on another thread. The future has the number of blocks stored."""
         return self._start(self._storers, batch, gather, storing=True)
 
     def load(self, batch: Batch, scatter: Stage[W]) -> Future[int]:
-        """Only the leading run is scattered. The future ends when nothing more will be."""
+        """Starts a get. It scatters only the leading run, and nothing after its future ends."""
         return self._start(self._loaders, batch, scatter, storing=False)
 
     @reports_no_memory
     def run(self, batch: Batch, stage: Stage[W], storing: bool) -> int:
-        """Runs a transfer on this thread. No other calls `stage`, so an exception ends its use."""
+        """Runs a transfer on this thread. No other calls `stage`, so an exception stops it."""
         if not batch.keys:
             return 0
         try:
@@ -102,14 +107,14 @@ class Pipeline(Generic[W]):
     ) -> Future[int]:
         if self.inherited:
             raise Unavailable("this cache was made before a fork: make another in the child")
-        need_stack()  # for a thread that the pool may start
+        need_stack()  # The pool may start a thread.
         parts = -(-len(batch.keys) // self._step(batch))
         with self._lock:
             if self._queued > MAX_QUEUED_PARTS:
                 raise Refused("too many transfers are queued in the client", reason="over_limit")
             self._queued += parts
         future: Future[int] = Future()
-        future.set_running_or_notify_cancel()  # so that it cannot be cancelled
+        future.set_running_or_notify_cancel()  # A running future cannot be cancelled.
 
         def work() -> None:
             try:
@@ -143,7 +148,11 @@ def _claim(unclaimed: list[Callable[[], None]]) -> None:
 
 
 class _RunningTransfer(Generic[W]):
-    """One put or get. It keeps the daemon supplied with slots, and stages each in order."""
+    """One put or get. It keeps the daemon supplied with slots, and stages each in order.
+
+    It opens its carrier only after it has staged the first slot, so that a store is gathered even
+    if the daemon hangs. `_failure` is the error of a slot that never reached the daemon.
+    """
 
     def __init__(
         self,
@@ -158,11 +167,9 @@ class _RunningTransfer(Generic[W]):
         self._slots = pipeline.slots
         self._session, self._owner = session, owner
         self._batch, self._stage, self._storing = batch, stage, storing
-        self._carrier: SlotCarrier | None = (
-            None  # opened late: a store is gathered even if the daemon hangs
-        )
+        self._carrier: SlotCarrier | None = None
         self._taken: deque[Slot] = deque()
-        self._failure: TierdError | None = None  # of a slot that never reached the daemon
+        self._failure: TierdError | None = None
         self._done = 0
 
     def run(self, step: int, depth: int) -> int:
@@ -208,17 +215,17 @@ class _RunningTransfer(Generic[W]):
             self._slots.give_back(cast(W, self._taken.popleft().window))
 
     def _offer(self, start: int, stop: int) -> bool:
-        """It waits for a slot only while it has none, so that transfers cannot deadlock."""
+        """Offers a slot. It waits for one only if it has none, so transfers cannot deadlock."""
         window = None
         try:
             if not (window := self._slots.take(self._owner, wait=not self._taken)):
                 return False
             if self._session.attach_socket:
-                window.attach(self._session)  # first, since attaching a GPU window writes to it
+                window.attach(self._session)  # It comes first: attaching writes to a GPU window.
             if self._storing:
                 self._stage(window, start, stop)
             self._carrier = self._carrier or self._open_carrier()
-        except TierdError as error:  # The slots that the daemon has already still count.
+        except TierdError as error:  # The slots that were offered before still count.
             if window and error.reason == "over_limit":  # The client has too many windows.
                 window.revoke()
             if not (self._taken and error.reason in ("over_limit", OutOfResources.reason)):
@@ -254,16 +261,21 @@ class _RunningTransfer(Generic[W]):
 def host_pipeline(
     connection: Connection, block_bytes: int, window_bytes: int | None = None
 ) -> Pipeline[Window]:
-    """An adapter's slots in shared memory, for blocks of up to `block_bytes`."""
+    """Returns a pipeline in shared memory for an adapter, with blocks of up to `block_bytes`."""
     size = (window_bytes or _POOL_BYTES) // _DEPTH
     if connection.options.socket_path and not connection.options.grpc_only:
-        size = min(size, SLOT_BYTES)  # Otherwise each slot is a gRPC call, and large ones win.
+        size = min(size, SLOT_BYTES)  # Over gRPC each slot is a call, so large ones are faster.
     size = max(size, block_bytes)
     return Pipeline(connection, partial(Window, size), size, _DEPTH)
 
 
 class Staging:
-    """The client and each of its `Blocks` keep this. With the last of them, the connection ends."""
+    """Owns a client's windows: those that the caller opened, and the slots that stage other
+    buffers.
+
+    The client and each of its `Blocks` refer to it. When the last of them is gone, the connection
+    closes.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -279,7 +291,7 @@ class Staging:
         return handed
 
     def find(self, buffer: Bytes) -> tuple[Window, int] | None:
-        """The caller's window that `buffer` lies in, and its offset there."""
+        """Returns the caller's window that `buffer` lies in, and its offset there."""
         address, size = buffer.ctypes.data, len(buffer)
         for reference in self._lent:
             window = reference()

@@ -1,8 +1,9 @@
-"""What the client does when its process has no descriptors, threads or address space left.
+"""Checks for descriptors, threads and address space, so that a shortage is a clean error.
 
-It raises OutOfResources, and tries again at the next call. Some code cannot fail that cleanly:
-gRPC's core aborts, protobuf crashes, and a Python thread that gets a stack and nothing more hangs.
-Before such a step the client takes what the step needs and gives it back, to see that it is there.
+The client raises OutOfResources, and tries again at the next call. Some code cannot fail that
+cleanly: gRPC's core aborts, protobuf crashes, and a Python thread that gets a stack and nothing
+more hangs. Before such a step a `need_` function takes what the step needs and gives it back, to
+see that it is there.
 """
 
 import errno
@@ -22,8 +23,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
-_SPARE_BYTES = 4 << 20  # for the small allocations that follow a check
-_COPIES = 5  # of a message, between the caller's buffer and the socket
+_SPARE_BYTES = 4 << 20  # This leaves room for the small allocations that follow a check.
+_COPIES = 5  # A message is copied this often between the caller's buffer and the socket.
 _STACK_BYTES = max(8 << 20, resource.getrlimit(resource.RLIMIT_STACK)[0])
 
 
@@ -47,7 +48,7 @@ def need_memory(size: int) -> None:
         try:
             mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
         except OSError as error:
-            if error.errno not in SHORTAGES:  # a signal handler's
+            if error.errno not in SHORTAGES:  # A signal handler has raised it.
                 raise
             raise OutOfResources(
                 f"this process has less than {size >> 20} MiB of address space left (ulimit -v)"
@@ -87,8 +88,8 @@ def need_threads(count: int) -> None:
 
 
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
-    """Like the two checks above, it must be shielded from signal handlers."""
-    if sys.is_finalizing():  # `start` would wait for good.
+    """Starts a daemon thread. Call it, `need_threads` and `need_descriptors` only if shielded."""
+    if sys.is_finalizing():  # `Thread.start` would never return.
         raise OutOfResources("no thread can start while the interpreter exits")
     need_stack()
     thread = threading.Thread(target=work, name=name, daemon=True)

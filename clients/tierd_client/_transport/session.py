@@ -1,7 +1,8 @@
-"""One connection to one life of the daemon.
+"""Sends each call to the daemon, and connects again when the daemon restarts.
 
-On a Unix socket it has a lifeline, and its calls take the call socket if the daemon has one. All
-other calls take gRPC.
+A client has one `Connection`, which opens a `Session` with each run of the daemon. On a Unix
+socket, a session is attached, and its calls take the call socket if the daemon has one. All other
+calls take gRPC.
 """
 
 import os
@@ -29,11 +30,11 @@ from tierd_client.errors import OutOfResources, TierdError, Timeout, Unavailable
 
 T = TypeVar("T")
 
-_HANG_UP_SECONDS = 0.5  # between a stopping daemon's last answer and its hanging up
+_HANG_UP_SECONDS = 0.5  # A stopping daemon hangs up this soon after its last answer.
 _PROBE_SECONDS = 5
 
 _RETRY_SECONDS = 0.25
-_GRACE_SECONDS = 0.05  # for the probe, if the daemon has only just woken up
+_GRACE_SECONDS = 0.05  # A daemon that has only just woken up gets this long to answer the probe.
 _CORE_STOP_SECONDS = 0.1  # gRPC's core stops on threads of its own, and does not say when.
 
 _all: weakref.WeakSet["Connection"] = weakref.WeakSet()
@@ -41,11 +42,13 @@ _all: weakref.WeakSet["Connection"] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Options:
+    """A client's checked settings. `token` is a function, since a token file may change."""
+
     address: str
     pod: str
     tenant: str
     timeout: float
-    token: Callable[[], str] = field(repr=False)  # from a file, it may change
+    token: Callable[[], str] = field(repr=False)
     grpc_only: bool = False
 
     @property
@@ -56,10 +59,17 @@ class Options:
 
 
 class Session:
+    """The client's state with one run of the daemon: its id, its sockets and its channel.
+
+    `responsive` is cleared by a timeout, and set again when the daemon answers a probe. `closing`
+    means that no new call should use this session. `ended` is set once the daemon has let go of all
+    that it was lent.
+    """
+
     def __init__(self, options: Options, core: GrpcCore) -> None:
         self.options = options
         self.closing = False
-        self.ended = threading.Event()  # the daemon has let go of all that it was lent
+        self.ended = threading.Event()
         self.responsive = threading.Event()
         self.responsive.set()
         token = self._read_token()
@@ -68,7 +78,7 @@ class Session:
         self._channel = Channel(core)
         self._greeting: attach_pb2.AttachResponse | None = None
         self._idle: list[CallConnection] = []
-        self._connections: set[weakref.ref[CallConnection]] = set()  # the busy ones too
+        self._connections: set[weakref.ref[CallConnection]] = set()  # Idle and busy alike.
         self.attach_socket = AttachSocket(path, self._end) if path else None
         self.hello: Future[attach_pb2.AttachResponse] = Future()
         if self.attach_socket:
@@ -78,7 +88,7 @@ class Session:
             self.hello.set_result(attach_pb2.AttachResponse())
 
     def greeting(self) -> attach_pb2.AttachResponse:
-        """The daemon's answer to Hello. If that is a refusal, it is the cause to report."""
+        """Waits for the daemon's answer to Hello, and raises it if it is a refusal."""
         if self._greeting is None:
             self._greeting = shielded(lambda: self.wait(self.hello))
         return self._greeting
@@ -91,7 +101,7 @@ class Session:
         return pb.Caller(client_id=self.greeting().id, pod=self.options.pod, request_id=request_id)
 
     def wait(self, answer: Future[T], extra_seconds: float = 0) -> T:
-        """Waits for an answer on the lifeline."""
+        """Waits for an answer on the attach socket."""
         try:
             return answer.result(self.options.timeout + extra_seconds)
         except TimeoutError:
@@ -104,7 +114,8 @@ class Session:
         revoke: Callable[[], None] | None = None,
         connection: CallConnection | None = None,
     ) -> Response:
-        """Calls `revoke` before it raises, unless the daemon has surely finished with the call.
+        """Makes one call. Before it raises it calls `revoke`, unless the daemon has surely
+        finished.
 
         `connection` is one from `take_connection`, for a call that must not fall back to gRPC.
         """
@@ -138,7 +149,7 @@ class Session:
         except ValueError:
             if finished or connection or not self.closing:
                 raise
-            error, finished = self._gone("the daemon has gone")  # and so the channel is closed
+            error, finished = self._gone("the daemon has gone")  # It closed the channel.
             raise error from None
         finally:
             if revoke and not finished:
@@ -155,7 +166,7 @@ class Session:
         return frame(calls_pb2.ClientFrame(request=envelope))
 
     def take_connection(self) -> CallConnection | None:
-        """A connection to the call socket, for one thread. With None, the call takes gRPC."""
+        """Lends one thread a connection to the call socket. If there is none, use gRPC."""
         try:
             return self._idle.pop()
         except IndexError:
@@ -173,7 +184,7 @@ class Session:
         return from_daemon(refusal.reason, refusal.message, refusal.count)
 
     def lost(self, connection: CallConnection, failure: CallLost) -> tuple[TierdError, bool]:
-        """Like `explain`, for a call on the call socket."""
+        """Does what `explain` does, for a call on the call socket."""
         connection.hang_up()
         error: TierdError
         if isinstance(failure, Silent):
@@ -187,11 +198,11 @@ class Session:
         self.greeting()
         try:
             return shielded(lambda: self._channel.watch(request, self._metadata))
-        except ValueError:  # another thread has closed the channel
+        except ValueError:  # Another thread has closed the channel.
             raise Unavailable("the daemon has gone") from None
 
     def explain(self, failure: Any) -> tuple[TierdError, bool]:
-        """The error to raise, and whether the daemon has finished with the call."""
+        """Returns the error for a failed gRPC call, and whether the daemon has finished with it."""
         trailers = dict(failure.trailing_metadata() or ())
         if reason := trailers.get(wire.REASON_METADATA):
             count = int(trailers[wire.COUNT_METADATA])
@@ -277,7 +288,7 @@ class Session:
         self._idle.clear()
 
     def _timed_out(self) -> Timeout:
-        """From here on calls fail at once, until the daemon answers a probe."""
+        """Returns the error to raise. Calls then fail at once, until the daemon answers a probe."""
         shielded(self._start_probe)
         return Timeout(
             f"tierd at {self.options.address} did not answer in {self.options.timeout:g}s"
@@ -285,7 +296,7 @@ class Session:
 
     def _start_probe(self) -> None:
         self.responsive.clear()
-        with suppress(OutOfResources):  # The next call starts it.
+        with suppress(OutOfResources):  # The next call starts the probe.
             self.probe()
 
     def _probe(self) -> None:
@@ -321,6 +332,8 @@ class Session:
 
 
 class Connection:
+    """Keeps a session with whichever daemon is at the address, across restarts and forks."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.pid = os.getpid()
@@ -332,7 +345,10 @@ class Connection:
         _all.add(self)
 
     def session(self, grace: bool = True) -> Session:
-        """Raises at once if the daemon is absent, or has been silent since a timeout."""
+        """Returns the session, or raises if the daemon is absent or silent since a timeout.
+
+        With `grace`, a silent daemon first gets 50 ms to answer the probe.
+        """
         session = self.current
         if session and session.responsive.is_set() and not session.closing:
             return session
@@ -357,7 +373,7 @@ class Connection:
         return self._connect() if session.closing else session
 
     def _connect(self) -> Session:
-        cleaner.start()  # after a fork, or if no thread could be had so far
+        cleaner.start()  # It is not running after a fork, or if threads were short.
         with self._lock:
             if self._closed.is_set():
                 raise Unavailable("the client is closed")
@@ -374,7 +390,7 @@ class Connection:
                 self._connect().ended.wait()
 
     def _after_fork(self) -> None:
-        """A child must not keep its parent attached. It connects by itself if it makes a call."""
+        """Drops the parent's session, which a child must not keep open. A call opens a new one."""
         if self.current and self.current.attach_socket:
             self.current.attach_socket.abandon()
         _inherited.append((self.current, self._core))
@@ -386,11 +402,13 @@ class Connection:
             self._closed.set()
 
 
-_inherited: list[object] = []  # destroying a parent's channel in a child can hang
+_inherited: list[object] = []  # These are kept: destroying a parent's channel in a child can hang.
 
 
 def _before_fork() -> None:
-    """gRPC starts its core anew on both sides of a fork, and aborts the process if it cannot."""
+    """Stops gRPC if it could not restart: it does so on both sides of a fork, or aborts the
+    process.
+    """
     if using_grpc := [connection for connection in _all if connection._core.running]:
         try:
             shielded(need_core)

@@ -1,4 +1,4 @@
-"""The client's end of the attach socket. See attach.proto."""
+"""The client's ends of the daemon's two Unix sockets. attach.proto and calls.proto define them."""
 
 import select
 import socket
@@ -19,6 +19,12 @@ _READ_BYTES = 64 << 10
 
 
 class AttachSocket:
+    """The connection over which the client says Hello and lends its windows.
+
+    The daemon keeps a client's windows, holds and `gpu` entries for as long as this is open. A
+    thread reads the answers, which come in the order of the requests.
+    """
+
     def __init__(self, grpc_path: str, on_end: Callable[[], None]) -> None:
         """`on_end` runs once the daemon has closed its end, and so let go of every window."""
         self._on_end = on_end
@@ -28,7 +34,7 @@ class AttachSocket:
             try:
                 self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
                 on_failure.callback(self._socket.close)
-                self._socket.setblocking(False)  # a frozen daemon's backlog may be full
+                self._socket.setblocking(False)  # A frozen daemon's backlog may be full.
                 self._socket.connect(grpc_path + wire.ATTACH_SUFFIX)
                 self._socket.setblocking(True)
             except OSError as error:
@@ -41,7 +47,7 @@ class AttachSocket:
     def ask(
         self, request: attach_pb2.AttachRequest, fds: Sequence[int] = ()
     ) -> Future[attach_pb2.AttachResponse]:
-        """Never waits. The future ends with the daemon's response, or with the daemon."""
+        """Sends a request without waiting. The future fails if the daemon goes first."""
         future: Future[attach_pb2.AttachResponse] = Future()
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
         with self._lock:
@@ -61,7 +67,7 @@ class AttachSocket:
             self._socket.shutdown(socket.SHUT_WR)
 
     def abandon(self) -> None:
-        """In a forked child: close the copy, and leave the parent's connection alone."""
+        """Closes a forked child's copy of the socket, and leaves the parent's connection open."""
         self._socket.close()
 
     def _read(self) -> None:
@@ -83,7 +89,7 @@ class AttachSocket:
         while True:
             try:
                 return self._socket.recv(wire.MAX_ATTACH_BYTES)
-            except MemoryError:  # Nothing was read, and only this thread can see the daemon go.
+            except MemoryError:  # Nothing was read. Retry: only this thread sees the daemon go.
                 time.sleep(0.05)
 
 
@@ -92,9 +98,9 @@ def _gone() -> Unavailable:
 
 
 class CallLost(Exception):
-    """A call got no last answer."""
+    """A call ended without a final answer. `count` is the blocks that were reported as moved."""
 
-    count = 0  # of the leading blocks that the daemon had reported as moved
+    count = 0
 
 
 class Silent(CallLost):
@@ -106,15 +112,15 @@ class HungUp(CallLost):
 
 
 class CallConnection:
-    """A connection that carries one call at a time, on the caller's own thread.
+    """A connection to the call socket. It carries one call at a time, on the caller's own thread.
 
-    It waits with `poll`, since a socket's own TimeoutError could not be told from one that a
-    signal handler raises.
+    It waits with `poll`, since a socket's own TimeoutError could not be told from one that a signal
+    handler raises.
     """
 
     def __init__(self, path: str, timeout: float) -> None:
         self._timeout = timeout
-        self._frames = Frames(max_bytes=1 << 32)  # The limit is on requests.
+        self._frames = Frames(max_bytes=1 << 32)  # Only requests have a size limit.
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._readable, self._writable = select.poll(), select.poll()
         self._readable.register(self._socket, select.POLLIN)
@@ -158,7 +164,7 @@ class CallConnection:
         return calls_pb2.DaemonFrame.FromString(data)
 
     def open(self, client_id: str) -> bool:
-        """Whether the daemon accepts this connection."""
+        """Introduces the connection as this client's. Returns whether the daemon accepts it."""
         self.send(frame(calls_pb2.ClientFrame(open=client_id)))
         return self.receive().HasField("response")
 

@@ -1,8 +1,12 @@
-"""Keeps signal handlers away from work that must not stop halfway.
+"""The client's own threads: for work that must not be interrupted, and for work in the background.
 
 An exception from a signal handler can land between any two steps of the main thread, also inside
 the standard library's conditions and futures. Other threads never see one. So the client's common
-paths use only plain locks and single steps, and its rare, delicate ones run on another thread.
+paths use only plain locks and single steps, and its rare, delicate ones are `shielded`: they run on
+another thread.
+
+The garbage collector runs a finalizer on any thread, under whatever lock that thread holds. So an
+object that is dropped without `close` is only put on a queue, and the `cleaner` thread closes it.
 """
 
 import _thread
@@ -23,7 +27,7 @@ from tierd_client.errors import OutOfResources
 T = TypeVar("T")
 
 _MAX_IDLE = 4
-# The inbox of each idle thread. A new thread for every task would bring a new heap with it.
+# Idle threads wait on these inboxes. They are reused, since each new thread brings a new heap.
 _idle: list["SimpleQueue[ShieldedTask[Any]]"] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
@@ -31,7 +35,10 @@ log = logging.getLogger("tierd_client")
 
 
 class ShieldedTask(Generic[T]):
-    """Work on a thread of its own. It runs to its end even if the waiter is interrupted."""
+    """Runs a function on another thread, to its end, even if the thread that waits is interrupted.
+
+    If no thread can be started, the function runs on the calling thread instead.
+    """
 
     _result: T
 
@@ -98,11 +105,14 @@ def shielded(work: Callable[[], T]) -> T:
     try:
         return task.result()
     finally:
-        task.error = None  # It refers back to the task, which would keep the work alive.
+        task.error = None  # The error refers back to the task, and would keep it alive.
 
 
 class BackgroundThread:
-    """At most one thread. Its owner calls `start` at each use, since it may have been refused."""
+    """Runs a loop on at most one thread.
+
+    Its owner calls `start` at each use, since the process may have had no thread to spare before.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -130,24 +140,34 @@ class BackgroundThread:
 
 
 def weak_twin(original: Any, kind: type[T]) -> T:
-    """An object that shares all of the original's attributes, but does not keep it alive."""
+    """Returns an object that shares all of the original's attributes, but does not keep it alive.
+
+    A background thread works on the twin, so that the original can still be garbage collected.
+    """
     other = object.__new__(kind)
     other.__dict__ = original.__dict__
     return other
 
 
 class _DropWatch(weakref.ref[Any]):
+    """A weak reference that carries what to do once its object is gone."""
+
     cleanup: Callable[[], object]
 
 
 class _Cleaner:
+    """Runs the cleanup of each dropped object, on a thread of its own."""
+
     def __init__(self) -> None:
         self._watches: dict[int, _DropWatch] = {}
         self._due: SimpleQueue[_DropWatch] = SimpleQueue()  # Its `put` is safe in a finalizer.
         self._thread = BackgroundThread("tierd-cleanup")
 
     def when_dropped(self, owner: object, cleanup: Callable[[], object]) -> None:
-        """`cleanup` must not refer to `owner` or wait for the daemon. It may run after a fork."""
+        """Calls `cleanup` once `owner` is garbage collected, which may be in a forked child.
+
+        `cleanup` must not refer to `owner`, or wait for the daemon.
+        """
         self._watch(owner, cleanup)
         self.start()
 

@@ -1,4 +1,4 @@
-"""Memory that the client lends the daemon."""
+"""Windows, the shared memory that the client lends the daemon, and pools of them used as slots."""
 
 import ctypes
 import fcntl
@@ -33,32 +33,35 @@ from tierd_client.errors import (
 # conda's Python is built without `os.memfd_create` and these constants.
 _libc = ctypes.CDLL(None, use_errno=True)
 _CLOEXEC_AND_ALLOW_SEALING, _ADD_SEALS, _SEAL_SHRINK_AND_GROW = 3, 1033, 6
-_MAP_BYTES_PER_SECOND = 500e6  # well below what a daemon manages
+_MAP_BYTES_PER_SECOND = 500e6  # A daemon maps a window much faster than this.
 
 W = TypeVar("W", bound="Window")
 
-# A lock that a transfer holds, in a `with` block, for as long as it runs. No exception can leave it
-# locked, so the slots of a transfer that was cut short are always found again.
+# A slot's owner is a lock that its transfer holds, in a `with` block, while it runs. No exception
+# can leave it locked, so the slots of a transfer that was cut short are always found again.
 Owner = LockType
 
 _RELEASE_SECONDS = 0.5  # A daemon that works lets go of a revoked window sooner than this.
 
 
 class Window:
-    """Shared memory. Puts from `buffer` and gets into it take one copy in all."""
+    """Memory that the daemon maps too, so that a put from `buffer` or a get into it is one copy.
+
+    `control` is the whole mapping, whose first byte tells the daemon that the window is revoked.
+    `freed` ends after `close`, once the daemon has let go of the memory.
+    """
 
     def __init__(self, size: int) -> None:
         if not 0 < size <= wire.MAX_WINDOW_BYTES:
             raise InvalidArgument(f"a window has 1 byte to 64Gi, not {size} bytes")
         self.size = size
         self.revoked = False
-        self.freed: Future[None] = Future()  # after `close`, once the daemon has let go
+        self.freed: Future[None] = Future()
         self._pid = os.getpid()
         self._closed = False
         self._lock = threading.Lock()
         self._attachment: tuple[Session, Future[pb.AttachResponse]] | None = None
         self._id: tuple[Session | None, str] = None, ""
-        # The whole mapping. Its first byte says whether the window is revoked.
         self._fd, self.control = _shared_memory(wire.CONTROL_BYTES + self._host_bytes())
         self._close_fd = weakref.finalize(self.control, os.close, self._fd)
         self._close_fd.atexit = False
@@ -74,11 +77,11 @@ class Window:
 
     @property
     def usable(self) -> bool:
-        """Open, and not inherited through a fork: the parent still uses that memory."""
+        """Whether it is open, and not inherited through a fork from a parent that still uses it."""
         return not self._closed and self._pid == os.getpid()
 
     def hand_out(self) -> "Window":
-        """This window for a caller. It closes once that and every view of its buffer are gone."""
+        """Returns a twin for the caller. The window closes once that and all its views are gone."""
         memory = np.frombuffer(self.control, np.uint8, offset=wire.CONTROL_BYTES)
         cleaner.when_dropped(memory, self.close)
         handed = weak_twin(self, _CallersWindow)
@@ -87,7 +90,7 @@ class Window:
         return handed
 
     def attach(self, session: Session) -> str:
-        """The window's id in this session."""
+        """Lends the window to this session's daemon, unless it has it already. Returns its id."""
         known_to, id = self._id
         if known_to is session and not (self.revoked or session.closing):
             return id
@@ -97,7 +100,7 @@ class Window:
     def revoke(self) -> None:
         """Tells the daemon, wherever it is in a call, to leave this window alone."""
         self.revoked = True
-        with suppress(ValueError):  # unmapped already
+        with suppress(ValueError):  # The window may be unmapped already.
             self.control[0] = 1
 
     def close(self) -> None:
@@ -123,7 +126,7 @@ class Window:
         with self._lock:
             if self.revoked or self._closed:
                 raise WindowRevoked("the window is closed, or a call through it was given up")
-            if session.closing:  # another thread may have attached the window to its successor
+            if session.closing:  # Another thread may have attached it to a newer session.
                 raise Unavailable("the daemon has gone")
             if not self._attachment or self._attachment[0] is not session:
                 if self._attachment and not self._attachment[0].ended.wait(0.5):
@@ -136,7 +139,7 @@ class Window:
             return session.wait(answer, self.size / _MAP_BYTES_PER_SECOND).id
         except TierdError as error:
             if not isinstance(error, Unavailable):
-                self._attachment = None  # refused, so the next call may ask again
+                self._attachment = None  # The daemon refused, so the next call may ask again.
             raise
 
     def _host_bytes(self) -> int:
@@ -155,7 +158,7 @@ class Window:
             session.attach_socket.ask(request).add_done_callback(lambda _: self._free())
 
     def _free(self) -> None:
-        with suppress(BufferError):  # the caller still has a view, and the mapping goes with it
+        with suppress(BufferError):  # If the caller has a view, the mapping goes when that does.
             for reference in self._views:
                 if (view := reference()) is not None:
                     view.release()
@@ -164,7 +167,7 @@ class Window:
 
 
 class _CallersWindow(Window):
-    """Shares all but its buffer with the window that the client keeps."""
+    """The caller's twin of a window. It shares all but its buffer with the one the client keeps."""
 
     __slots__ = ("buffer",)
 
@@ -186,9 +189,10 @@ def _shared_memory(size: int) -> tuple[int, mmap.mmap]:
 
 
 class SlotPool(Generic[W]):
-    """At most `count` windows, opened on demand. A revoked one counts until it is freed.
+    """Lends transfers up to `count` windows to use as slots, and opens them on demand.
 
-    No new one is opened while the daemon still has `most_revoked`.
+    A revoked window counts until it is freed. No new one is opened while the daemon still has
+    `most_revoked` of those.
     """
 
     def __init__(
@@ -198,7 +202,7 @@ class SlotPool(Generic[W]):
         self._count, self._most_revoked = count, most_revoked
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)  # never used on the main thread
+        self._changed = threading.Condition(self._lock)  # The main thread never waits on it.
         self._waiters: list[Owner] = []
         self._idle: list[W] = []
         self._lent: dict[W, Owner] = {}
@@ -207,7 +211,7 @@ class SlotPool(Generic[W]):
         self._closed = False
 
     def take(self, owner: Owner, wait: bool) -> W | None:
-        """Without `wait`, None if no slot is free or another transfer is waiting for one."""
+        """Lends a slot. Without `wait`, returns None if none is free or another transfer waits."""
         with self._lock:
             if self._idle and not self._waiters:
                 window = self._idle[-1]
@@ -281,7 +285,7 @@ class SlotPool(Generic[W]):
         return opened
 
     def _wait_for_turn(self, owner: Owner) -> None:
-        """In order of arrival, or a backlog of stores would retake each slot before a load woke."""
+        """Waits in order of arrival, or a backlog of stores would starve a load."""
         self._waiters.append(owner)
         deadline = time.monotonic() + self._timeout
         try:
@@ -308,7 +312,7 @@ class SlotPool(Generic[W]):
 
     def _retire(self, window: W) -> None:
         with self._changed:
-            if self._lent.pop(window, None) is None:  # another thread has reclaimed it
+            if self._lent.pop(window, None) is None:  # Another thread has reclaimed it.
                 return
             self._retiring += 1
             self._last_retired = time.monotonic()

@@ -1,4 +1,4 @@
-"""Tells the daemon what an engine holds on `gpu`, off the engine's thread."""
+"""Tells the daemon which blocks an engine holds on the `gpu` tier, off the engine's thread."""
 
 import threading
 import time
@@ -13,15 +13,18 @@ from tierd_client.blocks import Blocks
 from tierd_client.errors import Refused, TierdError
 
 _RETRY_SECONDS = 0.5
-_MAX_USES = 1024  # chains waiting; they are only hints
+_MAX_USES = 1024  # Uses are only hints, so the oldest are dropped when this many wait.
 
-Keys = dict[bytes, None]  # in order, so that the heads of chains are sent first
+Keys = dict[bytes, None]  # This is an ordered set, so that the heads of chains are sent first.
 
 
 class GpuReporter:
-    """Keeps the latest state, not a log, so its memory is bounded while the daemon is away.
+    """Reports one namespace's blocks as the engine caches, uses and drops them.
 
-    One that is dropped closes itself.
+    It keeps the latest state and not a log, so its memory is bounded while the daemon is away, and
+    a restarted daemon gets the whole state. `_synced_session` knows all of `_held` but the
+    `_unsent` changes. `_waiting` has the held keys that the daemon has yet to accept. A reporter
+    that is dropped closes itself.
     """
 
     def __init__(self, blocks: Blocks, also: Sequence[Blocks] = ()) -> None:
@@ -29,10 +32,10 @@ class GpuReporter:
         self._state, self._sending = threading.Lock(), threading.Lock()
         self._held: Keys = {}
         self._unsent: Keys = {}
-        self._waiting: Keys = {}  # held, and not yet accepted by the daemon
+        self._waiting: Keys = {}
         self._full_until = 0.0
         self._uses: deque[Sequence[bytes]] = deque(maxlen=_MAX_USES)
-        self._synced_session: Session | None = None  # which knows all but the unsent
+        self._synced_session: Session | None = None
         self._wake = threading.Event()
         self._closed = False
         self._thread = BackgroundThread("tierd-report")
@@ -60,7 +63,7 @@ class GpuReporter:
         """Sends what is waiting, on this thread."""
         with self._sending:
             try:
-                if self._blocks.connection.options.socket_path:  # reports need a lifeline
+                if self._blocks.connection.options.socket_path:  # TCP clients cannot report.
                     self._send()
             except (TierdError, MemoryError):  # The engine's own lookups log the cause.
                 self._synced_session = None
@@ -108,7 +111,7 @@ class GpuReporter:
             self._blocks.report("uses", self._uses.popleft(), also=self._also)
 
     def _send_waiting(self) -> None:
-        """At the daemon's limit it sends what fits, and offers the rest again later."""
+        """Sends the held keys. At the daemon's limit it sends what fits, and the rest later."""
         step = wire.MAX_KEYS
         while self._waiting and time.monotonic() >= self._full_until:
             keys = list(islice(self._waiting, step))

@@ -1,4 +1,4 @@
-"""An engine's layers fall into KV groups, and each group into one namespace for each shard."""
+"""Names an engine's namespaces: its layers fall into KV groups, with a namespace for each shard."""
 
 import re
 from collections.abc import Sequence
@@ -16,8 +16,13 @@ def shard_name(model_id: str, group: str, window: int, shard: int, shards: int) 
 
 
 class Group(NamedTuple):
+    """One KV group, whose calls count a block only if every shard has it.
+
+    `window` is how many blocks before its end a hit needs, or 0 if it needs all of them.
+    """
+
     shards: Sequence[Blocks]
-    window: int  # how many blocks before its end a hit needs, or 0 for all of them
+    window: int
 
     def lookup(self, keys: Sequence[bytes], request_id: str | None = None) -> Found:
         return self.shards[0].lookup(keys, also=self.shards[1:], request_id=request_id)
@@ -26,7 +31,7 @@ class Group(NamedTuple):
         return self.shards[0].promote(keys, also=self.shards[1:], wait=wait, request_id=request_id)
 
     def needed(self, stored: Sequence[object]) -> range:
-        """The places that the longest hit would load, given which ones are stored."""
+        """Returns the positions that a chain's longest hit would load, given which are stored."""
         if not self.window:
             return range(next((at for at, has in enumerate(stored) if not has), len(stored)))
         run = 0

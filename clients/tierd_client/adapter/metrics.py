@@ -1,4 +1,4 @@
-"""An engine's tie to the daemon, and the signs of its health that go into the engine's metrics."""
+"""Defines the metrics that every adapter adds to its engine's, and gathers their values."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ GAUGES = {
     "connected": "1 while the tierd daemon answers.",
     "key_scheme_mismatch": "1 while another engine of this model names its blocks differently.",
 }
-# The help, the label and its values.
+# Each counter has its help text, its label, and that label's values.
 COUNTERS = {
     "errors": ("Calls to tierd that failed.", "operation", OPERATIONS),
     "timeouts": ("Calls to tierd that missed their deadline.", "operation", OPERATIONS),
@@ -29,20 +29,26 @@ COUNTERS = {
 
 _TICK_SECONDS = 0.25
 _COMPARE_SECONDS = 30
-_RECENT_SECONDS = 3600  # an unused namespace is one that an earlier setting left behind
+_RECENT_SECONDS = 3600  # A namespace unused for longer was left behind by an earlier setting.
 
 
 def as_label(text: str) -> str:
-    """The end of an engine's model name or request id, either of which can be too long."""
+    """Keeps the end of an engine's model name or request id, either of which can be too long."""
     return text.encode(errors="replace")[-wire.MAX_LABEL_BYTES :].decode(errors="ignore")
 
 
 def failure(operation: str, error: BaseException | None) -> tuple[str, str]:
-    """The counter, and its label."""
+    """Returns the counter and the label under which this error counts."""
     return "timeouts" if isinstance(error, Timeout) else "errors", operation
 
 
 class HealthMonitor:
+    """Owns an engine's client, and counts its errors, timeouts and skipped loads.
+
+    Its thread keeps the client connected. That thread also warns when another engine of the same
+    model computes its keys differently, since the two then share no blocks.
+    """
+
     def __init__(self, client: Client, model: str, key_schemes: Collection[str]) -> None:
         self.client, self.model = client, model
         self._key_schemes = set(key_schemes)
@@ -72,7 +78,7 @@ class HealthMonitor:
             self.failed(operation, error)
 
     def take_counts(self) -> Counter[tuple[str, str]]:
-        """What was counted since the last call. The first has every series, if only at zero."""
+        """Returns the counts since the last call. The first call has every series, even at zero."""
         with self._lock:
             counts, self._counts = self._counts, Counter()
         return counts

@@ -1,4 +1,4 @@
-"""The adapters' rule: a failure of the cache costs a recompute, never an exception."""
+"""Keeps the adapters' rule: a failure of the cache costs a recompute, never an exception."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def log_miss(error: BaseException) -> None:
-    """Once a minute for each reason: a silent cache is a fault, and a line per request a flood."""
+    """Logs each reason once a minute, so that a failing cache is seen but floods no log."""
     reason, now = getattr(error, "reason", type(error).__name__), time.monotonic()
     if now > _last_logged.get(reason, -math.inf) + _LOG_SECONDS:
         _last_logged[reason] = now
@@ -27,7 +27,7 @@ def log_miss(error: BaseException) -> None:
 
 
 def submit(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
-    """If the pool can get no thread, the future fails with OutOfResources and `work` never runs."""
+    """Runs `work` in the pool. If no thread can be had, it never runs, and the future fails."""
     future: Future[T] = Future()
 
     def run() -> None:

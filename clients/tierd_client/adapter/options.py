@@ -1,4 +1,4 @@
-"""The options that the vLLM and SGLang adapters take from their engine's extra config."""
+"""Checks an engine's version, and the options that its extra config gives to tierd."""
 
 import difflib
 import math
@@ -10,13 +10,15 @@ from typing import Any, Self
 from tierd_client.client import Client
 from tierd_client.errors import InvalidArgument, Unsupported
 
-MAX_CHUNK_TOKENS = 256  # a hit is whole chunks, so a small model must not get long ones
+MAX_CHUNK_TOKENS = 256  # A hit is whole chunks, so a small model must not get long ones.
 _BLANK = (None, "")  # A template leaves these where it has no value. They count as left out.
 _KINDS = {str: "a string", bool: "true or false", int: "a whole number", float: "a number"}
 
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """The options that every engine adapter has. An adapter adds its own in a subclass."""
+
     address: str = ""
     tenant: str = ""
     weights_id: str = ""
@@ -55,6 +57,7 @@ def _problem(value: Any, default: Any) -> str:
 
 
 def require(engine: str, series: str) -> None:
+    """Refuses other releases of an engine, whose plug-in interface changes with each minor one."""
     if not (installed := version(engine)).startswith(f"{series}."):
         raise Unsupported(
             f"this tierd_client works with {engine} {series}.x, but {installed} is installed: "

@@ -1,4 +1,4 @@
-"""The future of a store or a load that runs on another thread."""
+"""Follows stores and loads on other threads, and can stop them from touching engine memory."""
 
 import threading
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from tierd_client.errors import TierdError, Timeout, Unavailable
 
 
 class Transfer(Future[int]):
-    """How many leading blocks a transfer did.
+    """The future of a store or a load. Its result is how many leading blocks were moved.
 
     If an interrupt or another exception from a signal handler lands in `result`, the transfer stops
     using the caller's memory before that exception goes on. Its count may then be smaller.
@@ -20,7 +20,7 @@ class Transfer(Future[int]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.set_running_or_notify_cancel()  # so that it cannot be cancelled
+        self.set_running_or_notify_cancel()  # A running future cannot be cancelled.
         self._stopped = self._ended = False
         self._copying, self._running = threading.Lock(), threading.Lock()
         self._running.acquire()
@@ -41,7 +41,7 @@ class Transfer(Future[int]):
             try:
                 with self._copying:
                     return
-            except BaseException:  # Another interrupt. The first is on its way to the caller.
+            except BaseException:  # A second interrupt is dropped. The caller gets the first.
                 continue
 
     def set_result(self, result: int) -> None:
@@ -61,12 +61,16 @@ class Transfer(Future[int]):
 
 
 class TransferFence:
-    """Stands between some transfers and the memory that they gather from or scatter to."""
+    """Gives an engine its memory back by a deadline, whatever the daemon is doing.
+
+    Transfers that start through the fence may gather or scatter only until it is closed. `error` is
+    the first error that ended one of them.
+    """
 
     def __init__(self) -> None:
-        self.error: BaseException | None = None  # the first that ended a transfer
+        self.error: BaseException | None = None
         self._changed = threading.Condition()
-        self._uncopied: list[int] = []  # blocks, for each transfer
+        self._uncopied: list[int] = []  # Each transfer has this many blocks left to copy.
         self._copying = 0
         self._closed = False
 
@@ -115,7 +119,7 @@ class TransferFence:
 
 
 def count_or_miss(start: Callable[[], Future[int]], count: Transfer | None = None) -> Transfer:
-    """A future of how many leading blocks a transfer did, however it ended."""
+    """Starts a transfer, and returns a future of its count that never fails. Errors are logged."""
     count = count or Transfer()
 
     def failed(error: BaseException) -> None:

@@ -1,4 +1,4 @@
-"""Tells a model's weights from any others, whatever the model is called."""
+"""Hashes a torch model's weights, so that models with the same name never share a namespace."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ _PIECE_BYTES = 64 << 20
 
 
 class WeightsHasher:
+    """Hashes one model, and notices cheaply when its weights have changed."""
+
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self._stamp: list[tuple[Any, ...]] = []
@@ -19,7 +21,7 @@ class WeightsHasher:
         self._digest = ""
 
     def digest(self) -> str:
-        """A hash of every parameter and buffer, computed again only when they have changed.
+        """Returns a hash of every parameter and buffer, computed again only when they have changed.
 
         A change shows in a tensor's address, its version or its first bytes. Only a write through
         `.data` that spares the first bytes of every tensor goes unseen.
@@ -35,7 +37,7 @@ class WeightsHasher:
         return dict([*self._model.named_parameters(), *self._model.named_buffers()])
 
     def _new_hash(self) -> Any:
-        from xxhash import xxh3_128  # here, since vLLM's image lacks it and brings its own
+        from xxhash import xxh3_128  # It is imported late, since vLLM's image lacks it.
 
         return xxh3_128()
 

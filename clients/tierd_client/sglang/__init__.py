@@ -1,4 +1,4 @@
-"""tierd as a storage backend of SGLang's HiCache."""
+"""Makes tierd a storage backend of SGLang's HiCache."""
 
 from tierd_client.adapter.options import require
 

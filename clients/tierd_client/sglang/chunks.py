@@ -20,20 +20,28 @@ _REMEMBERED_PAGES = 1 << 18
 
 
 class PoolLookup(NamedTuple):
+    """The result of a lookup in one pool. `cold` has the blocks to promote for its leading run."""
+
     pages: Found
-    cold: list[tuple[Blocks, list[bytes]]]  # what to promote for the leading run
+    cold: list[tuple[Blocks, list[bytes]]]
 
 
 class ChunkedPool:
+    """Looks up, loads and stores one pool's pages, in a namespace of chunks and one of single
+    pages.
+
+    It remembers each page's chunk and its position there, since a load that ends inside a chunk is
+    not given that chunk's key.
+    """
+
     def __init__(self, pages: PageMover, single: Blocks, whole: Blocks, size: int) -> None:
         self.pages, self.namespaces, self.size = pages, (single, whole), size
         self._single, self._whole = single, whole
-        # A page's chunk and its slot there. A load that ends inside a chunk lacks its key.
         self._places: OrderedDict[bytes, tuple[bytes, int]] = OrderedDict()
         self._lock = threading.Lock()
 
     def look_up(self, keys: Sequence[bytes], sparse: bool, request_id: str | None) -> PoolLookup:
-        """Unless the pool is `sparse`, this may say nothing of the pages after a miss."""
+        """Finds each page's tier. Unless the pool is `sparse`, it may skip those after a miss."""
         tiers: list[str | None] = [None] * len(keys)
         seconds, sources, size = 0.0, dict[int, tuple[Blocks, bytes]](), self.size
         chunks: list[Sequence[bytes]] = []
@@ -67,7 +75,7 @@ class ChunkedPool:
             ask(self._whole, missing())
             ask(self._single, missing())
 
-        for chunk in reversed(chunks):  # the head is loaded first, so it must be forgotten last
+        for chunk in reversed(chunks):  # The head is loaded first, so it must be forgotten last.
             self._remember(chunk)
         prefix = tiers.index(None) if None in tiers else len(tiers)
         cold = dict.fromkeys(sources[page] for page in range(prefix) if tiers[page] != "ram")
@@ -75,10 +83,10 @@ class ChunkedPool:
         return PoolLookup(Found(prefix, tiers, seconds), [each for each in by_namespace if each[1]])
 
     def load(self, pages: list[Page], call: Call) -> int:
-        """How many leading pages arrived."""
+        """Returns how many leading pages arrived."""
         done = self._load_known(pages, call)
-        with suppress(TierdError):  # which the load has met already
-            while done < len(pages) and self.size > 1:  # SGLang sometimes loads without a lookup
+        with suppress(TierdError):  # The load has met and logged the same error.
+            while done < len(pages) and self.size > 1:  # SGLang may load without a lookup.
                 found = self.look_up([page.key for page in pages[done:]], False, call.request_id)
                 if not (count := found.pages.prefix and self._load_known(pages[done:], call)):
                     break
@@ -86,7 +94,7 @@ class ChunkedPool:
         return done
 
     def store(self, pages: list[Page], before: Sequence[str] | None, call: Call) -> int:
-        """How many leading pages were stored. Without the keys `before` them, they go singly."""
+        """Returns how many leading pages were stored. Without the keys `before`, they go singly."""
         size, parent = self.size, bytes.fromhex(before[-1]) if before else None
         if before is None or size == 1 or not pages:
             return self._store_singly(pages, parent, call)
@@ -95,7 +103,7 @@ class ChunkedPool:
         start = len(before) - len(before) % size
         head = self.pages.spare([bytes.fromhex(key) for key in before[start:]])
         if self._load_known(head, call) == len(head):
-            self._store_singly(head, None, call)  # prompts part here, so the next one may too
+            self._store_singly(head, None, call)  # Prompts diverge here, so others may too.
             pages, done = head + pages, 0
             parent = bytes.fromhex(before[start - 1]) if start else None
         else:
@@ -142,7 +150,7 @@ class ChunkedPool:
         return sum(map(len, slots[: self.pages.load(self._whole, keys, targets, call)]))
 
     def _remember(self, keys: Sequence[bytes]) -> None:
-        """The last pages of a chunk."""
+        """Notes the chunk and position of `keys`, which are the last pages of one chunk."""
         with self._lock:
             for slot, key in enumerate(keys, self.size - len(keys)):
                 self._places[key] = keys[-1], slot

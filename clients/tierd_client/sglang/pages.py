@@ -1,7 +1,9 @@
-"""Moves the pages of one host pool.
+"""Names the namespaces of SGLang's host pools, and copies their pages to and from blocks.
 
-A block is its pages' spans, back to back. One of several pages ends with their keys, so that a
-wrong idea of which pages it holds can only be a miss.
+SGLang's keys cover only tokens and salt, so a namespace's name must cover all else.
+
+A page is one or more spans of host memory. A block is its pages' spans, back to back. A block of
+several pages ends with their keys, so that a wrong idea of which pages it holds can only be a miss.
 """
 
 import ctypes
@@ -27,15 +29,15 @@ _TRAILING = (PoolName.MAMBA, PoolName.SWA, PoolName.DRAFT_SWA)
 
 
 def is_a(pool: Any, kind: str) -> bool:
-    """By name, since some of SGLang's pool modules cannot be imported without a GPU."""
+    """Checks a pool's class by name, since some of SGLang's pool modules need a GPU to import."""
     return any(base.__name__ == kind for base in type(pool).__mro__)
 
 
 def span_sizes(pool: Any) -> list[int]:
-    """Of one page. A logical pool has none: its pages only mark that the other pools' exist."""
+    """Returns the sizes of a page's spans. A logical pool has none: its pages are only marks."""
     if is_a(pool, "PageInterleaveHostPool"):
         raise Unsupported("tierd cannot store a sharded pool: drop --enable-kv-cache-sharding")
-    if is_a(pool, "UnifiedPageEnvelopeHostPool"):  # which describes only allocated pages
+    if is_a(pool, "UnifiedPageEnvelopeHostPool"):  # It describes only allocated pages.
         return [pool.item_bytes]
     try:
         spans = pool.get_page_buffer_meta(torch.arange(l3_page_span(pool)))
@@ -52,20 +54,26 @@ def block_bytes(sizes: list[int], pages: int) -> int:
 
 
 class Page(NamedTuple):
+    """A page's key, and the addresses of its spans. `owner` keeps memory outside the pool alive."""
+
     key: bytes
-    spans: Sequence[int]  # their addresses
-    owner: object = None  # keeps memory that is not the pool's alive
+    spans: Sequence[int]
+    owner: object = None
 
 
 class Call(NamedTuple):
+    """What all the transfers of one call from SGLang share."""
+
     request_id: str | None
     fence: TransferFence
 
 
-Contents = Sequence[Sequence[Page | None]]  # of each block; None for a page that is not wanted
+Contents = Sequence[Sequence[Page | None]]  # Each block has its pages, or None for unwanted ones.
 
 
 class PageMover:
+    """Copies one host pool's pages to and from the daemon, through slots of its own."""
+
     def __init__(self, largest: Blocks, pool: Any, sizes: list[int]) -> None:
         self._pool, self._sizes, self._offsets = pool, sizes, [0, *accumulate(sizes)]
         self._pipeline = host_pipeline(largest.connection, largest.block_bytes)
@@ -94,7 +102,7 @@ class PageMover:
         parent: bytes | None,
         call: Call,
     ) -> int:
-        """How many leading blocks were stored."""
+        """Returns how many leading blocks were stored."""
         batch = blocks.batch(keys, parent, call.request_id)
         stage = self._stage(blocks, sources, gather=True)
         return count_or_miss(lambda: call.fence.start(self._pipeline.store, batch, stage)).result()
@@ -138,7 +146,7 @@ def model_id(config: HiCacheStorageConfig, weights_id: str, anchor: Any) -> str:
         "sglang",
         sglang=version("sglang"),
         weights=weights_id,
-        model=config.model_name,  # to which SGLang has added the KV dtype and format
+        model=config.model_name,  # SGLang has added the KV dtype and format to this.
         ranks=[config.tp_size, config.pp_size, config.attn_cp_size, config.dcp_size],
         replicated=config.is_rank_replicated,
         pool=[type(anchor).__name__, anchor.layout, str(anchor.dtype), l3_page_span(anchor)],
@@ -148,7 +156,10 @@ def model_id(config: HiCacheStorageConfig, weights_id: str, anchor: Any) -> str:
 def pool_names(
     config: HiCacheStorageConfig, model: str, name: str, pool: Any, sizes: list[int]
 ) -> list[str]:
-    """Of single pages, and of chunks. Ranks share them where SGLang has one write for all."""
+    """Returns the namespaces of a pool's single pages and of its chunks.
+
+    Ranks share them where SGLang lets one rank write for all.
+    """
     drafts = name in (PoolName.DRAFT, PoolName.DRAFT_SWA) and is_a(pool, "MHATokenToKVPoolHost")
     replicated = config.is_rank_replicated and name != PoolName.MAMBA and not drafts
     unified = config.unified_suffixes is not None or config.unified_pool_plans is not None

@@ -1,4 +1,4 @@
-"""The class that SGLang loads. Its ranks wait for each other, so every call has a deadline."""
+"""The storage backend that SGLang loads, with its options and its metrics."""
 
 import math
 import time
@@ -33,7 +33,7 @@ from tierd_client.sglang.pages import Call, PageMover, block_bytes, model_id, po
 
 _WHERE = "--hicache-storage-backend-extra-config"
 _SGLANG_OPTIONS = ("backend_name", "module_path", "class_name", "interface_v1", "allocator")
-_CHUNK_PAGES = (1, 2, 4, 8, 16, 32)  # well under the 128 of a call, whose ends are stored twice
+_CHUNK_PAGES = (1, 2, 4, 8, 16, 32)  # A call has 128 pages, and its ends are stored twice.
 
 Extra: TypeAlias = HiCacheStorageExtraInfo | None
 
@@ -43,7 +43,7 @@ _METRIC_LABELS = ("model_name", "dp_rank", "pp_rank", "tp_rank")
 
 @cache
 def _families() -> tuple[dict[str, Gauge], dict[str, Counter]]:
-    """Made late, after SGLang has set its metrics folder, and once, however often it attaches."""
+    """Registers the metrics late, when SGLang has set their folder, and only once."""
     gauges = {
         name: Gauge(_METRIC_PREFIX + name, text, _METRIC_LABELS, multiprocess_mode="mostrecent")
         for name, text in GAUGES.items()
@@ -56,6 +56,8 @@ def _families() -> tuple[dict[str, Gauge], dict[str, Counter]]:
 
 
 class Metrics:
+    """Copies one rank's counts to prometheus_client, from which SGLang builds its /metrics."""
+
     def __init__(self, monitor: HealthMonitor, dp_rank: int, pp_rank: int, tp_rank: int) -> None:
         self._monitor, self._labels = monitor, (monitor.model, dp_rank, pp_rank, tp_rank)
         self._shown: dict[str, int] = {}
@@ -72,10 +74,17 @@ class Metrics:
 
 @dataclass(frozen=True)
 class Settings(EngineSettings):
+    """The options in --hicache-storage-backend-extra-config."""
+
     allow_clear: bool = False
 
 
 class TierdStorage(HiCacheStorage):
+    """Serves HiCache's lookups, loads and stores for one rank.
+
+    SGLang's ranks wait for each other, so every call has a deadline.
+    """
+
     rank_keyed_mha_drafts = True
 
     def __init__(self, config: HiCacheStorageConfig, _factory_options: object = None) -> None:
@@ -86,7 +95,7 @@ class TierdStorage(HiCacheStorage):
                 f'SGLang does not show tierd its weights: set "weights_id" in {_WHERE} to a name '
                 "that changes with the weights, their quantisation and the RoPE settings"
             )
-        config.extra_config["interface_v1"] = 1  # SGLang reads this next, to pick the batch calls
+        config.extra_config["interface_v1"] = 1  # SGLang reads this next, to pick its calls.
         self._client = self._settings.client()
         self._pools: dict[str, ChunkedPool] = {}
         self._threads = ThreadPoolExecutor(2, "tierd-lookup")
@@ -177,7 +186,7 @@ class TierdStorage(HiCacheStorage):
 
     def clear(self) -> None:
         """Removes this rank's pages from the daemon, for every engine with the same weights."""
-        if not self._settings.allow_clear:  # SGLang also calls this by itself, on a role switch
+        if not self._settings.allow_clear:  # SGLang calls this by itself on a role switch.
             log.warning('tierd: keeping pages that engines share: set "allow_clear" in %s', _WHERE)
             return
         for pool in self._pools.values():
@@ -196,11 +205,11 @@ class TierdStorage(HiCacheStorage):
         self._monitor.close()
 
     def _scheme(self, pages: int) -> str:
-        """Pools differ in their pages to a chunk. Engines must not differ in the setting."""
+        """Returns a key scheme. Pools may differ in `pages`, but engines must share the setting."""
         return f"{sglang_scheme(self._page_tokens, pages)};chunk_bytes={self._settings.chunk_bytes}"
 
     def _chunk_pages(self, name: str, page_bytes: int) -> int:
-        if name == PoolName.MAMBA or not page_bytes:  # one state at a time, or only marks
+        if name == PoolName.MAMBA or not page_bytes:  # These hold single states, or only marks.
             return 1
         most, wanted = max(1, MAX_CHUNK_TOKENS // self._page_tokens), self._settings.chunk_bytes
         sizes = [size for size in _CHUNK_PAGES if size <= most]
@@ -235,7 +244,7 @@ class TierdStorage(HiCacheStorage):
             moves = [self._start(operation == "store", each, extra, call) for each in transfers]
             late = wait(moves, deadline - time.monotonic()).not_done
         finally:
-            fence.close(0)  # SGLang may reuse the pages as soon as this returns
+            fence.close(0)  # SGLang may reuse the pages as soon as this returns.
         done: dict[str, list[bool]] = {each.name: [] for each in transfers}
         for each, move in zip(transfers, moves):
             try:
@@ -255,7 +264,7 @@ class TierdStorage(HiCacheStorage):
         pages = pool.pages.at(_binary(transfer.keys or ()), transfer.host_indices)
         if not store:
             return submit(self._movers, partial(pool.load, pages, call))
-        if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:  # whose keys are not the chain's
+        if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:  # Their keys form no chain.
             before = None
         elif before is None and pool.size > 1 and not self._warned:
             self._warned = True
@@ -274,10 +283,11 @@ def _request_id(extra: Extra) -> str | None:
 
 
 def resumable(found: Mapping[str, Found], transfers: Sequence[PoolTransfer]) -> PoolTransferResult:
+    """Finds where a request can resume, given which pages each of a hybrid model's pools has."""
     pages = found[PoolName.KV].prefix
     ends, reach = set(range(1, pages + 1)), {PoolName.KV: pages}
     for transfer in transfers:
-        if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:  # which never limits the hit
+        if transfer.hit_policy == PoolHitPolicy.BLOCK_GROUPS:  # Such a pool never limits a hit.
             continue
         trailing = transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES
         window = max(1, len(transfer.keys or ())) if trailing else pages

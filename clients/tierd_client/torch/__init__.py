@@ -1,4 +1,4 @@
-"""tierd for KV caches in torch tensors, on a CPU or a GPU."""
+"""Stores and loads KV caches that are torch tensors, on a CPU or a GPU."""
 
 from tierd_client.torch.paged import PagedCache
 from tierd_client.torch.pool import Allocation, BlockPool, PoolFull

@@ -17,18 +17,26 @@ from tierd_client.torch.layout import WORDS, Ids, Layout, find_rows
 
 
 def _tensor_at(address: int, size: int, device: torch.device) -> torch.Tensor:
-    """Bytes that torch does not own."""
+    """Returns a tensor over GPU memory that torch does not own."""
     interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
 
 
 class _Slot(NamedTuple):
+    """A GPU window as a tensor, with the stream that copies it and the event that ends a copy."""
+
     memory: torch.Tensor
     stream: torch.cuda.Stream
     done: torch.cuda.Event
 
 
 class DevicePath:
+    """Owns the slots through which one GPU's tensors reach the daemon.
+
+    It opens them all at once, so that a forced mode fails early, and so that their memory is taken
+    before the engine's.
+    """
+
     def __init__(
         self, blocks: Blocks, device: torch.device, mode: Mode, window_bytes: int | None
     ) -> None:
@@ -40,7 +48,6 @@ class DevicePath:
             blocks.connection, self._windows.open, size, count, overlap_puts=True
         )
         try:
-            # Now, so that a forced mode fails here, and the memory is taken before the engine's.
             with suppress(Unavailable), ExitStack() as borrowed:
                 for _ in range(count):
                     window = borrowed.enter_context(self.pipeline.slots.borrow())
@@ -62,7 +69,7 @@ class DevicePath:
             torch.cuda.set_device(self.device)
             slot = self._slots[window] = _Slot(
                 _tensor_at(window.pointer, window.size, self.device),
-                # High priority: these kernels are short, and a request is waiting for them.
+                # The priority is high, since these kernels are short and a request waits for them.
                 torch.cuda.Stream(self.device, priority=-1),
                 torch.cuda.Event(blocking=True),
             )
@@ -70,6 +77,8 @@ class DevicePath:
 
 
 class DeviceTensors:
+    """Copies between CUDA tensors and a slot, in one kernel if there are rows, else by layer."""
+
     def __init__(self, path: DevicePath, layout: Layout) -> None:
         self._path, self._layout, self._device = path, layout, path.device
         self._rows = find_rows(layout)
@@ -77,7 +86,7 @@ class DeviceTensors:
         self._flat: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
 
     def stage(self, ids: Ids, gather: bool) -> Stage[GpuWindow]:
-        # Once, and from page-locked memory: a copy for each slot would queue behind the daemon's.
+        # The ids go over once, page-locked: a copy for each slot would queue behind the daemon's.
         index = torch.from_numpy(ids).pin_memory().to(self._device, non_blocking=True)
         # A load waits too: the engine's queued work may still read those blocks.
         ready = torch.cuda.current_stream(self._device).record_event()
@@ -85,7 +94,7 @@ class DeviceTensors:
         @torch.inference_mode()
         def copy(window: GpuWindow, start: int, stop: int) -> None:
             slot = self._path.slot(window)
-            # For good, on this worker thread: going back to GPU 0 would create a context there.
+            # This is not undone: switching the thread back to GPU 0 would create a context there.
             torch.cuda.set_stream(slot.stream)
             staged = slot.memory[: (stop - start) * self._layout.block_bytes]
             host = _host_side(window, len(staged))
@@ -114,7 +123,7 @@ class DeviceTensors:
                 flat.index_copy_(0, index, rows)
             return
         for words, start, stop in self._layout.parts:
-            # As bytes, since a part may start at any offset in the block.
+            # It is viewed as bytes, since a part may start at any offset in the block.
             layer = words.unsqueeze(-1).view(torch.uint8)
             part = staged.view(len(ids), -1)[:, start:stop].unflatten(1, layer.shape[1:])
             if gather:
@@ -123,7 +132,7 @@ class DeviceTensors:
                 layer.index_copy_(0, ids, part)
 
     def _flat_view(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """A row at every word of the span. Only the layers' own rows are ever indexed."""
+        """Returns a view with a row at every word of the span. Index only the layers' own rows."""
         assert self._rows
         address, span, word, row_bytes, starts, steps = self._rows
         with self._lock:
@@ -131,7 +140,7 @@ class DeviceTensors:
                 words = _tensor_at(address, span, self._device).view(WORDS[word])
                 width = row_bytes // word
                 flat = words.as_strided((len(words) - width + 1, width), (1, 1))
-                table = torch.from_numpy(np.stack((starts, steps))).to(self._device)  # and waits
+                table = torch.from_numpy(np.stack((starts, steps))).to(self._device)  # It waits.
                 self._flat = flat, table[0], table[1]
             return self._flat
 

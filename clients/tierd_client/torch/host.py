@@ -15,6 +15,8 @@ from tierd_client.torch.layout import Ids, Layout, Rows, find_rows
 
 
 class HostPath:
+    """Owns the slots through which CPU tensors reach the daemon."""
+
     mode = "host"
 
     def __init__(self, blocks: Blocks, window_bytes: int | None) -> None:
@@ -25,7 +27,7 @@ class HostPath:
 
 
 class HostTensors:
-    """Moves a slot with one indexing step if the layout has rows, and else with one per layer."""
+    """Copies between CPU tensors and a slot: in one step if the layout has rows, else by layer."""
 
     def __init__(self, layout: Layout) -> None:
         self._block_bytes = layout.block_bytes
@@ -44,7 +46,7 @@ class HostTensors:
         return copy
 
     def _steps(self, window: Window, ids: Ids) -> Iterator[tuple[NDArray[Any], Ids, NDArray[Any]]]:
-        """The tensors' memory, the blocks' places in it, and their slices in the window."""
+        """Yields each step's tensor memory, the blocks' index in it, and their part of the slot."""
         count = len(ids)
         blocks = np.frombuffer(window.buffer, np.uint8, count * self._block_bytes)
         if self._rows and self._flat is not None:
@@ -57,7 +59,7 @@ class HostTensors:
 
 
 def _flat_view(rows: Rows) -> NDArray[np.uint8] | None:
-    """A row at every word of the span. Only the layers' own rows may be indexed."""
+    """Returns a view with a row at every word of the span. Index only the layers' own rows."""
     count = (rows.span - rows.row_bytes) // rows.word + 1
     if count * rows.row_bytes > sys.maxsize:  # The layers lie too far apart for one array.
         return None

@@ -1,7 +1,11 @@
-"""How per-layer tensors make up a block.
+"""Works out where a block's bytes lie in an engine's per-layer tensors.
 
 A block is each tensor's slice at the block's id, in order, with every slice in its logical
 (row-major) order. So the bytes do not depend on strides or padding.
+
+Where it can, `find_rows` describes a block as equal, contiguous rows at known addresses. One kernel
+can then gather a whole batch, from every layer. A kernel for each layer would cost more in launches
+than the copy takes, and each would queue behind the engine's own kernels.
 """
 
 import math
@@ -19,16 +23,20 @@ Ids = NDArray[np.int64]
 # Bytes move as integers, so that no NaN is normalised and every dtype works.
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
-_MIN_ROW_BYTES = 128  # below this, the rows' addresses would rival the rows
+_MIN_ROW_BYTES = 128  # Smaller rows would hardly be larger than their own addresses.
 
 
 class Part(NamedTuple):
+    """One tensor, viewed as integers, and the bytes [start, stop) that it fills in each block."""
+
     words: torch.Tensor
-    start: int  # in the block
+    start: int
     stop: int
 
 
 class Layout:
+    """A checked list of tensors that all have the same number of blocks on axis 0."""
+
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         if isinstance(tensors, torch.Tensor):
             raise Unsupported("unknown layout: give a list of tensors, each with blocks on axis 0")
@@ -79,10 +87,13 @@ def _problem(tensor: torch.Tensor, first: torch.Tensor) -> str:
 
 
 class Rows(NamedTuple):
-    """Row r of block b is the `row_bytes` at `address + word * (starts[r] + b * steps[r])`."""
+    """Row r of block b is the `row_bytes` at `address + word * (starts[r] + b * steps[r])`.
+
+    `span` is the bytes from `address` to the end of the last row, other allocations included.
+    """
 
     address: int
-    span: int  # bytes from there to the end of the last row, other allocations included
+    span: int
     word: int
     row_bytes: int
     starts: Ids
@@ -90,13 +101,13 @@ class Rows(NamedTuple):
 
 
 def find_rows(layout: Layout) -> Rows | None:
-    """None if the layout is too finely interleaved."""
+    """Returns the layout's rows, or None if it is too finely interleaved."""
     tensors = [part.words for part in layout.parts]
     runs = [_contiguous_run(tensor) for tensor in tensors]
     row_bytes = math.gcd(*(size for size, _ in runs))
     if row_bytes < _MIN_ROW_BYTES:
         return None
-    inner: dict[object, Ids] = {}  # most layers have one shape
+    inner: dict[object, Ids] = {}  # Layers of the same shape share their offsets.
     each_start, each_step = [], []
     for tensor, (size, outer) in zip(tensors, runs):
         if (key := (size, outer)) not in inner:
@@ -115,7 +126,7 @@ def find_rows(layout: Layout) -> Rows | None:
 
 
 def _contiguous_run(tensor: torch.Tensor) -> tuple[int, tuple[tuple[int, int], ...]]:
-    """A block's contiguous run, and the (length, stride) of the axes around it, inner first."""
+    """Returns the bytes of a contiguous run, and the outer axes' (length, stride), inner first."""
     word = size = tensor.element_size()
     outer: list[tuple[int, int]] = []
     for length, stride in zip(tensor.shape[:0:-1], tensor.stride()[:0:-1]):

@@ -1,4 +1,4 @@
-"""An engine's paged KV tensors, as a source and a target of blocks."""
+"""`PagedCache`, which stores blocks from an engine's paged KV tensors and loads them back."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,9 @@ BlockIds = Sequence[int] | torch.Tensor
 
 
 class PagedCache:
-    """Per-layer tensors with blocks on axis 0, of any dtype and strides, on the CPU or one GPU.
+    """Moves blocks between the daemon and per-layer tensors that have blocks on axis 0.
+
+    The tensors may have any dtype and strides, and lie on the CPU or on one GPU.
 
     `store` and `load` return at once. Leave their blocks alone until the future ends: after that,
     nothing touches them. Nor does anything once the call or its future's `result` has been
@@ -67,7 +69,7 @@ class PagedCache:
         request_id: str | None = None,
         fence: TransferFence | None = None,
     ) -> Transfer:
-        """A future of how many leading blocks the daemon kept."""
+        """Starts a store. Its result is how many leading blocks the daemon kept."""
         batch = self.blocks.batch(keys, parent, request_id)
         ids = self._layout.checked(block_ids, len(batch.keys) * self._per_key, False)
         return self._start(batch, ids, fence, storing=True)
@@ -80,7 +82,7 @@ class PagedCache:
         request_id: str | None = None,
         fence: TransferFence | None = None,
     ) -> Transfer:
-        """A future of how many leading blocks were loaded. No other block is written."""
+        """Starts a load. Its result is how many leading blocks it wrote; it writes no others."""
         batch = self.blocks.batch(keys, None, request_id)
         ids = self._layout.checked(block_ids, len(batch.keys) * self._per_key, True)
         return self._start(batch, ids, fence, storing=False)
@@ -88,7 +90,7 @@ class PagedCache:
     def over(
         self, tensors: Sequence[torch.Tensor], blocks: Blocks | None = None, blocks_per_key: int = 1
     ) -> Self:
-        """A cache of other tensors on the same device, which shares this one's windows."""
+        """Returns a cache of other tensors on the same device, which shares this one's windows."""
         other = copy.copy(self)
         other.blocks, other._per_key = blocks or self.blocks, blocks_per_key
         layout = other._layout_of(tensors)

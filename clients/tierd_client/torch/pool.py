@@ -1,4 +1,4 @@
-"""The gpu tier, for an engine that has none of its own."""
+"""A block manager with prefix caching, for an engine that has none of its own."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -21,15 +21,20 @@ class PoolFull(TierdError):
 
 @dataclass(eq=False)
 class Allocation:
-    """A running request's blocks. Those of the first `cached_tokens` are filled, and shared."""
+    """A running request's blocks. Those of the first `cached_tokens` are filled, and shared.
+
+    `loaded_tokens` says how many of the cached tokens came from the daemon.
+    """
 
     block_ids: list[int]
     salt: bytes | str | None
     cached_tokens: int = 0
-    loaded_tokens: int = 0  # of those, how many came from the daemon
+    loaded_tokens: int = 0
 
 
 class _Content(NamedTuple):
+    """What a full block holds: its key, and the key before it in its chain."""
+
     key: bytes
     parent: bytes | None
 
@@ -51,8 +56,8 @@ class BlockPool:
         self._users = [0] * len(cache)
         self._content: dict[int, _Content] = {}
         self._by_key: dict[bytes, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first; a tail before its head
-        self._leaving: dict[int, Future[int]] = {}  # in the order that their stores started
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Oldest first, and tails before heads.
+        self._leaving: dict[int, Future[int]] = {}  # They are in the order of their stores.
         self._running: set[Allocation] = set()
         self._reporter = GpuReporter(cache.blocks)
 
@@ -62,7 +67,7 @@ class BlockPool:
         return len(self.cache) - len(self._free)
 
     def acquire(self, token_ids: Sequence[int], salt: bytes | str | None = None) -> Allocation:
-        """Blocks for a prompt, with its longest known prefix filled. A token is left to compute."""
+        """Takes blocks for a prompt, and fills its longest known prefix but the last token."""
         keys = block_keys(token_ids[:-1], self.block_tokens, salt)
         allocation = Allocation([], salt)
         self._running.add(allocation)
@@ -94,7 +99,7 @@ class BlockPool:
             raise PoolFull(f"{needed} more blocks are needed, and running requests leave {spare}")
         self._demote(needed)
         while len(self._free) < needed:
-            next(iter(self._leaving.values())).result()  # bounded by the client's timeout
+            next(iter(self._leaving.values())).result()  # The client's timeout bounds this wait.
             self._reap()
             self._demote(needed)
         for _ in range(needed):
@@ -148,7 +153,7 @@ class BlockPool:
         load = self.cache.load(keys[:hits], blocks[:hits])
         try:
             return load.result()
-        except BaseException:  # It may have come just before `result` began.
+        except BaseException:  # An interrupt may have come just before `result` began.
             load.stop()
             raise
 

@@ -1,4 +1,4 @@
-"""tierd for Hugging Face transformers."""
+"""Caches the prompt prefixes of a Hugging Face transformers model in tierd."""
 
 from tierd_client.transformers.prefix_cache import PrefixCache
 

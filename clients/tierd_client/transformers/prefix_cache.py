@@ -1,4 +1,4 @@
-"""Keeps a transformers model's prefixes in tierd."""
+"""`PrefixCache`, which restores a transformers model's KV cache from tierd, and stores it there."""
 
 import json
 import threading
@@ -25,20 +25,23 @@ from tierd_client.transformers.state import ModelHasher
 from tierd_client.transformers.watch import PrefixMismatch, Record, record_of, watch
 
 MAX_BLOCK_TOKENS = 256
-_BLOCK_BYTES = 2 << 20  # unless 16 tokens take more
-_RULES = 2  # Part of the namespace. Raise it when older releases may have stored wrong KV.
+_BLOCK_BYTES = 2 << 20  # A block is at most this large, unless 16 tokens take more.
+_RULES = 2  # This is part of the namespace. Raise it when older releases may have stored wrong KV.
 
 Salt = bytes | str | None
 Tokens = torch.Tensor | Sequence[int]
 
 
 class _Storage(NamedTuple):
-    """Where the model's KV is kept while it stays as it is. One call uses one place throughout."""
+    """The namespace and windows for one state of the model. A call uses one storage throughout.
+
+    If `obstacle` is not empty, it says why nothing can be cached in this state.
+    """
 
     windows: PagedCache
     shapes: list[Shape]
     block_tokens: int
-    obstacle: str  # why nothing can be cached there
+    obstacle: str
 
     def paged(self, tensors: list[torch.Tensor], count: int) -> PagedCache:
         """Views each [1, heads, tokens, width] as [blocks, heads, block tokens, width]."""
@@ -51,22 +54,23 @@ class _Storage(NamedTuple):
         )
 
     def store(self, tokens: Any, tensors: list[torch.Tensor], salt: Salt, stored: int = 0) -> int:
-        """Leaves out the first `stored` tokens, which fill whole blocks."""
+        """Stores the full blocks after the first `stored` tokens. Returns the tokens kept."""
         keys, first = block_keys(tokens, self.block_tokens, salt), stored // self.block_tokens
         store = self.paged(tensors, len(keys)).store(
             keys[first:], range(first, len(keys)), keys[first - 1] if first else None
         )
         try:
             return store.result() * self.block_tokens
-        except BaseException:  # It may have come just before `result` began.
+        except BaseException:  # An interrupt may have come just before `result` began.
             store.stop()
             raise
 
 
 class PrefixCache:
-    """Stores only what it has seen to be the KV of one unpadded sequence, counted from 0.
+    """Starts a model's calls from the longest stored prefix, and stores the new blocks.
 
-    The namespace follows the model's weights and configuration, even if they change in place.
+    It stores only what it has seen to be the KV of one unpadded sequence, counted from 0. The
+    namespace follows the model's weights and configuration, even if they change in place.
     """
 
     def __init__(
@@ -74,7 +78,7 @@ class PrefixCache:
     ) -> None:
         if block_tokens is not None and not 1 <= block_tokens <= MAX_BLOCK_TOKENS:
             raise InvalidArgument(f"block_tokens must be from 1 to {MAX_BLOCK_TOKENS}")
-        self._model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+        self._model = getattr(model, "_orig_mod", model)  # This unwraps a compiled model.
         self._client, self._mode, self._wanted_tokens = client, mode, block_tokens
         self._state = ModelHasher(self._model)
         self._facts: dict[str, Any] = {}
@@ -92,7 +96,7 @@ class PrefixCache:
         salt: Salt = None,
         **options: Any,
     ) -> Any:
-        """What `model.generate` returns, from the longest stored prefix. Stores what is new.
+        """Runs `model.generate` from the longest stored prefix, and stores what is new.
 
         A call that stored KV cannot serve goes straight to the model, and the log says why, once.
         """
@@ -118,7 +122,8 @@ class PrefixCache:
         return model.generate(**options) if ids is None else model.generate(ids, **options)
 
     def restore(self, input_ids: Tokens, salt: Salt = None) -> Any:
-        """A cache for `model.generate` with the longest stored prefix, short of the whole prompt.
+        """Returns a cache for `model.generate` with the longest stored prefix, short of the last
+        token.
 
         A call of the model that the prefix does not fit raises `Unsupported`.
         """
@@ -175,7 +180,7 @@ class PrefixCache:
         cache, record = self._restore(storage, _row(ids), salt)
         restored, changed = len(record.tokens), record.changed
         ours = {str(shapes.cache_argument(model)): cache}
-        if model.generation_config.use_cache is False:  # as training leaves many checkpoints
+        if model.generation_config.use_cache is False:  # Training leaves many models so.
             ours["use_cache"] = True
         config = options.get("generation_config") or model.generation_config
         if options.get("cache_implementation", config.cache_implementation) == "dynamic":
@@ -224,7 +229,7 @@ class PrefixCache:
         return cache, record
 
     def _warn_once(self, cause: str) -> int:
-        """Returns 0, for the tokens that were stored."""
+        """Logs why a call is not cached. Returns 0, which is how many tokens were stored."""
         if cause not in self._warned:
             self._warned.add(cause)
             log.warning("tierd: %s; such calls are not cached", cause)
@@ -246,7 +251,7 @@ class PrefixCache:
         }
 
     def _follow_model(self) -> _Storage:
-        """The place for the model as this thread sees it now. Autocast differs between threads."""
+        """Returns the storage for the model as this thread sees it. Autocast differs by thread."""
         with self._following:
             is_known = self._facts and self._model.device == self._device
             if not (is_known and self._read_facts() == self._facts):
@@ -256,10 +261,10 @@ class PrefixCache:
     def _open_storage(self) -> None:
         model, self._facts = self._model, {}
         shapes.check_kind(model)
-        self._read_facts()  # which names the weight that a probe would only trip over
+        self._read_facts()  # Its errors name the weight that a probe would only trip over.
         shapes_only = bool(self._state.found.foreign_code)
         self.shapes, random = shapes.probe(model, shapes_only=shapes_only)
-        facts = self._read_facts()  # again, since a model's first call may set attributes
+        facts = self._read_facts()  # A model's first call may have set attributes.
         obstacle = self._state.found.foreign_code
         if random:
             obstacle = "the model draws random numbers, as dropout does: call model.eval()"

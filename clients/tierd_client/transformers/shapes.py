@@ -1,4 +1,4 @@
-"""Finds out what a model's cache holds, and refuses one that tokens alone do not decide."""
+"""Finds out what a model's cache holds, and refuses a model if tokens alone do not decide it."""
 
 import inspect
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
 class Shape(NamedTuple):
-    """Of one layer's keys or values, which are [1, heads, tokens, width]."""
+    """Describes one layer's keys or values, which are [1, heads, tokens, width]."""
 
     heads: int
     width: int
@@ -40,7 +40,7 @@ class Shape(NamedTuple):
 
 
 def cache_tensors(cache: Any) -> list[torch.Tensor]:
-    """Keys and values, layer by layer."""
+    """Returns the keys and values, layer by layer."""
     return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
@@ -52,7 +52,7 @@ def fill(cache: Any, tensors: Sequence[torch.Tensor]) -> None:
 
 
 def cache_argument(model: Any) -> str | None:
-    """Its name depends on the version of transformers."""
+    """Returns the name of the model's cache argument, which depends on transformers' version."""
     return next((name for name in CACHE_NAMES if _takes(model, name)), None)
 
 
@@ -66,9 +66,9 @@ def forward(model: Any, tokens: torch.Tensor, cache: Any, **options: Any) -> Any
 def compute(
     model: Any, tokens: Any, held: Sequence[torch.Tensor] = (), **options: Any
 ) -> list[torch.Tensor]:
-    """The keys and values of one sequence, which goes on from those in `held`.
+    """Computes the keys and values of one sequence, which goes on from those in `held`.
 
-    It passes by the hooks on the model itself, which could change the inputs.
+    It bypasses the hooks on the model itself, which could change the inputs.
     """
     fill(cache := DynamicCache(), held)
     if _takes(model, "logits_to_keep"):
@@ -150,7 +150,7 @@ def _takes(model: Any, argument: str) -> bool:
 
 
 def _masks_its_window(model: Any) -> bool:
-    """A restored cache keeps every token, so it is the mask that must hide the old ones."""
+    """Whether the mask hides old tokens. It must, since a restored cache keeps them all."""
     sources = [inspect.getmodule(kind) for kind in type(model.base_model).__mro__]
     return any(
         hasattr(source, mask)

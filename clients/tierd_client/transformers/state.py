@@ -34,7 +34,7 @@ _NAMED = (
 )
 # transformers leaves hooks behind that collect hidden states, or ask for gradients.
 _HARMLESS_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
-# torch's own tables, and notes on where a model came from, where it runs and how it samples.
+# These are torch's own tables, or say where a model came from, where it runs and how it samples.
 _SKIPPED = frozenset(vars(torch.nn.Module())) - {"training"} | {
     "_commit_hash",
     "_compiled_call",
@@ -61,7 +61,10 @@ _SKIPPED = frozenset(vars(torch.nn.Module())) - {"training"} | {
 
 
 class ModelHasher(WeightsHasher):
-    """Hashes every tensor that the modules lead to. After `digest`, `found` has all the rest."""
+    """Hashes every tensor that a model's modules lead to.
+
+    After `digest`, `found` has everything else that can decide the KV.
+    """
 
     found: "AttributeWalk"
 
@@ -78,22 +81,27 @@ class ModelHasher(WeightsHasher):
 
 
 class AttributeWalk:
-    """One pass over a model's attributes. It raises `Unsupported` at one that it cannot read."""
+    """One pass over a model's attributes. It raises `Unsupported` at one that it cannot read.
+
+    `settings` has the classes, and plain attributes such as a scale. `foreign_code` says where a
+    hook or a replaced `forward` may change the KV. `_has_hidden_parts` means that something can
+    change while every container stays the same, so `is_current` cannot vouch for the model.
+    """
 
     def __init__(self, model: Any) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self.settings: list[Any] = []  # classes, and plain attributes such as a scale
-        self.foreign_code = ""  # where a hook or a replaced `forward` may change the KV
+        self.settings: list[Any] = []
+        self.foreign_code = ""
         hooks = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
         if any(hooks):
             self.foreign_code = "every module has a forward hook"
-        # The watch sees what the model's own hooks do to its inputs, and the head computes no KV.
+        # watch.py sees what the model's own hooks do to its inputs, and the head computes no KV.
         self._may_be_hooked = (model, model.get_output_embeddings())
         # Each value is kept, so that no other takes its id.
         self._seen: dict[int, tuple[str, Any]] = {id(model.config): ("config", model.config)}
         self._objects: list[Any] = []
         self._containers: list[Collection[Any]] = [*hooks]
-        self._has_hidden_parts = False  # that can change while every container stays the same
+        self._has_hidden_parts = False
         self._visit("model", model)
         self._members = self._read_members()
 
@@ -132,7 +140,7 @@ class AttributeWalk:
     def _parts(self, path: str, value: Any) -> dict[Any, Any]:
         if isinstance(value, torch.Tensor):
             self._objects.append(value)
-            if not hasattr(value, "__tensor_flatten__"):  # which only wraps other tensors
+            if not hasattr(value, "__tensor_flatten__"):  # Such a tensor only wraps others.
                 self.tensors[path] = value
             return vars(value)
         if isinstance(value, torch.nn.Module):
@@ -172,8 +180,8 @@ class AttributeWalk:
                 "closure": [cell.cell_contents for cell in value.__closure__ or ()],
             }
         kind: Any = type(value)
-        if kind.__new__ is object.__new__ or kind is SimpleNamespace:  # so it is not native
-            state: Any = object.__getstate__(value)  # a pair, if the class has slots
+        if kind.__new__ is object.__new__ or kind is SimpleNamespace:  # So it is not native.
+            state: Any = object.__getstate__(value)  # This is a pair if the class has slots.
             if hasattr(value, "__dict__") and not isinstance(state, tuple):
                 self._objects.append(value)
                 return dict(vars(value))
@@ -193,7 +201,7 @@ class AttributeWalk:
             forward = getattr(forward, "_torchdynamo_orig_callable", forward)
             function = getattr(forward, "__func__", None)
             if "_kernel_repo" in vars(module) and _name(function).endswith(".forward"):
-                # A hub kernel, which from_pretrained installs by default where there is one.
+                # This is a hub kernel, which from_pretrained installs where there is one.
                 self.settings.append((path, _name(function), str(module._kernel_repo)))
             elif function is not type(module).forward:
                 self.foreign_code = f"{path} has had its forward replaced"

@@ -22,7 +22,7 @@ _HARMLESS = ("use_cache", "return_dict", "logits_to_keep", "labels")
 
 
 class PrefixMismatch(Unsupported):
-    """A call of the model that would not have computed the restored prefix."""
+    """The model was called in a way that would not have computed the restored prefix."""
 
     def __init__(self, cause: str) -> None:
         advice = "PrefixCache.generate takes any call"
@@ -33,23 +33,24 @@ class PrefixMismatch(Unsupported):
 class Record:
     """What is known of one cache: its first `len(tokens)` positions are exactly those tokens' KV.
 
-    `doubt` says why the later ones are not. Once the cache has changed out of sight, nothing
-    is known and `unseen` is true.
+    `doubt` says why the later ones are not. Once the cache has changed outside a call of the model,
+    nothing is known and `unseen` is true. `changed` returns how the model differs from the one that
+    `restore` saw.
     """
 
     def __init__(self, cache: Any, prompt: Row, model: Any, changed: Callable[[], str]) -> None:
         self.tokens, self.doubt, self.unseen = prompt[: cache.get_seq_length()], "", False
-        self.changed = changed  # says how the model differs from the one that `restore` saw
+        self.changed = changed
         self._model = weakref.ref(model)
-        self._prompt: Row | None = prompt  # until the first call
+        self._prompt: Row | None = prompt  # The first call clears it.
         self._fed: Row | None = None
-        self._inputs: dict[str, Any] = {}  # of the call that is running
+        self._inputs: dict[str, Any] = {}  # They are those of the running call.
         self._starts_from_prefix = False
         self._stamp = _track(cache)
         cache.tierd_record = self
 
     def __getstate__(self) -> dict[str, Any]:
-        """The copy of a cache is still guarded, but nothing vouches for its tensors."""
+        """Marks a copy as unseen: its calls are still checked, but its tensors are not trusted."""
         return vars(self) | {"unseen": True, "changed": str, "_model": str, "_stamp": []}
 
     def look(self, cache: Any) -> None:
@@ -91,7 +92,7 @@ class Record:
             raise PrefixMismatch(conflict)
         self.doubt, self._prompt = self.doubt or conflict or doubt, None
         self._fed = None if self.doubt or fed is None or held != len(self.tokens) else fed[0]
-        self._stamp = []  # in case the call fails halfway
+        self._stamp = []  # A call that fails halfway leaves the cache unseen.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after(self, cache: Any, inputs: dict[str, Any]) -> None:
@@ -114,7 +115,7 @@ class Record:
         self._fed, self._stamp = None, _track(cache)
 
     def _drop_what_is_fed_again(self, cache: Any, fed: Row, inputs: dict[str, Any]) -> None:
-        """With drafts, or with use_cache=False, `generate` ignores what the cache holds."""
+        """Crops tokens that `generate` feeds again, as it does with drafts or use_cache=False."""
         held = cache.get_seq_length()
         if (places := inputs.get("cache_position")) is not None:  # Older releases pass it.
             start = int(places[0])
@@ -168,7 +169,7 @@ def _named(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[st
 
 
 def _objections(inputs: dict[str, Any], held: int) -> tuple[str, str]:
-    """Why this call would have computed the held KV otherwise; why only its own is not plain."""
+    """Returns why the restored KV does not fit this call, and why its new KV cannot be stored."""
     for name, value in inputs.items():
         if value is not None and name not in _CHECKED + _HARMLESS and name[:7] != "output_":
             return f"the model is given {name}", ""
@@ -208,7 +209,9 @@ def _track(cache: Any) -> list[tuple[Any, ...]]:
 
 
 def _stamp(cache: Any) -> list[tuple[Any, ...]]:
-    """Changes when a tensor is replaced or written, but not when its tail is cropped."""
+    """Returns a value that changes when a tensor is replaced or written, but not when it is
+    cropped.
+    """
     return [
         (
             weakref.ref(each.untyped_storage()),

@@ -1,4 +1,4 @@
-"""Builds the two halves that vLLM's offloading code drives, and declares their metrics."""
+"""The connector that vLLM loads, and the offloading spec that builds its two halves."""
 
 from collections.abc import Mapping
 from itertools import chain
@@ -45,7 +45,11 @@ METRIC_PREFIX = "vllm:tierd_"
 
 
 class TierdSpec(OffloadingSpec):
-    layout: str  # known once the KV tensors are
+    """Builds the `Manager` or the `Worker` that vLLM's offloading code drives, and declares
+    metrics.
+    """
+
+    layout: str  # It is set when vLLM registers the KV tensors.
 
     def __init__(self, config: OffloadingConfig, engine: VllmConfig, settings: Settings) -> None:
         super().__init__(config)
@@ -79,7 +83,7 @@ class TierdSpec(OffloadingSpec):
         return Worker(self._settings, self._model, caches, rank, self.layout, self.blocks_per_chunk)
 
     def _media_scheme(self) -> str:
-        """Prompts with media are keyed by vLLM's own hashes, so engines must agree on those."""
+        """Names vLLM's hash in the key scheme if the model takes media, whose keys come from it."""
         model = self._engine.model_config
         if not (model.is_multimodal_model or model.enable_prompt_embeds):
             return ""
@@ -87,13 +91,19 @@ class TierdSpec(OffloadingSpec):
 
 
 class TierdConnector(OffloadingConnector):
+    """vLLM's offloading connector, extended with the hooks that an offloading spec is not given.
+
+    They show the `Manager` whole requests, the engine's own cache and the workers' weights, and
+    show the `Worker` its model.
+    """
+
     _manager: Manager
     _worker: Worker
 
     def __init__(
         self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
     ) -> None:
-        # Not the parent's, which would make a spec from the user's config, and show it no more.
+        # This skips the parent's __init__, whose spec would see only the user's extra config.
         KVConnectorBase_V1.__init__(self, vllm_config, role, kv_cache_config)
         self._engine, self._cache_config = vllm_config, kv_cache_config
         settings = checked_settings(vllm_config)
@@ -124,7 +134,7 @@ class TierdConnector(OffloadingConnector):
         )
         return super().build_prom_metrics(view, *arguments, **named)
 
-    # In each worker.
+    # These hooks run in each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         if has_kv_transfer_group() and isinstance(get_kv_transfer_group(), MultiConnector):
@@ -145,7 +155,7 @@ class TierdConnector(OffloadingConnector):
     def get_handshake_metadata(self) -> ShardInfo:
         if not self._worker.loaded:  # This worker has skipped `on_kv_cache_ready`.
             raise Unsupported(compat.UNKNOWN_RUNNER)
-        return self._worker.shard  # as last seen: during a wake-up the weights may be unmapped
+        return self._worker.shard  # It is not read anew: in a wake-up the weights may be unmapped.
 
     def handle_preemptions(self, kv_connector_metadata: StepMetadata) -> None:
         if kv_connector_metadata is not self._begun:
@@ -159,7 +169,7 @@ class TierdConnector(OffloadingConnector):
             return None
         return WorkerReport(**vars(jobs) if jobs else {}, shards=shards, counts=counts)
 
-    # In the scheduler.
+    # These hooks run in the scheduler.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         cache, events = compat.EngineCache(gpu_block_pool), self._engine.kv_events_config
@@ -207,7 +217,7 @@ class TierdConnector(OffloadingConnector):
         return self._manager.announcer.take_events() if self._manager.announcer else []
 
     def has_pending_push_work(self) -> bool:
-        """Keeps the engine stepping."""
+        """Keeps the engine stepping while there are KV events to publish."""
         announcer = self._manager.announcer
         return bool(super().has_pending_push_work() or (announcer and announcer.has_news))
 

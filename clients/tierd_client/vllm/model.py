@@ -1,4 +1,4 @@
-"""The namespaces of the weights that the workers have, as the scheduler knows them."""
+"""Names the namespaces of the weights that the workers have. This runs in the scheduler."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -12,17 +12,24 @@ from tierd_client.vllm.messages import ShardInfo
 
 
 class GroupShape(NamedTuple):
-    """Of one KV group."""
+    """Describes one KV group.
 
-    id: int  # vLLM's number for it
-    tokens: int  # in a chunk
-    hashes: int  # of the engine's, in a chunk
+    `id` is vLLM's number for it. A chunk has `tokens` tokens, which `hashes` of vLLM's block hashes
+    cover. `window` is its sliding window in chunks, or 0 for full attention.
+    """
+
+    id: int
+    tokens: int
+    hashes: int
     window: int
     key_scheme: str
 
 
 class ModelNamespaces:
-    """One rank's KV depends on every rank's weights, so each name covers them all."""
+    """The namespaces of one set of weights: one for each shard of each KV group.
+
+    One rank's KV depends on every rank's weights, so each name covers them all.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The connector's options, and what it asks of the engine's."""
+"""The connector's options, its checks of the engine's config, and the size of a chunk."""
 
 import copy
 import math
@@ -14,6 +14,8 @@ from tierd_client.errors import InvalidArgument, Unsupported
 
 @dataclass(frozen=True)
 class Settings(EngineSettings):
+    """The options in kv_connector_extra_config. docs/vllm.md explains each."""
+
     salted_only: bool = False
     store_replies: bool = True
     max_keep_seconds: float = 3600.0
@@ -35,9 +37,13 @@ def checked_settings(engine: VllmConfig) -> Settings:
 
 
 def blocks_per_chunk(engine: VllmConfig, cache: KVCacheConfig, chunk_bytes: int) -> int:
-    """A power of two. It avoids a worker's own layer count, which pipeline stages disagree on."""
+    """Returns the power of two that brings a chunk nearest to `chunk_bytes`.
+
+    It uses the average number of layers and not this worker's, since all pipeline stages must
+    agree.
+    """
     groups = cache.kv_cache_groups
-    if cache.has_mamba_layers:  # vLLM hands recurrent state over one block at a time
+    if cache.has_mamba_layers:  # vLLM hands recurrent state over one block at a time.
         return 1
     shares = len(groups) * engine.parallel_config.pipeline_parallel_size
     layers = engine.model_config.get_total_num_hidden_layers() / shares
@@ -48,7 +54,7 @@ def blocks_per_chunk(engine: VllmConfig, cache: KVCacheConfig, chunk_bytes: int)
 
 
 def offloading_view(engine: VllmConfig, dense: bool = False, **extra: Any) -> VllmConfig:
-    """A copy of the engine's config, as vLLM's offloading code should see it."""
+    """Returns a copy of the engine's config, as vLLM's offloading code should see it."""
     view = copy.copy(engine)
     view.kv_transfer_config = copy.copy(engine.kv_transfer_config)
     view.kv_transfer_config.kv_connector_extra_config = extra

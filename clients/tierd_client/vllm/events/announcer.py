@@ -1,4 +1,4 @@
-"""Adds the chunks in this node's tierd to vLLM's KV events, which llm-d's router reads."""
+"""Follows which chunks the daemon has in RAM and on disk, and hands vLLM the events to publish."""
 
 import threading
 import time
@@ -24,7 +24,7 @@ from tierd_client.vllm.events.table import AnnouncementTable, location_bit, loca
 from tierd_client.vllm.model import ModelNamespaces
 from tierd_client.vllm.settings import Settings
 
-_BATCH_CHUNKS = 512  # for each step, each hold of the lock and each call for notes
+_BATCH_CHUNKS = 512  # This bounds each step, each hold of the lock and each call for metadata.
 _MAX_USES_WAITING = 4096
 _TICK_SECONDS = 0.1
 
@@ -33,6 +33,8 @@ _Edit = Callable[[], AbstractContextManager[AnnouncementTable]]  # It locks the 
 
 
 class _Use(NamedTuple):
+    """Some chunks of a request, which wait for the announcer's thread to describe them."""
+
     request: Request
     chain: Sequence[bytes]
     chunks: Sequence[int]
@@ -40,6 +42,12 @@ class _Use(NamedTuple):
 
 
 class Announcer:
+    """Announces one KV group's chunks.
+
+    Its thread writes the metadata of chunks that this engine uses, and reads that of chunks which
+    others stored. The scheduler only queues uses and takes events, and never waits for the daemon.
+    """
+
     def __init__(
         self,
         monitor: HealthMonitor,
@@ -67,11 +75,12 @@ class Announcer:
 
     @property
     def has_news(self) -> bool:
-        """That is worth a step, which a paused engine must be spared: it may be asleep."""
+        """Whether there are events worth a step. A paused engine may be asleep, so it has none."""
         running = self.engine_loop is not None and not self.engine_loop.is_paused
         return running and self._router_listens and (self._cleared or self._table.has_news)
 
     def start_over(self, model: ModelNamespaces | None) -> None:
+        """Withdraws all chunks, and follows the namespaces of other weights."""
         with self._edit() as table:
             if self._follower:
                 self._follower.close()
@@ -85,8 +94,8 @@ class Announcer:
     def used(
         self, request: Request, chain: Sequence[bytes], chunks: Sequence[int], local_tokens: int
     ) -> None:
-        """Chunks that the engine holds for a request, and that tierd has or is about to."""
-        if not request.resumable:  # its tokens can be taken back
+        """Queues chunks that the engine holds for a request, and that tierd has or is about to."""
+        if not request.resumable:  # A resumable request's tokens can be taken back.
             for start in range(0, len(chunks), _BATCH_CHUNKS):
                 part = chunks[start : start + _BATCH_CHUNKS]
                 self._uses.append(_Use(request, chain, part, local_tokens))
@@ -94,10 +103,10 @@ class Announcer:
 
     def take_events(self) -> list[KVCacheEvent]:
         self._router_listens = True
-        if self._follower and not self._closed:  # in case there were no threads to be had before
+        if self._follower and not self._closed:  # Threads may have been short before.
             self._thread.start(self._run)
             self._follower.start()
-        if not self._lock.acquire(blocking=False):  # a step never waits for a snapshot
+        if not self._lock.acquire(blocking=False):  # A step never waits for a snapshot.
             return []
         try:
             if self._cleared:
@@ -157,8 +166,8 @@ class Announcer:
                 table.describe(chain[at], metadata, repeat=True)
         store.write({chain[at]: metadata for at, metadata in made.items() if not described[at]})
         keys = [chain[at] for at in chunks if described[at]]
-        if keys and store.blocks.connection.options.socket_path:  # reports need a lifeline
-            store.blocks.report("uses", keys)  # or they would be evicted before their chunks
+        if keys and store.blocks.connection.options.socket_path:  # TCP clients cannot report.
+            store.blocks.report("uses", keys)  # Or the metadata is evicted before its chunks.
 
     def _read(self, store: MetadataStore) -> None:
         with self._edit() as table:
@@ -167,7 +176,7 @@ class Announcer:
             found = list(store.read(keys))
         except TierdError:
             with self._edit() as table:
-                table.update(keys)  # which queues them again
+                table.update(keys)  # This queues them again.
             raise
         with self._edit() as table:
             for key, metadata in found:
@@ -177,8 +186,10 @@ class Announcer:
 
 
 class WatchFollower:
+    """Keeps the table up to date with the daemon's RAM and disk, through a Watch stream."""
+
     def __init__(self, namespaces: Sequence[Blocks], edit: _Edit) -> None:
-        """The notes' namespace comes first, then the shards'."""
+        """The metadata's namespace comes first in `namespaces`, then those of the shards."""
         self.synced = False
         self._namespaces, self._edit = namespaces, edit
         self._numbers = {blocks.name: number for number, blocks in enumerate(namespaces)}
@@ -188,18 +199,18 @@ class WatchFollower:
         self.start()
 
     def start(self) -> None:
-        """Call it again now and then, in case there was no thread to be had."""
+        """Starts the thread. Call it again now and then, in case the process had none to spare."""
         if not self._closed.is_set():
             self._thread.start(self._run)
 
     def close(self) -> None:
-        """No edit that begins after this changes the ledger."""
+        """Stops following. No edit that begins after this changes the table."""
         self._closed.set()
         if self._stream:
             self._stream.cancel()
 
     def look_up(self, keys: Sequence[bytes]) -> None:
-        """For chunks that the ledger had forgotten. Raises TierdError."""
+        """Finds the tiers of chunks that the table had forgotten. It may raise TierdError."""
         for number, blocks in enumerate(self._namespaces):
             tiers = blocks.lookup(keys).tiers
             with self._edit() as table:
@@ -227,7 +238,7 @@ class WatchFollower:
             self._closed.wait(_RETRY_SECONDS)
 
     def _follow(self, stream: WatchStream) -> None:
-        """Returns at a gap. The ledger stays as it is until the next snapshot is complete."""
+        """Applies events until a gap. The table then stays as it is until the next snapshot."""
         snapshot: dict[bytes, int] = {}
         for sequence, event in enumerate(stream, 1):
             with self._edit() as table:

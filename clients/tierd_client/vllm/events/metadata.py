@@ -1,6 +1,7 @@
-"""What a KV event says about a chunk, which its key does not give away.
+"""Chunk metadata: what a KV event says about a chunk, which its key does not give away.
 
-A note is stored under the chunk's key, for this engine's next life and its neighbours on the node.
+It is stored in tierd under the chunk's key, so that this engine after a restart, and its neighbours
+on the node, can announce a chunk that they have never seen.
 """
 
 from array import array
@@ -22,11 +23,18 @@ _LENGTH_BYTES = 4
 
 
 class ChunkMetadata(NamedTuple):
-    parent: bytes  # tierd's key, or empty
-    hashes: list[int | bytes]  # the engine's, one for each of its blocks
+    """One chunk's metadata. It is stored as a msgpack array, so the fields' order is fixed.
+
+    `parent` is tierd's key of the chunk before, or empty. `hashes` has vLLM's hash of each block.
+    The last three fields are set only with `keep_tokens`: `tokens` has 4 bytes for each, and
+    `extra_keys` includes the salt.
+    """
+
+    parent: bytes
+    hashes: list[int | bytes]
     block_size: int
-    tokens: bytes = b""  # 4 bytes each. This and what follows need `keep_tokens`.
-    extra_keys: list[tuple[Any, ...] | None] | None = None  # the salt is among them
+    tokens: bytes = b""
+    extra_keys: list[tuple[Any, ...] | None] | None = None
     lora_name: str | None = None
 
     def stored(self, medium: str, parent: "ChunkMetadata | None") -> BlockStored:
@@ -43,6 +51,8 @@ class ChunkMetadata(NamedTuple):
 
 
 class ChunkDescriber(NamedTuple):
+    """Makes the metadata of a request's chunks in one KV group."""
+
     cache: EngineCache
     shape: GroupShape
     blocks_per_chunk: int
@@ -63,7 +73,10 @@ class ChunkDescriber(NamedTuple):
 
 
 class MetadataStore:
-    """Named like a KV group, so that a router's purge of the model takes them too."""
+    """Reads and writes metadata in a namespace of its own.
+
+    That is named like a KV group, so that a router's purge of the model removes it too.
+    """
 
     def __init__(self, monitor: HealthMonitor, model_id: str, describer: ChunkDescriber) -> None:
         group, tokens = "notes.tokens" if describer.keep_tokens else "notes", describer.shape.tokens
@@ -77,7 +90,7 @@ class MetadataStore:
         blocks = {}
         for key, metadata in by_key.items():
             data = msgspec.msgpack.encode(metadata)
-            if _LENGTH_BYTES + len(data) <= self._size:  # unless its salt is very long
+            if _LENGTH_BYTES + len(data) <= self._size:  # Only a very long salt does not fit.
                 blocks[key] = (len(data).to_bytes(_LENGTH_BYTES) + data).ljust(self._size, b"\0")
         if blocks:
             self.blocks.put(blocks, b"".join(blocks.values()), by_key[next(iter(blocks))].parent)
@@ -89,7 +102,7 @@ class MetadataStore:
             for key, start in zip(keys[:count], range(0, len(out), self._size)):
                 body = start + _LENGTH_BYTES
                 data = out[body : body + int.from_bytes(out[start:body])]
-                with suppress(msgspec.DecodeError):  # from a release with other notes
+                with suppress(msgspec.DecodeError):  # Another release may use another format.
                     if self._fits(metadata := msgspec.msgpack.decode(data, type=ChunkMetadata)):
                         yield key, metadata
             keys = keys[count + 1 :]

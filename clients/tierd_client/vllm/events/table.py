@@ -1,4 +1,4 @@
-"""What a router has been told about tierd's chunks, and the events that bring it up to date.
+"""Tracks what a router has been told about tierd's chunks, and makes the events that update it.
 
 llm-d counts references, and drops a store whose parent it does not know. So a chunk is announced
 once, on its best tier, and only while its parent is.
@@ -18,21 +18,26 @@ _METADATA = 0  # This is the number of the metadata's namespace. The shards' fol
 
 
 def location_bit(namespace: int, on_disk: bool) -> int:
-    """A bit. Namespace 0 is that of the notes, and the rest are the shards."""
+    """Returns the bit that says that this namespace has a chunk in RAM, or on disk."""
     return 1 << 2 * namespace + on_disk
 
 
 def location_bits(namespace: int) -> int:
+    """Returns both of a namespace's bits."""
     return location_bit(namespace, False) | location_bit(namespace, True)
 
 
 class _Announced(NamedTuple):
+    """What the router was last told about a chunk."""
+
     medium: str
     metadata: ChunkMetadata
 
 
 @dataclass(slots=True)
 class _Chunk:
+    """A chunk's location bits and metadata. `repeat` asks for it to be announced once more."""
+
     locations: int = 0
     metadata: ChunkMetadata | None = None
     announced: _Announced | None = None
@@ -40,11 +45,15 @@ class _Chunk:
 
 
 class AnnouncementTable:
-    """Not thread-safe. Past `limit` it withdraws and forgets the chunks used longest ago."""
+    """Compares where each chunk is with what was announced. It is not thread-safe.
+
+    Past `limit` it withdraws and forgets the chunks that were used longest ago. `is_partial` then
+    says that tierd may have chunks which are not here.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit, self._in_ram, self._reachable = limit, 0, True
-        self.is_partial = False  # tierd may have chunks that this has forgotten
+        self.is_partial = False
         self._chunks: OrderedDict[bytes, _Chunk] = OrderedDict()
         self._children: dict[bytes, set[bytes]] = {}
         self._changed: OrderedDict[bytes, None] = OrderedDict()
@@ -56,7 +65,7 @@ class AnnouncementTable:
         return bool(self._changed or self._forgotten)
 
     def replace(self, locations: dict[bytes, int], shards: int) -> None:
-        """With a snapshot. What has not changed causes no event."""
+        """Replaces all locations with a snapshot. What has not changed causes no event."""
         self._in_ram = sum(location_bit(shard + 1, False) for shard in range(shards))
         self.is_partial = len(locations) >= self.limit
         self.update(list(self._chunks.keys() - locations.keys()), clear=-1)
@@ -64,7 +73,7 @@ class AnnouncementTable:
             self.update([key], add=bits, clear=-1)
 
     def update(self, keys: Iterable[bytes] | None, add: int = 0, clear: int = 0) -> None:
-        """None means all of them."""
+        """Sets and clears location bits of these keys, or of all keys if that is None."""
         for key in list(self._chunks) if keys is None else keys:
             if not (chunk := self._touch(key) if add else self._chunks.get(key)):
                 continue
@@ -82,17 +91,20 @@ class AnnouncementTable:
             self._revisit_children(_ROOT)
 
     def used(self, key: bytes) -> bool:
-        """Says whether its note is known and stored."""
+        """Notes a use of the chunk, and returns whether its metadata is known and stored."""
         chunk = self._touch(key)
         return bool(chunk.metadata and chunk.locations & location_bits(_METADATA))
 
     def unlocated(self, keys: Iterable[bytes]) -> list[bytes]:
-        """Those of which no event will tell, if tierd has had them all along."""
+        """Returns the keys that may have been forgotten, which only a lookup would find again."""
         known = self._chunks if self.is_partial else {}
         return [key for key in keys if key in known and not self._medium(known[key])]
 
     def describe(self, key: bytes, metadata: ChunkMetadata, repeat: bool) -> None:
-        """`repeat` it while the engine holds it: a router may have dropped the first telling."""
+        """Sets a chunk's metadata. Use `repeat` if the engine holds the chunk.
+
+        It is then announced again, since a router may have dropped the first event.
+        """
         if chunk := self._chunks.get(key):
             self._unlink(key, chunk)
             chunk.metadata, chunk.repeat = metadata, repeat
@@ -101,7 +113,7 @@ class AnnouncementTable:
             self._unread.pop(key, None)
 
     def take_unread(self, count: int) -> list[bytes]:
-        """Stored chunks that only their stored note can describe."""
+        """Returns stored chunks whose metadata has yet to be read from tierd."""
         return [self._unread.popitem(last=False)[0] for _ in range(min(count, len(self._unread)))]
 
     def router_forgot(self) -> None:
@@ -120,6 +132,11 @@ class AnnouncementTable:
                 return
 
     def _settle(self, key: bytes) -> Iterator[KVCacheEvent]:
+        """Yields the events that bring the router up to date on one chunk.
+
+        The store on a new tier precedes the removal from the old, since a router forgets a hash
+        that nobody holds, and needs tokens to learn it again.
+        """
         chunk = self._chunks[key]
         assert chunk.metadata
         parent = self._chunks.get(chunk.metadata.parent)
@@ -135,7 +152,7 @@ class AnnouncementTable:
         if old and old.medium == medium:
             return
         chunk.announced = _Announced(medium, chunk.metadata) if medium else None
-        if medium:  # first: a router forgets a hash that nobody holds, and needs tokens to learn it
+        if medium:
             yield chunk.metadata.stored(medium, above.metadata if above else None)
         if old:
             yield _removal(old)

@@ -1,4 +1,4 @@
-"""Follows the engine's own prefix cache, and reports it to the daemon as the `gpu` tier."""
+"""Follows vLLM's own prefix cache: what it holds, and what in it comes from earlier weights."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -13,22 +13,27 @@ from tierd_client.errors import Refused
 from tierd_client.vllm.compat import EngineCache
 from tierd_client.vllm.model import GroupShape
 
-_Scope = tuple[str, str] | None  # a LoRA adapter's name and path, as vLLM hashes it, or all
+_Scope = tuple[str, str] | None  # This is a LoRA adapter's name and path, or None for all requests.
 
 
 class _Chunk(NamedTuple):
+    """A chunk in the engine's cache, with tierd's key for it and vLLM's key for its last block."""
+
     group: int
     key: bytes
     engine_key: bytes
 
 
 class GpuCacheTracker:
-    """A chunk counts as held while its last block is, since the engine evicts tails first."""
+    """Reports the engine's cached chunks to the daemon, as the `gpu` tier.
+
+    A chunk counts as held while its last block is, since the engine evicts tails first.
+    """
 
     def __init__(self, cache: EngineCache) -> None:
         self._cache = cache
         self._reporters: list[GpuReporter] = []
-        self._chunks: dict[int, _Chunk] = {}  # by block id
+        self._chunks: dict[int, _Chunk] = {}  # The key is the id of the chunk's last block.
 
     def start_over(self, groups: Sequence[Group]) -> None:
         self.close()
@@ -49,6 +54,7 @@ class GpuCacheTracker:
         self._reporters[group].uses(keys)
 
     def allocated(self, block_ids: Iterable[int]) -> None:
+        """Drops the chunks whose last block the engine has just given to another use."""
         for block_id in self._chunks.keys() & block_ids:
             chunk = self._chunks.pop(block_id)
             if (block := self._cache.block_id(chunk.engine_key)) is not None:
@@ -57,7 +63,7 @@ class GpuCacheTracker:
                 self._reporters[chunk.group].dropped([chunk.key])
 
     def notice_reset(self) -> None:
-        """vLLM can empty its cache without a word to the connector."""
+        """Drops all chunks if the engine's cache is empty. vLLM tells no connector of a reset."""
         if not len(self._cache):
             self.allocated(list(self._chunks))
 
@@ -68,16 +74,23 @@ class GpuCacheTracker:
 
 
 class StaleKvTracker:
+    """Remembers which of the engine's cached KV comes from earlier weights.
+
+    vLLM keeps its prefix cache when weights change, and a request that reuses that KV must not be
+    stored. `_keys` has the engine keys of stale blocks, by block hash. `_under_way` has the
+    requests with stale KV in blocks that get their hashes later.
+    """
+
     def __init__(
         self, cache: EngineCache, groups: Sequence[int], requests: Callable[[], Iterable[Request]]
     ) -> None:
         self._cache, self._groups, self._requests = cache, groups, requests
-        self._keys: dict[_Scope, dict[bytes, list[bytes]]] = {}  # the engine's, by block hash
+        self._keys: dict[_Scope, dict[bytes, list[bytes]]] = {}
         self._adapters: dict[_Scope, dict[int, str]] = {}
-        self._under_way: dict[str, Request] = {}  # with old KV in blocks that get hashes later
+        self._under_way: dict[str, Request] = {}
 
     def mark(self, scope: _Scope = None) -> None:
-        """Everything that the engine has cached now, or has begun to load or compute."""
+        """Marks as stale all that the engine has cached, or has begun to load or compute."""
         keys = self._keys[scope] = {}
         for key in self._cache.engine_keys():
             keys.setdefault(get_offload_block_hash(key), []).append(key)
@@ -86,7 +99,7 @@ class StaleKvTracker:
                 self._under_way[request.request_id] = request
 
     def admitted(self, request: Request, adapter: dict[int, str]) -> None:
-        """KV from an adapter that is unknown belongs to none that becomes known later."""
+        """Notes a request whose adapter is unknown: its KV is stale for any that is known later."""
         if request.lora_request and not adapter:
             self._adapters[_scope(request)] = {}
 

@@ -21,8 +21,10 @@ _MAX_PINS_WAITING = 1024
 
 
 class LookupAnswer(NamedTuple):
-    tiers: Sequence[Sequence[str | None]] = ()  # by group and chunk
-    skip: str = ""  # why nothing is to be loaded
+    """The tier of each chunk, by KV group. If `skip` is set, it says why none is to be loaded."""
+
+    tiers: Sequence[Sequence[str | None]] = ()
+    skip: str = ""
 
     def tier(self, group: int, chunk: int) -> str | None:
         return self.tiers[group][chunk] if self.tiers and chunk < len(self.tiers[group]) else None
@@ -33,31 +35,35 @@ _UNAVAILABLE = LookupAnswer(skip="unavailable")
 
 @dataclass
 class Lookup:
+    """One request's lookup. Its `deadline` counts from when the scheduler first waits for it."""
+
     future: Future[LookupAnswer]
     fresh_until: float
-    deadline: float = math.inf  # counts from when the scheduler first waits
+    deadline: float = math.inf
     answer: LookupAnswer | None = None
 
 
 class Lookups:
+    """Runs lookups, promotions and pins on its own threads, so that the scheduler only polls."""
+
     def __init__(
         self, monitor: HealthMonitor, settings: Settings, shapes: Sequence[GroupShape]
     ) -> None:
         self._monitor, self._settings, self._shapes = monitor, settings, shapes
         self._threads = ThreadPoolExecutor(_THREADS, "tierd-lookup")
-        self._pinner = ThreadPoolExecutor(1, "tierd-pin")  # apart, since a pin waits for the disk
+        self._pinner = ThreadPoolExecutor(1, "tierd-pin")  # A pin may wait for the disk.
         self._pins: set[Future[None]] = set()
         self._overdue: Future[LookupAnswer] | None = None
 
     @property
     def available(self) -> bool:
-        """False from the first missed deadline, which is long before the client's own timeout."""
+        """Whether to use the daemon. One missed lookup deadline ends that, until it answers."""
         return self._monitor.client.connected and not (self._overdue and not self._overdue.done())
 
     def start(
         self, request_id: str, groups: Sequence[Group], keys: list[list[bytes]], held: list[int]
     ) -> Lookup:
-        """Also starts to promote what it finds, past the `held` chunks that the engine has."""
+        """Starts a lookup, which also promotes what it finds past the engine's `held` chunks."""
         future: Future[LookupAnswer] = Future()
         if not any(keys):
             future.set_result(LookupAnswer())
@@ -68,6 +74,7 @@ class Lookups:
         return Lookup(future, time.monotonic() + _FRESH_SECONDS)
 
     def poll(self, lookup: Lookup, waiting: bool) -> LookupAnswer | None:
+        """Returns the answer, or None if it is not there yet. `waiting` starts the deadline."""
         now = time.monotonic()
         if lookup.answer is None and lookup.future.done():
             if error := lookup.future.exception():
@@ -83,15 +90,18 @@ class Lookups:
             lookup.fresh_until = min(lookup.fresh_until, now + _FRESH_SECONDS)
         elif waiting:
             lookup.deadline = min(lookup.deadline, now + self._settings.lookup_timeout)
-            lookup.fresh_until = math.inf  # however long the step, its answer is used once
+            lookup.fresh_until = math.inf  # However long the step takes, the answer is used once.
         return lookup.answer
 
     def pin(self, group: Group, keys: list[bytes], seconds: float) -> None:
+        """Pins the keys in the background, under a label for that length of time.
+
+        With a single label, a short pin would replace a long one on a shared prefix. The daemon
+        allows only so many labels, so times are rounded up to a power of two.
+        """
         if len(self._pins) >= _MAX_PINS_WAITING:
             self._monitor.count("errors", "pin")
             return
-        # A label for each time, or a short pin would replace a long one on a shared prefix.
-        # The daemon allows only so many labels, so times are rounded up to a power of two.
         seconds = min(2 ** math.ceil(math.log2(max(seconds, 1))), self._settings.max_keep_seconds)
         first, *others = group.shards
         call = partial(first.pin, keys, seconds, label=f"keep-{seconds:.0f}s", also=others)

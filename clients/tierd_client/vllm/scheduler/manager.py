@@ -1,4 +1,4 @@
-"""The connector in the scheduler: it decides what each request loads and stores."""
+"""Decides what each request loads from tierd and stores there."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -37,6 +37,13 @@ _SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "peer": Cac
 
 
 class Manager(OffloadingManager):
+    """Answers vLLM's offloading scheduler, and never waits for the daemon.
+
+    The connector calls `arrived`, `considered` and `admitted` as a request goes through the queue.
+    vLLM then asks about each chunk in `lookup`, and gets the workers' jobs from `prepare_load` and
+    `prepare_store`.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -54,6 +61,9 @@ class Manager(OffloadingManager):
         self.announcer: Announcer | None = None
 
     def bind(self, cache: EngineCache, blocks_per_chunk: int, replayed: bool) -> None:
+        """Starts to follow the engine's own cache. `replayed` says that events have a replay
+        socket.
+        """
         self.gpu_cache = GpuCacheTracker(cache)
         self._stale_kv = StaleKvTracker(
             cache, list(self._groups), lambda: (each.request for each in self._requests.values())
@@ -65,6 +75,7 @@ class Manager(OffloadingManager):
             self.announcer = Announcer(self.monitor, settings, describer, full[0], replayed)
 
     def workers_have(self, shards: Sequence[ShardInfo]) -> None:
+        """Takes the workers' reports, and changes namespaces if their weights have changed."""
         if self.registry.update(shards):
             self._stale_kv.mark()
             self.gpu_cache.start_over(self.registry.model.groups if self.registry.model else ())
@@ -72,20 +83,24 @@ class Manager(OffloadingManager):
                 self.announcer.start_over(self.registry.model)
 
     def arrived(self, request: Request) -> None:
+        """Starts a new request's lookup, and asks the workers whether their weights have changed.
+
+        Weights mostly change in an idle engine, where an answer takes no time, so a request waits
+        for it there. A busy engine goes on with what it knows: if that is wrong, the workers refuse
+        the job.
+        """
         self.gpu_cache.notice_reset()
         if self._settings.salted_only and not request.cache_salt:
             return
         hints = read_hints(request.kv_transfer_params, self._settings.max_keep_seconds)
         epoch = self.registry.request_report()
-        # Weights mostly change in an idle engine, where an answer takes no time. A busy one goes
-        # on with what it knows: if that is wrong, the workers refuse the job.
         waits = request.lora_request or not self._requests
         tracked = TrackedRequest(request, hints, epoch if waits else self._reset_epoch)
         self._requests[request.request_id] = tracked
         self._look_up(tracked)
 
     def considered(self, request: Request, local_tokens: int) -> None:
-        """The scheduler is about to ask what this request can load."""
+        """Repeats a lookup that is out of date, before vLLM asks what the request can load."""
         if tracked := self._requests.get(request.request_id):
             tracked.local_tokens, tracked.skipped = local_tokens, ""
             adapter = self.registry.adapter_of(request)
@@ -93,7 +108,7 @@ class Manager(OffloadingManager):
             keyed = self._current(tracked)
             if (
                 not keyed
-                or keyed.loaded  # and it failed, or the request would not be back
+                or keyed.loaded  # That load failed, or the request would not be back.
                 or keyed.preemptions != request.num_preemptions
                 or keyed.lookup.fresh_until < time.monotonic()
             ):
@@ -156,7 +171,7 @@ class Manager(OffloadingManager):
             announcer.used(tracked.request, chain, chunks, tracked.local_tokens)
         for key, (group, chunk) in places.items():
             self.gpu_cache.add(group, keyed.chains.of(group)[chunk], key)
-            if answer is None:  # so guess that whoever computed the engine's own hit stored it
+            if answer is None:  # Guess that whoever computed the engine's own hit stored it.
                 known = (chunk + 1) * self._shapes[group].tokens <= tracked.local_tokens
             else:
                 known = bool(answer.tier(group, chunk))
@@ -182,7 +197,7 @@ class Manager(OffloadingManager):
             self._end_if_done(tracked)
 
     def reset_cache(self) -> None:
-        """vLLM forgets its jobs. Stored blocks stay: they are right for the weights they name."""
+        """Forgets the jobs, as vLLM has. Stored blocks stay: they are right for their weights."""
         self._reset_epoch = self.registry.request_report()
         self.gpu_cache.notice_reset()
         for tracked in list(self._requests.values()):
@@ -213,7 +228,7 @@ class Manager(OffloadingManager):
             tracked.keyed = KeyedRequest(model, adapter, chains, lookup, request.num_preemptions)
 
     def _place(self, key: bytes, context: ReqContext) -> Place | None:
-        """None for the part-filled chunk that vLLM may offer at the end of a recurrent prompt."""
+        """Returns a key's group and chunk, or None for a recurrent prompt's part-filled end."""
         group = self._groups[get_offload_group_idx(key)]
         count, rest = divmod(context.get_offload_key_position(key), self._shapes[group].tokens)
         return None if rest else (group, count - 1)

@@ -1,4 +1,4 @@
-"""What a request asks of the cache, under "tierd" in its `kv_transfer_params`."""
+"""What the scheduler's half knows about a request: its hints, its keys and its progress."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -16,16 +16,18 @@ from tierd_client.vllm.messages import GroupChunks, Job
 from tierd_client.vllm.model import GroupShape, ModelNamespaces
 from tierd_client.vllm.scheduler.lookups import Lookup, LookupAnswer
 
-Place = tuple[int, int]  # a group, and a chunk in it
+Place = tuple[int, int]  # A place is a KV group's number, and a chunk's position in its chain.
 
 
 class Hints(NamedTuple):
+    """What a request asks of the cache, under "tierd" in its `kv_transfer_params`."""
+
     store: bool = True
     keep_seconds: float = 0
 
 
 def read_hints(params: dict[str, Any] | None, max_keep_seconds: float) -> Hints:
-    """A hint that makes no sense may have meant "do not store", so that is how it is taken."""
+    """Parses the hints. One that makes no sense may have meant "do not store", and is taken so."""
     given = (params or {}).get("tierd", {})
     if isinstance(given, dict) and given.keys() <= set(Hints._fields):
         store, seconds = Hints(**given)
@@ -37,20 +39,27 @@ def read_hints(params: dict[str, Any] | None, max_keep_seconds: float) -> Hints:
 
 
 class KeyChains:
+    """Computes a request's keys for each KV group, as its tokens grow.
+
+    They follow from its tokens, not from vLLM's block hashes, which change with PYTHONHASHSEED, the
+    hash algorithm and Python's serialisation, and know a LoRA adapter only by its name and path.
+    Only prompts with media or embeddings, and streamed input, use vLLM's hashes.
+    """
+
     def __init__(
         self, request: Request, shapes: Sequence[GroupShape], lookahead: int, lora_id: str | None
     ) -> None:
         self._request, self._shapes, self._lookahead = request, shapes, lookahead
         self._salt = request_salt(request.cache_salt, lora_id)
-        self._keys: dict[int, list[bytes]] = {}  # by tokens in a chunk
+        self._keys: dict[int, list[bytes]] = {}  # Groups with chunks of one size share a chain.
         self._last: dict[int, bytes] = {}
 
     def of(self, group: int) -> list[bytes]:
-        """A key for each chunk that the request has filled so far."""
+        """Returns a key for each chunk that the request has filled so far."""
         request, shape = self._request, self._shapes[group]
         hashes = request.block_hashes
         keys = self._keys.setdefault(shape.tokens, [])
-        if request.resumable:  # its tokens can be taken back
+        if request.resumable:  # Its tokens can be taken back.
             keys.clear()
         count = len(hashes) // shape.hashes
         if request.mm_features or request.prompt_embeds is not None or request.resumable:
@@ -67,7 +76,7 @@ class KeyChains:
 
 @dataclass
 class KeyedRequest:
-    """A request under one set of weights."""
+    """A request's keys and lookup under one set of weights. It is replaced when they change."""
 
     model: ModelNamespaces
     adapter: dict[int, str]
@@ -89,7 +98,7 @@ class KeyedRequest:
         return Job(as_label(request.request_id), groups, self.model.weights, adapter, self.adapter)
 
     def to_keep(self, group: int, answer: LookupAnswer | None) -> list[bytes]:
-        """What the conversation's next turn will load."""
+        """Returns the keys to pin: those that the conversation's next turn will load."""
         chain = self.chains.of(group)
         stored = [
             answer is None or answer.tier(group, at) or (group, at) in self.stored
@@ -100,10 +109,17 @@ class KeyedRequest:
 
 @dataclass
 class TrackedRequest:
+    """A request, from its arrival until it has finished and its stores have ended.
+
+    It loads nothing until the workers have answered `weights_report_epoch`. `keyed` is None while
+    its weights are unknown. `local_tokens` is its hit in the engine's own cache, and `stale` says
+    that this hit comes from earlier weights. `skipped` is why it loaded nothing, for the metrics.
+    """
+
     request: Request
     hints: Hints
-    weights_report_epoch: int  # that it waits for
-    keyed: KeyedRequest | None = None  # None while its weights are unknown
+    weights_report_epoch: int
+    keyed: KeyedRequest | None = None
     local_tokens: int = 0
     stale: bool = False
     skipped: str = ""

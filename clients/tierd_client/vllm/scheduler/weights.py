@@ -9,10 +9,16 @@ from tierd_client.adapter.metrics import HealthMonitor
 from tierd_client.vllm.messages import ShardInfo
 from tierd_client.vllm.model import GroupShape, ModelNamespaces, lora_id
 
-log = logging.getLogger("vllm.tierd")  # vLLM shows only its own loggers' information
+log = logging.getLogger("vllm.tierd")  # vLLM shows INFO lines only from its own loggers.
 
 
 class WeightsRegistry:
+    """Knows which weights and LoRA adapters each worker has, and so which namespaces to use.
+
+    The scheduler asks for a report by raising an epoch, which goes out with the next step. `model`
+    is None while any worker cannot read its weights.
+    """
+
     def __init__(
         self, monitor: HealthMonitor, shapes: Sequence[GroupShape], replicated: bool
     ) -> None:
@@ -23,11 +29,12 @@ class WeightsRegistry:
         self._logged: dict[int, str] = {}
 
     def request_report(self) -> int:
+        """Asks the workers for a report, and returns the epoch to wait for."""
         self._requested += 1
         return self._requested
 
     def engine_is_awake(self) -> None:
-        """Calls wait for this: a sleeping engine takes empty steps, with its weights unmapped."""
+        """Lets the epoch go out. A sleeping engine takes steps too, with its weights unmapped."""
         self.sent_epoch = self._requested
 
     def has_reported(self, epoch: int) -> bool:
@@ -38,7 +45,7 @@ class WeightsRegistry:
         return self._adapter(request.lora_request.lora_int_id) if request.lora_request else {}
 
     def update(self, shards: Iterable[ShardInfo]) -> bool:
-        """Says whether the model's own weights have changed."""
+        """Takes the workers' reports, and returns whether the model's own weights have changed."""
         before = self._weights()
         self._shards = dict(sorted({**self._shards, **{s.rank: s for s in shards}}.items()))
         self._log_adapters()

@@ -1,4 +1,4 @@
-"""Tells what a worker has really loaded: everything but the tokens that decides its KV bytes."""
+"""Hashes what a worker has really loaded: everything but the tokens that decides its KV bytes."""
 
 import json
 import os
@@ -38,9 +38,11 @@ _FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocess
 
 
 class _ServedWeights(WeightsHasher):
+    """Hashes one of vLLM's models, and refuses it if a kernel hides some of its weights."""
+
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
-        # Noted once, since a reload may register them again as persistent.
+        # These are listed once, since a reload may register them again as persistent.
         self._scratch = {
             f"{path}.{name}".lstrip(".")
             for path, module in model.named_modules()
@@ -57,26 +59,28 @@ class _ServedWeights(WeightsHasher):
         super()._hash(tensors)
 
     def _hidden(self) -> Iterator[str]:
-        """A kernel that packs weights empties their parameter, or takes it off the layer."""
+        """Yields the weights that a kernel has packed, and so emptied or taken off their layer."""
         for name, weight in self._model.named_parameters():
             if not weight.numel() and not name.endswith(_UNUSED):
                 yield name
         for path, module in self._model.named_modules():
             if (
                 isinstance(module, compat.LINEAR_LAYERS)
-                and not isinstance(module, torch.nn.Identity)  # another pipeline stage's layer
+                and not isinstance(module, torch.nn.Identity)  # Another stage has this layer.
                 and all(name.endswith(("bias", "scale")) for name, _ in module.named_parameters())
                 and not any(name.endswith("weight") for name in module.state_dict())
             ):
                 yield path or type(module).__name__
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        """Without the buffers that are scratch, or follow from the config."""
+        """Leaves out the buffers that are scratch space, or follow from the config."""
         tensors = super()._tensors()
         return {name: each for name, each in tensors.items() if name not in self._scratch}
 
 
 class LoadedWeights:
+    """The hashes of a worker's model, draft model and LoRA adapters, as they are in memory."""
+
     def __init__(self, runner: compat.ModelRunner, weights_id: str, device: torch.device) -> None:
         if not (weights_id or runner.models):
             raise Unsupported(f"tierd cannot find this worker's weights: {_ASK}")
@@ -91,14 +95,15 @@ class LoadedWeights:
             raise Unsupported(f"tierd {error}; {_ASK}") from None
 
     def weights(self) -> str:
+        """Returns the models' hash, or `weights_id`. It is empty while they cannot be read."""
         try:
             return self._digest()
-        except Unsupported as error:  # in the middle of an update
+        except Unsupported as error:  # An update of the weights is under way.
             log_miss(error)
             return ""
 
     def adapters(self) -> dict[int, str]:
-        """The LoRA adapters in memory. Their files may have changed since."""
+        """Returns a hash of each LoRA adapter in memory, whose files may have changed since."""
         adapters = self._runner.lora_adapters()
         for adapter in adapters.values():
             if adapter not in self._adapters:
@@ -114,6 +119,7 @@ class LoadedWeights:
 
 
 def layout_of(engine: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, torch.Tensor]) -> str:
+    """Returns a hash of the settings, apart from the weights, that decide the KV bytes."""
     model, parallel, draft = engine.model_config, engine.parallel_config, engine.speculative_config
     config = json.dumps(_settings(model.hf_config.to_dict()), sort_keys=True, default=str)
     return namespace_name(
@@ -159,6 +165,7 @@ def _pieces(value: Any) -> Iterator[bytes]:
 
 
 def media_settings(engine: VllmConfig) -> str:
+    """Returns the settings that decide what KV an image, a video or a sound turns into."""
     model, lora = engine.model_config, engine.lora_config
     if not model.multimodal_config:
         return ""

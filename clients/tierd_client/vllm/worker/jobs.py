@@ -1,4 +1,4 @@
-"""The connector in a worker: it starts the scheduler's jobs, and says how they ended."""
+"""Runs the scheduler's loads and stores on this worker's KV tensors, and says how they ended."""
 
 import time
 from collections import Counter
@@ -25,11 +25,11 @@ from tierd_client.vllm.messages import GroupChunks, Job, ShardInfo
 from tierd_client.vllm.settings import Settings
 from tierd_client.vllm.worker.identity import LoadedWeights
 
-_FLUSH_SECONDS = 1.0  # the longest that the model waits for the daemon, to reuse blocks
+_FLUSH_SECONDS = 1.0  # To reuse blocks, the model waits at most this long for the daemon.
 
 _NULL_BLOCK = 0
 
-Started = tuple[Future[int], int]  # and the count that means success
+Started = tuple[Future[int], int]  # This is a transfer, and the count that means success.
 
 
 def layers_by_group(caches: CanonicalKVCaches) -> list[list[torch.Tensor]]:
@@ -40,7 +40,7 @@ def layers_by_group(caches: CanonicalKVCaches) -> list[list[torch.Tensor]]:
 
 
 def block_ids(pointers: DevicePointers, groups: list[list[torch.Tensor]]) -> Iterator[list[int]]:
-    """Each group's, worked back from the addresses in its first layer."""
+    """Yields each group's block ids, worked back from the addresses in its first layer."""
     at = 0
     for count, layers in zip(pointers.group_block_counts, groups):
         addresses = pointers.ptrs[at : at + count].tolist() if layers else []
@@ -49,6 +49,8 @@ def block_ids(pointers: DevicePointers, groups: list[list[torch.Tensor]]) -> Ite
 
 
 class GroupCache:
+    """Moves one KV group's chunks between its layers and one namespace."""
+
     def __init__(
         self, windows: PagedCache, blocks: Blocks, layers: list[torch.Tensor], per_chunk: int
     ) -> None:
@@ -85,7 +87,7 @@ class GroupCache:
         request_id: str,
         fence: TransferFence,
     ) -> Iterator[Started]:
-        """The engine may have the start of the first chunk, and not want all of the last."""
+        """Starts loads. The engine may want only a part of the first chunk, and of the last."""
         size, skip = self._per_chunk, first_block % self._per_chunk
         while ids:
             if skip or len(ids) < size:
@@ -98,7 +100,7 @@ class GroupCache:
             keys, ids, skip = keys[count:], ids[taken:], 0
 
     def _part_of_chunk(self, skip: int, ids: Sequence[int]) -> PagedCache:
-        """A cache of one chunk, whose other blocks land in spare memory."""
+        """Returns a cache for part of one chunk, whose other blocks land in spare memory."""
         block_bytes = self.blocks.block_bytes // self._per_chunk
         before = skip * block_bytes
         after = (self._per_chunk - skip - len(ids)) * block_bytes
@@ -112,6 +114,8 @@ class GroupCache:
 
 @dataclass
 class _Running:
+    """A job that vLLM has yet to collect, with the transfers that it started."""
+
     operation: str
     size: int
     refused: bool = False
@@ -121,6 +125,8 @@ class _Running:
 
 
 class Worker(OffloadingWorker):
+    """Takes jobs from vLLM's offloading code, and refuses those for weights that it lacks."""
+
     def __init__(
         self,
         settings: Settings,
@@ -155,7 +161,7 @@ class Worker(OffloadingWorker):
         self._reported, self._checked = self._current(), False
 
     def begin_step(self, weights_report_epoch: int) -> None:
-        """Weights change only between steps, so one look at them serves a whole step."""
+        """Starts a step. Weights change only between steps, so one check serves all its jobs."""
         self._checked = False
         if weights_report_epoch != self.shard.weights_report_epoch:
             self.shard = replace(self._current(), weights_report_epoch=weights_report_epoch)
@@ -187,6 +193,7 @@ class Worker(OffloadingWorker):
         ]
 
     def wait(self, job_ids: set[int]) -> None:
+        """Takes these jobs' blocks back, so that the engine can reuse them."""
         deadline = time.monotonic() + _FLUSH_SECONDS
         for job_id in job_ids & self._running.keys():
             self._running[job_id].fence.close(max(0, deadline - time.monotonic()))
@@ -238,5 +245,5 @@ class Worker(OffloadingWorker):
             return TransferResult(job_id, True, running.size, time.monotonic() - running.started)
         else:
             self._counts[failure(running.operation, running.fence.error)] += 1
-        # vLLM has nothing to do about a failed store but to log a line for each.
+        # A failed store is reported as a success, since vLLM would only log a line for each.
         return TransferResult(job_id, success=running.operation == "store")
