@@ -111,7 +111,7 @@ def _vllm(listed):
 
 def _sglang(listed):
     yield from _adapter("sglang", listed, resolve_name("tierd_client.sglang.storage:Settings"))
-    for group in resolve_name("tierd_client.sglang.metrics:_families")():
+    for group in resolve_name("tierd_client.sglang.storage:_families")():
         for metric in group.values():
             yield f"metric {metric._name} {metric._type} {{{', '.join(metric._labelnames)}}}"
 
