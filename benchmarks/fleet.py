@@ -21,7 +21,7 @@ from tests.support.daemon import Daemon, eventually
 from tests.support.fleet import Fleet
 from tests.support.valkey import Valkey, make_certificate
 from tierd.cli.measure.harness import MIB, Transfers, check, interleaved, new_keys, speed, timed
-from tierd.tiers.ram import Arena
+from tierd.tiers.ram.tier import Arena
 
 SIZE, BLOCK, SMALL = 512 * MIB, 2 * MIB, 64 << 10
 

@@ -18,7 +18,7 @@ from xxhash import xxh3_64
 
 from tierd.cli.main import tuned_environment
 from tierd.cli.measure.harness import HEADER, MIB, Row, interleaved, speed, timed
-from tierd.tiers.ram import Arena
+from tierd.tiers.ram.tier import Arena
 from tierd_client._transport.pipeline import SLOT_BYTES
 
 SIZE, CALL, BLOCK, LAYER = 512 * MIB, 64 * MIB, 2 * MIB, 64 << 10

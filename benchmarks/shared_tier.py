@@ -31,7 +31,7 @@ from tierd.cli.measure.harness import (
     speed,
     timed,
 )
-from tierd.tiers.ram import Arena
+from tierd.tiers.ram.tier import Arena
 from tierd_client import Client
 
 SIZE, BLOCK, PUT_BLOCKS, PUTS = 1 << 30, 2 * MIB, 16, 16

@@ -7,16 +7,15 @@ from pathlib import Path
 from prometheus_client.metrics_core import Metric
 
 from tierd.core.units import format_size
-from tierd.index import events, node
-from tierd.index import node as owners
+from tierd.index import events, node, purges
 from tierd.runtime import metrics, secret
-from tierd.server import attach, call_socket, calls, clients, http, inline, peers, service, sockets
+from tierd.server import attach, call_socket, callers, http, inline, service, sockets
 from tierd.settings import fields, load, memory, tenants
 from tierd.settings.schema import SETTINGS
-from tierd.store import call, locate, pins
-from tierd.store.fleet import purges as fleet_purges
-from tierd.store.shared import purges
-from tierd.tiers.disk import purges as disk_purges
+from tierd.store import call, lookup
+from tierd.tiers.disk import catalog
+from tierd.tiers.peer import listener
+from tierd.tiers.ram import holds
 from tierd.transfer import ring
 from tierd.v1 import wire
 from tierd_client._transport import pipeline
@@ -112,11 +111,11 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
         "is room. A limit marked † is split evenly among the configured tenants.",
         {
             "Attached clients": attach.MAX_CONNECTIONS,
-            "Windows of one client": clients.MAX_WINDOWS,
+            "Windows of one client": callers.MAX_WINDOWS,
             "One client's connections to the call socket; past it, the Python client uses gRPC": (
                 call_socket.MAX_CLIENT_CONNECTIONS
             ),
-            "Calls at once": calls.MAX_CALLS,
+            "Calls at once": service.MAX_CALLS,
             "Calls running with `no_wait`": service.MAX_BACKGROUND_CALLS,
             "Inline bytes in calls whose answer is not yet sent †": format_size(
                 inline.MAX_RUNNING_BYTES
@@ -125,16 +124,16 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
                 node.MAX_NAMESPACES_AT_ONCE
             ),
             "Pinned bytes": "`ram.pin_percent` of the tenant's share of RAM",
-            "Pins †": pins.MAX_PINS,
-            "Distinct pairs of a pin's label and its namespace †": pins.MAX_GROUPS,
+            "Pins †": holds.MAX_PINS,
+            "Distinct pairs of a pin's label and its namespace †": holds.MAX_GROUPS,
             "Blocks reported on `gpu`, unless an engine that has more can give some up †": (
                 "Half of `index.max_blocks`"
             ),
             "`Watch` streams": events.MAX_WATCHERS,
             "Keys that a `Watch` stream may fall behind by": events.MAX_QUEUED_KEYS,
-            "Purges that wait for the shared tier": purges._MAX_PENDING,
-            "Purges that wait for the fleet index": fleet_purges._MAX_PENDING,
-            "Connections from peers; more are closed": peers.MAX_PEER_CONNECTIONS,
+            "Purges that wait for the shared tier": purges.MAX_PENDING,
+            "Purges that wait for the fleet index": purges.MAX_PENDING,
+            "Connections from peers; more are closed": listener.MAX_PEER_CONNECTIONS,
             "Batches queued in the Python client, which refuses more": pipeline.MAX_QUEUED_PARTS,
         },
     ),
@@ -165,9 +164,9 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Call socket connections that have not yet named their client; the oldest is closed": (
                 call_socket.MAX_UNOPENED
             ),
-            "Holders that `Locate` lists, best first": locate.MAX_HOLDERS,
-            "Purges that a drive remembers": disk_purges.MAX_PURGES,
-            "Pod names remembered as blocks' owners": owners.MAX_PODS,
+            "Holders that `Locate` lists, best first": lookup.MAX_HOLDERS,
+            "Purges that a drive remembers": catalog.MAX_PURGES,
+            "Pod names remembered as blocks' owners": node.MAX_PODS,
             "Models with their own label in the metrics": metrics.MAX_MODELS,
             "HTTP requests at once; more wait": http._MAX_CONNECTIONS,
         },

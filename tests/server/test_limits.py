@@ -23,16 +23,15 @@ from tests.support.faulty import FaultyDaemon
 from tests.support.raw import Raw, ask
 from tierd.index.events import MAX_WATCHERS
 from tierd.index.node import MAX_NAMESPACES, MAX_NAMESPACES_AT_ONCE
+from tierd.index.purges import MAX_PENDING
 from tierd.runtime.secret import _MAX_TOKEN_BYTES
 from tierd.server.attach import MAX_CONNECTIONS
 from tierd.server.call_socket import MAX_UNOPENED
-from tierd.server.calls import MAX_CALLS
-from tierd.server.service import MAX_BACKGROUND_CALLS
+from tierd.server.service import MAX_BACKGROUND_CALLS, MAX_CALLS
 from tierd.settings.fields import MAX_DRIVES
 from tierd.settings.load import MAX_FILE_BYTES
 from tierd.settings.tenants import MAX_TENANTS
-from tierd.store.pins import MAX_GROUPS, MAX_PINS
-from tierd.store.shared.purges import _MAX_PENDING
+from tierd.tiers.ram.holds import MAX_GROUPS, MAX_PINS
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 from tierd_client import Refused, Window
@@ -287,12 +286,12 @@ def test_calls_at_once_and_in_the_background(start_faulty_daemon):
 
 def test_purges_that_wait_for_the_shared_tier(volume):
     daemon, step = volume.node(FaultyDaemon, shared_timeout="200ms"), wire.MAX_NAMESPACES_PER_CALL
-    names = [{"name": str(number), "block_bytes": 1} for number in range(_MAX_PENDING + 1)]
+    names = [{"name": str(number), "block_bytes": 1} for number in range(MAX_PENDING + 1)]
     with Raw(daemon) as raw, daemon.fault("hung_mount"):
-        for at in range(0, _MAX_PENDING, step):
+        for at in range(0, MAX_PENDING, step):
             group = {"namespace": names[at], "also": names[at + 1 : at + step]}
             assert "purge again" in raw.refusal("Purge", **group)[1]
-        assert f"{_MAX_PENDING} purges" in raw.refusal("Purge", namespace=names[-1])[1]
+        assert f"{MAX_PENDING} purges" in raw.refusal("Purge", namespace=names[-1])[1]
 
 
 def test_message_size(roomy_daemon):

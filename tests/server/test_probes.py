@@ -61,6 +61,6 @@ def test_background_task_that_dies_fails_the_probes_and_is_named(start_faulty_da
     daemon = start_faulty_daemon()
     with daemon.fault("odd_bug"):
         eventually(lambda: probes(daemon) == [503, 503])
-    assert "_expire has stopped: ValueError" in daemon.http("/healthz")[1]
+    assert "keep_expiring has stopped: ValueError" in daemon.http("/healthz")[1]
     assert daemon.stop() == 0 and "Traceback" in daemon.log
     (daemon.folder / "log").write_text("")

@@ -7,7 +7,7 @@ from tests.support.traffic import chat, jsonl, keys_of, play
 from tierd.core.blocks import NamespaceId, fingerprints
 from tierd.replay.trace import read
 from tierd.store import uses
-from tierd.store.uses import Step, Uses
+from tierd.store.uses import OpenRequests, Step
 
 ID = NamespaceId("default", "m", 1)
 
@@ -70,7 +70,7 @@ def join(table, step, ids, parent=None, request_id=""):
 
 
 def test_interleaved_requests_are_told_apart():
-    table = Uses()
+    table = OpenRequests()
     first, second = join(table, Step.PUT, [1, 2]), join(table, Step.PUT, [1, 5])
     assert first is not second
     assert join(table, Step.PUT, [3], parent=2) is first
@@ -85,7 +85,7 @@ def test_interleaved_requests_are_told_apart():
 
 def test_requests_close_in_order_when_there_are_too_many_or_they_are_idle(monkeypatch):
     monkeypatch.setattr(uses, "_MAX_OPEN", 3)
-    table, closed = Uses(), []
+    table, closed = OpenRequests(), []
     table.on_closed = closed.append
     requests = [join(table, Step.PUT, [id]) for id in range(1, 6)]
     assert closed == requests[:2]

@@ -19,7 +19,7 @@ import lmdb
 
 from tierd.cli.main import main
 from tierd.settings import memory
-from tierd.store.leases import Leases
+from tierd.tiers.ram.holds import PrefetchHolds
 
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
 
@@ -52,9 +52,9 @@ def shifted(real, unit):
     return real() + int((FOLDER / "clock").read_text()) * unit
 
 
-def expire(leases, real):
+def expire(holds, real):
     odd_error_if("odd_bug")
-    return real(leases)
+    return real(holds)
 
 
 def delay(fd):
@@ -136,7 +136,7 @@ if __name__ == "__main__":
     os.posix_fallocate = partial(posix_fallocate, os.posix_fallocate)
     lmdb.open = partial(Environment, lmdb.open)
     ctypes.memmove = partial(memmove, ctypes.memmove)
-    Leases.expire = partialmethod(expire, Leases.expire)
+    PrefetchHolds.expire = partialmethod(expire, PrefetchHolds.expire)
     if (FOLDER / "clock").exists():
         time.time = partial(shifted, time.time, 1)
         time.time_ns = partial(shifted, time.time_ns, 10**9)

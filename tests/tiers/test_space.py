@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tierd.core.blocks import PAGE, Places
-from tierd.tiers.space import Space
+from tierd.tiers.residency import Space
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

@@ -1,4 +1,8 @@
-"""The words that every layer shares."""
+"""Blocks: their names, their checksums, where they lie, and quick operations on batches of them.
+
+Blocks go through the daemon in batches, as NumPy arrays. Most batches are short, so NumPy's fixed
+cost for each operation matters more than its speed. The small helpers here avoid that cost.
+"""
 
 import json
 import struct
@@ -8,30 +12,37 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
 from hashlib import sha256
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-PAGE = 4096
-ONE = np.int32(1)  # For `np.add.at` on a column of counts, which is slow with any other type.
-_FEW = 64  # numbers, for which a set is quicker than NumPy
+from tierd.core.errors import Invalid
+from tierd.v1 import wire
 
-# Blocks travel through the daemon in batches, as arrays of index handles. Handle 0 is no block.
+PAGE = 4096
+RAM_RANK = 1
+ONE = np.int32(1)  # For `np.add.at` on a column of counts, which is slow with any other type.
+_FEW = 64  # Up to this many numbers, a set is quicker than NumPy.
+
+# A handle is the number of a block's entry in the index. Handle 0 is no block.
 Handles = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+# For each block, the place of its tier in the node's order: 0 is a miss, 1 is RAM, and so on down.
+Ranks = NDArray[np.uint8]
 
 # Hashes of blocks' identities. They outlive a handle, but not the process, and may collide.
 Fingerprints = NDArray[np.int64]
 
 # (offset, length) in bytes. A plain tuple, because a batch can make thousands.
 Extent = tuple[int, int]
-_FEW = 12  # blocks, for which a loop is quicker than NumPy
+_FEW_BLOCKS = 12  # Up to this many blocks, a loop is quicker than NumPy.
 
 
 class Tier(IntEnum):
-    """Numbered as in the API."""
+    """What clients and metrics call a tier, numbered as in the API."""
 
     NONE = 0
     GPU = 1
@@ -46,13 +57,15 @@ class Tier(IntEnum):
 
 
 class NamespaceId(NamedTuple):
+    """With a key, this identifies a block."""
+
     tenant: str
     name: str
     block_bytes: int
 
 
-MAX_GENERATION = 1 << 53  # the fleet index counts in doubles
-MAX_SCOPES = 32_768  # purged tenants and namespaces whose generations are remembered
+MAX_GENERATION = 1 << 53  # The fleet index counts in doubles.
+MAX_SCOPES = 32_768  # A node remembers the generations of this many purged tenants and namespaces.
 
 
 class Generation(NamedTuple):
@@ -60,6 +73,37 @@ class Generation(NamedTuple):
 
     tenant: int
     namespace: int
+
+
+def checked_label(what: str, text: str) -> str:
+    if len(text.encode()) > wire.MAX_LABEL_BYTES:
+        raise Invalid(f"{what} is over the limit of {wire.MAX_LABEL_BYTES} bytes")
+    return text
+
+
+def checked_tenant(name: str) -> str:
+    return checked_label("the tenant", name) or wire.DEFAULT_TENANT
+
+
+def checked_namespace(tenant: str, name: str, block_bytes: int) -> NamespaceId:
+    if not 0 < len(name.encode()) <= wire.MAX_NAME_BYTES:
+        raise Invalid(f"namespace.name must have 1 to {wire.MAX_NAME_BYTES} bytes")
+    if not 0 < block_bytes <= wire.MAX_BLOCK_BYTES:
+        raise Invalid(f"namespace.block_bytes is {block_bytes}; it must be from 1 to 256Mi")
+    return NamespaceId(tenant, name, block_bytes)
+
+
+def checked_keys(given: Sequence[bytes], what: str = "a key") -> list[bytes]:
+    if len(given) > wire.MAX_KEYS:
+        raise Invalid(
+            f"the batch has {len(given)} keys, over the limit of {wire.MAX_KEYS}: split it"
+        )
+    keys = cast(list[bytes], given[:])  # Slicing a message is three times as fast as iterating.
+    for length in set(map(len, keys)):
+        if not wire.MIN_KEY_BYTES <= length <= wire.MAX_KEY_BYTES:
+            allowed = f"{wire.MIN_KEY_BYTES} to {wire.MAX_KEY_BYTES}"
+            raise Invalid(f"{what} has {length} bytes; it must have {allowed}")
+    return keys
 
 
 def integers(numbers: Iterable[int], count: int) -> NDArray[np.int64]:
@@ -74,7 +118,7 @@ def fingerprints(id: NamespaceId, keys: Sequence[bytes]) -> Fingerprints:
 
 
 def microseconds() -> int:
-    """Since the Unix epoch: the clock of generations and stamps, which nodes compare."""
+    """The time since the Unix epoch, which nodes compare in generations and stamps."""
     return time.time_ns() // 1000
 
 
@@ -149,9 +193,11 @@ def pair(left: Iterable[Extent], right: Iterable[Extent]) -> Iterator[tuple[int,
 
 @dataclass
 class Places:
-    stride: int  # each block's size, padded to a page
-    offsets: NDArray[np.int64]  # where each block starts
-    splits: dict[int, list[Extent]] = field(default_factory=dict)  # the few in several extents
+    """Where a batch of equal blocks lies, in RAM's arena or on another tier."""
+
+    stride: int  # Each block's size, padded to a page.
+    offsets: NDArray[np.int64]  # Where each block starts.
+    splits: dict[int, list[Extent]] = field(default_factory=dict)  # Blocks in several extents.
 
     @classmethod
     def over(cls, extents: list[Extent], stride: int) -> Self:
@@ -161,7 +207,7 @@ class Places:
             return cls(stride, np.arange(start, start + length, stride))
         offsets: list[int] = []
         splits: dict[int, list[Extent]] = {}
-        owed = 0  # by the last block
+        owed = 0  # The bytes that the last block still lacks.
         for start, length in extents:
             end = start + length
             if owed:
@@ -207,7 +253,7 @@ class Places:
 
     def extents(self) -> list[Extent]:
         """All extents in block order, with neighbours merged."""
-        if len(self) > _FEW and not self.splits:
+        if len(self) > _FEW_BLOCKS and not self.splits:
             joined = self.offsets[1:] - self.offsets[:-1] == self.stride
             return [
                 (self.offsets.item(first), (stop - first) * self.stride)
@@ -242,6 +288,7 @@ def namespace_seed(id: NamespaceId, salt: int) -> int:
 
 
 def checksum(seed: int, key: bytes, memory: memoryview, extents: Iterable[Extent]) -> int:
+    """It covers the block's identity too, so stale metadata can only cause a miss."""
     state = xxh3_64(key, seed)
     for start, length in extents:
         state.update(memory[start : start + length])
@@ -254,7 +301,7 @@ def tenant_scope(tenant: str) -> str:
 
 @lru_cache(8192)
 def scopes(id: NamespaceId) -> tuple[str, str]:
-    """In the order of a Generation."""
+    """What a purge can cover: the tenant and the namespace. Hashed, so no name becomes a path."""
     return _scope(id.tenant), _scope(id)
 
 

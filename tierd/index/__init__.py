@@ -1,0 +1,1 @@
+"""Knows where blocks are: on this node, in its engines and across the fleet. It holds no bytes."""

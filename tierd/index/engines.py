@@ -10,6 +10,8 @@ from tierd.index.events import Change, Event, Events
 
 @dataclass(eq=False)
 class Engine:
+    """One attached client, and the blocks that it says it has in its own memory."""
+
     tenant: str
     pod: str
     # Oldest first: the keys by when they came, and the namespaces by when they last got one.
@@ -26,6 +28,8 @@ class Engine:
 
 
 class Engines:
+    """All attached engines. It keeps their totals, and tells watchers of each change."""
+
     def __init__(self, events: Events) -> None:
         self.count = 0
         self.used_bytes = 0
@@ -46,7 +50,7 @@ class Engines:
 
     def add(self, engine: Engine, id: NamespaceId, keys: Sequence[bytes]) -> None:
         new = engine.lacks(id, keys)
-        if new and engine in self._engines:  # it may have left while its report waited
+        if new and engine in self._engines:  # It may have left while its report waited.
             held = engine.blocks[id] = engine.blocks.pop(id, {})
             held.update(new)
             self._changed(Change.STORED, engine, id, list(new))
@@ -61,7 +65,7 @@ class Engines:
             self._changed(Change.REMOVED, engine, id, gone)
 
     def give_up(self, engine: Engine, count: int) -> None:
-        """From its stalest namespace, latest key first: a chain is found only from its head."""
+        """Takes from its stalest namespace, latest key first: a chain is found from its head."""
         while count:
             id, held = next(iter(engine.blocks.items()))
             self.remove(engine, id, keys := list(islice(reversed(held), count)))

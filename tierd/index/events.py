@@ -12,11 +12,11 @@ from tierd.runtime.tasks import Signal
 
 MAX_WATCHERS = 64
 MAX_QUEUED_KEYS = 262_144
-_EVENT_WEIGHT = 4  # an event's own memory, in keys
+_EVENT_WEIGHT = 4  # An event itself takes as much memory as this many keys.
 
 
 class Change(IntEnum):
-    """Numbered as in the API."""
+    """The kinds of event, numbered as in the API."""
 
     STORED = 1
     REMOVED = 2
@@ -25,6 +25,8 @@ class Change(IntEnum):
 
 
 class Event(NamedTuple):
+    """One change to some blocks of one namespace, on one tier."""
+
     change: Change
     namespace: NamespaceId | None = None
     tier: Tier = Tier.NONE
@@ -33,12 +35,16 @@ class Event(NamedTuple):
 
 
 class Listener(Protocol):
+    """Whatever is told of events: a Watch call, or the fleet index's publisher."""
+
     def offer(self, event: Event) -> None: ...
 
 
 class Watcher:
+    """The queue of one Watch call. The call ends with an error if it falls too far behind."""
+
     def __init__(self, tenant: str | None, namespaces: Collection[NamespaceId]) -> None:
-        self._tenant = tenant  # None for all
+        self._tenant = tenant  # None stands for every tenant.
         self._namespaces = namespaces
         self._queue: deque[Event] = deque()
         self._weight = 0
@@ -70,6 +76,8 @@ class Watcher:
 
 
 class Events:
+    """Passes each event to every listener."""
+
     def __init__(self) -> None:
         self.watchers: set[Listener] = set()
 

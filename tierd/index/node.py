@@ -1,21 +1,24 @@
-"""The node's index: key to tier, parent and owner.
+"""The node's index: from a key to its block's handle, parent and owner.
 
 A block is an integer handle into columns, found through its namespace's sharded dicts. An object
-per block would take twice the memory, and one large dict would stall the loop as it resizes.
+per block would take twice the memory, and one large dict would stall the loop as it resizes. Each
+tier keeps what it knows about a block in columns of its own, under the same handle.
 
-An entry lives while it is on a tier, a call retains it, or a child names it as its parent. So a
-handle that the caller retains, and the parent of a stored block, are never reused.
+An entry lives while a tier of this node stores its block, something holds it, or a child names it
+as its parent. So a held handle, and the parent of a stored block, are never reused.
 """
 
 import secrets
 import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from itertools import islice
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from tierd.core.blocks import (
     ONE,
@@ -24,7 +27,6 @@ from tierd.core.blocks import (
     Handles,
     Mask,
     NamespaceId,
-    Tier,
     distinct,
     every,
     fingerprints,
@@ -36,6 +38,7 @@ from tierd.core.blocks import (
 )
 from tierd.core.columns import column
 from tierd.core.errors import OverLimit
+from tierd.runtime.tasks import Signal
 from tierd.v1 import wire
 
 MAX_NAMESPACES = 4096  # Past this, those that were used longest ago are evicted.
@@ -45,28 +48,35 @@ _SCAN_KEYS = 1024
 _SCAN_HANDLES = 1 << 18
 _MAX_ANCESTORS = 1 << 17  # One `link` follows this many parents at most, which takes about 5 ms.
 
-# Bits of NodeIndex.flags.
-IN_RAM, ON_DISK = 1, 2
-STORED = IN_RAM | ON_DISK
-READING_DISK, READING_SHARED, READING_PEER = 4, 64, 2048  # on its way up to RAM
-READING = READING_DISK | READING_SHARED | READING_PEER
-UNWRITTEN = 8  # queued for the disk
-CUT_FROM_RAM, CUT_FROM_DISK = 16, 32  # this tier evicted it, or stores it below such a block
-ON_SHARED = 128  # when this node last looked
-OWED_TO_SHARED, QUEUED_FOR_SHARED = 256, 512
-SKIPPED = 1024  # kept off the disk, to spare it
-ON_PEER = 4096  # when this node last looked
 MAX_PODS = 4096
 
 
-@cache
-def _word(bits: int) -> NDArray[np.uint16]:
-    """Flags as an operand. NumPy would take as long to convert a Python integer as to use it."""
-    return np.array(bits, np.uint16)
+class Holds(ABC):
+    """The daemon's one way to keep a block: a count of those who need it.
+
+    A hold on the index keeps the block's entry, so that its handle stays valid across an `await`.
+    A hold on a tier's `Residency` also keeps its bytes from eviction. Copies, reads, write-behind,
+    pins and prefetches all keep blocks like this. Use `holding` where the hold ends in the function
+    that takes it, and `hold` and `release` where it passes to a queue or to another task.
+    """
+
+    @abstractmethod
+    def hold(self, handles: Handles) -> None: ...
+
+    @abstractmethod
+    def release(self, handles: Handles) -> None: ...
+
+    @contextmanager
+    def holding(self, handles: Handles) -> Iterator[None]:
+        self.hold(handles)
+        try:
+            yield
+        finally:
+            self.release(handles)
 
 
 class Namespace:
-    """One life of a namespace. After a purge, the same name gets a new one with a new salt."""
+    """A namespace until its purge. After that, the name gets a new object with a new salt."""
 
     def __init__(self, index: "NodeIndex", id: NamespaceId, number: int, salt: int) -> None:
         self._index = index
@@ -80,12 +90,12 @@ class Namespace:
         self.created_at = self.used_at = time.monotonic()
         self.purged = False
         self.born = microseconds()
-        self.generation: Generation | None = None  # of its blocks, once the shared tier has said
-        self.blocks = dict.fromkeys((Tier.RAM, Tier.DISK), 0)
+        self.generation: Generation | None = None  # Its blocks' generation, once that is known.
+        self.blocks = defaultdict[object, int](int)  # How many each tier's residency has.
         # Not a list: the garbage collector would walk the dicts of thousands of namespaces.
         self._shards = np.array([{} for _ in range(SHARDS)], object)
-        self.uses = 0  # entries, and calls that may add some
-        self.calls = 0  # those calls alone
+        self.uses = 0  # Its entries, plus the calls that may add some.
+        self.calls = 0  # Only those calls.
 
     @property
     def is_empty(self) -> bool:
@@ -106,30 +116,34 @@ class Namespace:
         return (self._index.keys(handles) for _, handles in self._index.scan([self]))
 
 
-class NodeIndex:
+class NodeIndex(Holds):
+    """All of this node's entries and namespaces, at most `max_blocks` entries."""
+
     def __init__(self, max_blocks: int, tenants: Sequence[str] = ()) -> None:
         self.tenants = {name: number for number, name in enumerate(tenants, start=1)}
         self.max_blocks = max_blocks
         # `enter` borrows a handle for every key, known or not.
         self.length = length = max_blocks + wire.MAX_KEYS + 2
         self.count = 0
-        self.flags = column(np.uint16, length)
+        self.copies = column(np.uint8, length)  # How many of this node's tiers store the block.
         self.parent = column(np.int32, length)
         self.stride = column(np.int32, length)
         self.fingerprint = column(np.int64, length)
         self.owners = Owners(length)
+        self.freed = Signal()  # It fires when entries have gone.
         self.namespaces: dict[NamespaceId, Namespace] = {}
-        self._numbered: dict[int, Namespace] = {}  # purged ones too, until they are empty
+        self._numbered: dict[int, Namespace] = {}  # Purged ones stay here until they are empty.
         # Hears of a tenant that has just added a namespace, and has more than its part of them.
         self.on_crowded: Callable[[int], None] = lambda _: None
-        self._tenant_namespaces = [0] * (len(tenants) + 1)  # how many of `_numbered` each has
+        self._tenant_namespaces = [0] * (len(tenants) + 1)  # How many of `_numbered` each has.
         self._free_numbers: list[int] = []
-        self._number = column(np.uint16, length)  # of its namespace, or 0 if it is free
-        self._retains = column(np.int64, length)
+        self._number = column(np.uint16, length)  # The block's namespace, or 0 for a free handle.
+        self._holds = column(np.int64, length)
         self._children = column(np.int32, length)
         self._keys = [b""]
         self._free = column(np.int32, length)
         self._free_count = 0
+        self._cleared = [self._number]
 
     @contextmanager
     def open(self, id: NamespaceId, salt: int | None = None) -> Iterator[Namespace]:
@@ -166,7 +180,7 @@ class NodeIndex:
         del self.namespaces[namespace.id]
 
     def enter(self, namespace: Namespace, keys: Sequence[bytes]) -> Handles:
-        """Finds or adds the keys, and retains them. The caller has made room."""
+        """Finds or adds the keys, and holds them. The caller has made room."""
         offered, prints = self._take(len(keys)), fingerprints(namespace.id, keys)
         spares, known = offered.tolist(), self._keys
         for key, spare in zip(keys, spares):
@@ -184,7 +198,7 @@ class NodeIndex:
         self.fingerprint[handles] = prints
         self.count += len(new)
         namespace.uses += len(new)
-        self.retain(handles)
+        self.hold(handles)
         return handles
 
     def link(self, handles: Handles, parents: Handles, checked: bool = True) -> None:
@@ -193,7 +207,7 @@ class NodeIndex:
         A link that would close a cycle is left out: a cycle has no leaf for eviction to start at.
         Unless `checked`, the caller must call `cut_cycles` before it stores the blocks.
         """
-        taken = self.parent[handles].astype(bool) | self.has(handles, STORED)
+        taken = self.parent[handles].astype(bool) | self.is_stored(handles)
         chosen = ~taken & distinct(handles) & (handles != parents)
         if not every(chosen):
             handles, parents = handles[chosen], parents[chosen]
@@ -211,20 +225,20 @@ class NodeIndex:
             if not (far := far[far]).any():
                 return
         members = unique(far[far != 0])
-        members = members[~self.has(members, STORED)]
+        members = members[~self.is_stored(members)]
         np.subtract.at(self._children, self.parent[members], ONE)
         self.parent[members] = 0
 
-    def retain(self, handles: Handles) -> None:
-        np.add.at(self._retains, handles, 1)
+    def hold(self, handles: Handles) -> None:
+        np.add.at(self._holds, handles, 1)
 
     def release(self, handles: Handles) -> None:
-        np.subtract.at(self._retains, handles, 1)
+        np.subtract.at(self._holds, handles, 1)
         self.collect(handles)
 
     def collect(self, handles: Handles) -> None:
         """Removes those entries that nothing needs any more."""
-        if every(self.has(handles, STORED)) or not len(idle := self._idle(handles)):
+        if every(self.is_stored(handles)) or not len(idle := self._idle(handles)):
             return
         idle = unique(idle)
         parents = self.parent[idle].astype(np.int64)
@@ -239,19 +253,20 @@ class NodeIndex:
                 del shard[keys[handle]]
                 keys[handle] = b""
             self._leave(namespace, len(mine))
-        self.flags[gone] = self._number[gone] = 0
+        for each in self._cleared:
+            each[gone] = 0
         self.count -= len(gone)
         self._give_back(gone)
+        self.freed.fire()
 
-    def has(self, handles: Handles, bits: int) -> Mask:
-        mask: Mask = (self.flags[handles] & _word(bits)).astype(bool)
-        return mask
+    def is_stored(self, handles: Handles) -> Mask:
+        """Which blocks are on some tier of this node."""
+        return self.copies[handles].astype(bool)
 
-    def mark(self, handles: Handles, bits: int) -> None:
-        self.flags[handles] |= _word(bits)
-
-    def unmark(self, handles: Handles, bits: int) -> None:
-        self.flags[handles] &= _word(0xFFFF ^ bits)
+    def new_column(self, dtype: DTypeLike) -> NDArray[Any]:
+        """A column for a tier's own use. A block's row goes back to zero when its entry goes."""
+        self._cleared.append(new := column(dtype, self.length))
+        return new
 
     def keys(self, handles: Handles) -> list[bytes]:
         """The key of handle 0 is empty."""
@@ -291,7 +306,7 @@ class NodeIndex:
         return [(each.tenant, mine) for each, mine in self.by_namespace(handles[handles != 0])]
 
     def _create(self, id: NamespaceId, salt: int | None) -> Namespace:
-        """A `salt` comes from a drive, whose namespaces all count as within the limit."""
+        """Only recovery gives a `salt`, and recovered namespaces all count as within the limit."""
         tenant, limit = self.tenant_number(id.tenant), self.per_tenant(MAX_NAMESPACES_AT_ONCE)
         if self._tenant_namespaces[tenant] >= limit and salt is None:
             self.on_crowded(tenant)
@@ -317,8 +332,8 @@ class NodeIndex:
                 parent_of[head] = parent
 
     def _idle(self, handles: Handles) -> Handles:
-        """Those that are neither stored nor retained."""
-        needed: Mask = self.has(handles, STORED) | self._retains[handles].astype(bool)
+        """Those that are neither stored nor held."""
+        needed: Mask = self.is_stored(handles) | self._holds[handles].astype(bool)
         return handles[~needed]
 
     def _leave(self, namespace: Namespace, uses: int) -> None:
@@ -346,11 +361,14 @@ class NodeIndex:
 
 
 class Owners:
-    """Pods come and go for weeks, so only the latest are remembered. Older blocks have no owner."""
+    """Which pod last stored or loaded each block.
+
+    Pods come and go for weeks, so only the latest are remembered. Older blocks have no owner.
+    """
 
     def __init__(self, length: int) -> None:
         self._number = column(np.uint32, length)
-        self._numbers: dict[str, int] = {}  # least recently seen first
+        self._numbers: dict[str, int] = {}  # The pod that was seen longest ago comes first.
         self._names: dict[int, str] = {}
         self._last = 0
 
@@ -370,9 +388,8 @@ class Owners:
     def numbered(self, handles: Handles, number_of: Callable[[str], int]) -> NDArray[np.int64]:
         """Like `get`, with each name turned into a number."""
         own, which = np.unique(self._number[handles], return_inverse=True)
-        return np.array([number_of(self._names.get(each, "")) for each in own.tolist()], np.int64)[
-            which
-        ]
+        numbers = [number_of(self._names.get(each, "")) for each in own.tolist()]
+        return np.array(numbers, np.int64)[which]
 
     def latest(self, count: int) -> list[str]:
         return list(islice(reversed(self._numbers), count))

@@ -31,8 +31,9 @@ class FileThread(Executor):
         self.workers.submit("", partial(function, *args, **options), then)
         return future
 
-    async def read(self, path: Path, most: int = -1) -> bytes:
-        async with aiofiles.open(path, "rb", executor=self) as file:
+    async def read_text(self, path: Path, most: int = -1) -> str:
+        opening = aiofiles.open(path, encoding="utf-8-sig", errors="replace", executor=self)
+        async with opening as file:
             return await file.read(most)
 
 

@@ -1,5 +1,7 @@
 """Every metric. Each is there at zero from the start, and no label holds a key or a pod."""
 
+import asyncio
+import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -27,6 +29,7 @@ REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 
 MAX_MODELS = 32
+_TICK_SECONDS = 0.02
 _MODEL_IDLE_SECONDS = 600  # Many scrapes have seen a label's last count by then.
 _MISS_REASONS = ("absent", "unknown_namespace", "partial", "tier_failed")
 _TIERS = ("ram", "disk", "peer", "shared")
@@ -223,8 +226,12 @@ def series(counter: Counter, *labels: str) -> Counter:
     return counter.labels(*labels)
 
 
-def add_tenant(name: str) -> None:
+def add_tenant(name: str, *quotas: int | None) -> None:
+    """Starts a listed tenant's series. The quotas are those for RAM and for disk."""
     _tenants.add(name)
+    for tier, quota in zip(_TIERS, quotas):
+        TENANT_USED_BYTES.labels(name, tier)
+        TENANT_QUOTA_BYTES.labels(name, tier).set(quota or 0)
     TENANT_REFUSALS.labels(name)
     for result in ("hit", "miss"):
         TENANT_LOOKUP_BLOCKS.labels(name, result)
@@ -300,3 +307,15 @@ class Meter:
             yield
         finally:
             self.end(size, start)
+
+
+class LoopLag:
+    """Measures how late the event loop runs a timer."""
+
+    last_tick = math.inf  # When the loop last ran it, once it has started to.
+
+    async def watch(self) -> None:
+        while True:
+            self.last_tick = time.monotonic()
+            await asyncio.sleep(_TICK_SECONDS)
+            LOOP_LAG.observe(max(0, time.monotonic() - self.last_tick - _TICK_SECONDS))

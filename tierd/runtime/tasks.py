@@ -1,4 +1,4 @@
-"""Small asyncio tools."""
+"""The event loop's tools: starting tasks, pacing long jobs, and waiting for a change."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tierd.core.errors import Refusal
@@ -18,7 +19,7 @@ _REST_SECONDS = 3.0
 _running: set[asyncio.Task[Any]] = set()
 _turn = asyncio.Lock()
 KEYS_PER_TURN = 8192  # Looking up this many takes about a millisecond.
-_NAMESPACE_KEYS = 256  # The fixed cost of a namespace, in keys.
+_NAMESPACE_KEYS = 256  # A namespace costs as much time as this many keys.
 
 deaths: list[str] = []  # Why vital tasks ended. The daemon needs a restart once there is one.
 
@@ -47,7 +48,7 @@ def spawn_vital(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 async def pause() -> None:
-    """Between the steps of a long job. However many there are, the loop runs after each step."""
+    """Call this between the steps of a long job. The loop runs after each step of each job."""
     async with _turn:
         await asyncio.sleep(0)
 
@@ -73,12 +74,12 @@ def _ended(task: asyncio.Task[Any]) -> None:
 
 
 async def wait_until(task: asyncio.Task[Any], deadline: float) -> None:
-    """Past the monotonic `deadline`, the task runs on alone."""
+    """Waits for the task. At the monotonic `deadline` it returns, and leaves the task running."""
     await asyncio.wait([task], timeout=max(0, deadline - time.monotonic()))
 
 
 async def answer_by(question: Awaitable[T], deadline: float) -> T:
-    """Raises only OSError. At the monotonic `deadline` the question is left to run on alone."""
+    """Like `wait_until`, but returns the answer. A late answer or any error raises OSError."""
 
     async def ask() -> T | OSError:
         try:
@@ -110,7 +111,7 @@ class Waits:
     """The calls that are waiting for some other party."""
 
     def __init__(self) -> None:
-        self._since: dict[object, float] = {}  # oldest first
+        self._since: dict[object, float] = {}  # The oldest comes first.
 
     def __len__(self) -> int:
         return len(self._since)
@@ -130,7 +131,7 @@ class Waits:
 
 
 class Patience(Waits):
-    """Tells calls when not to wait for a party: while it hangs, and for a while if it is slow."""
+    """Says whether a party is worth waiting for: not while it hangs, nor soon after it was slow."""
 
     def __init__(self, seconds: float) -> None:
         super().__init__()
@@ -148,38 +149,69 @@ class Patience(Waits):
         with super().one():
             yield
         is_late = time.monotonic() > started + self._seconds
-        if is_late and self._was_late:  # once may have been this process's own pause
+        if is_late and self._was_late:  # One late answer may be due to a pause in this process.
             self._resting_until = time.monotonic() + _REST_SECONDS
         self._was_late = is_late
 
 
 class Signal:
-    """Wakes whoever waits for some state to change. A waiter checks the state again itself."""
+    """The daemon's one way to wait for a change.
+
+    Each piece of state that somebody may wait for has a signal of its own: a tier's free room, the
+    end of a read, a tier's health. Its owner fires it after each change. A waiter checks the state
+    again when it wakes, since a signal carries no news and may fire for another reason.
+    """
 
     def __init__(self) -> None:
-        self._waiters: dict[asyncio.Future[None], None] = {}
+        self.waiters: dict[asyncio.Future[None], None] = {}
 
     def fire(self) -> None:
-        for waiter in self._waiters:
+        for waiter in self.waiters:
             _wake(waiter)
 
-    async def wait(self, deadline: float = math.inf) -> bool:
-        """False, at once, if the monotonic `deadline` has passed."""
-        left = deadline - time.monotonic()
-        if left <= 0:
-            return False
-        loop = asyncio.get_running_loop()
-        waiter = loop.create_future()
-        timer = loop.call_later(min(left, 3600), _wake, waiter)
-        self._waiters[waiter] = None
-        try:
-            await waiter
-        finally:
+    def wait(self, deadline: float = math.inf) -> Awaitable[bool]:
+        return wait_for_any(deadline, self)
+
+
+async def wait_for_any(deadline: float, *signals: Signal) -> bool:
+    """Waits for a signal or the monotonic `deadline`. Returns False if that had passed already."""
+    if (left := deadline - time.monotonic()) <= 0:
+        return False
+    loop = asyncio.get_running_loop()
+    waiter = loop.create_future()
+    timer = loop.call_later(min(left, 3600), _wake, waiter) if left < math.inf else None
+    for signal in signals:
+        signal.waiters[waiter] = None
+    try:
+        await waiter
+    finally:
+        if timer:
             timer.cancel()
-            del self._waiters[waiter]
-        return True
+        for signal in signals:
+            signal.waiters.pop(waiter, None)
+    return True
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:
     if not waiter.done():
         waiter.set_result(None)
+
+
+@dataclass
+class Waiter:
+    """A job that may wait until its monotonic `deadline`, and can be told to stop waiting."""
+
+    deadline: float
+    _hurried: Signal = field(default_factory=Signal, init=False)
+
+    def wait(self, *signals: Signal) -> Awaitable[bool]:
+        return wait_for_any(self.deadline, self._hurried, *signals)
+
+    def extend(self, deadline: float) -> None:
+        """Moves the deadline, unless the job was hurried."""
+        self.deadline = self.deadline and deadline
+
+    def hurry(self) -> None:
+        """Makes the job end with what it has. Cancelling it would free memory under a copy."""
+        self.deadline = 0
+        self._hurried.fire()

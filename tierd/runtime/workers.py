@@ -1,4 +1,8 @@
-"""A queue at which tenants take turns."""
+"""Threads that move and hash bytes for the event loop. Tenants take turns at them.
+
+Unlike the standard executor's, these are daemon threads: one stuck in a hung disk must not keep
+the process from exiting.
+"""
 
 import asyncio
 import logging
@@ -23,8 +27,10 @@ Then = Callable[[Any, Exception | None], None]
 
 
 class Turns(Generic[T]):
+    """A queue that serves its tenants round-robin, so that one's flood delays no other."""
+
     def __init__(self) -> None:
-        self._queues: dict[Hashable, deque[T]] = {}  # next turn first; none is empty
+        self._queues: dict[Hashable, deque[T]] = {}  # In turn order. None is empty.
         self._length = 0
 
     def __len__(self) -> int:
@@ -35,7 +41,7 @@ class Turns(Generic[T]):
         self._length += 1
 
     def put_back(self, tenant: Hashable, item: T) -> None:
-        """Ahead of the tenant's own items."""
+        """Queues the item ahead of the tenant's other items."""
         self._queues.setdefault(tenant, deque()).appendleft(item)
         self._length += 1
 
@@ -52,13 +58,15 @@ class Turns(Generic[T]):
 
 
 class Workers:
+    """A fixed pool of threads, with one queue of jobs."""
+
     def __init__(self, name: str, threads: int) -> None:
         """Starts every thread now, so that no job can fail for lack of one, or starts none."""
         self.threads = threads
         self.pending = 0
         self.jobs = Turns[tuple[Callable[[], Any], Then]]()
         self._lock = threading.Lock()
-        self._tickets: SimpleQueue[bool] = SimpleQueue()  # True for each job; False ends a thread
+        self._tickets: SimpleQueue[bool] = SimpleQueue()  # True is a job. False ends a thread.
         self._busy_since: list[float | None] = [None] * threads
         try:
             for slot in range(threads):
@@ -110,7 +118,7 @@ class Workers:
 
 def settle(future: asyncio.Future[T], result: T, error: Exception | None = None) -> None:
     """Ends a future of the event loop's, from any thread."""
-    with suppress(RuntimeError):  # the loop has closed
+    with suppress(RuntimeError):  # The loop has closed.
         future.get_loop().call_soon_threadsafe(_settle, future, result, error)
 
 

@@ -1,0 +1,1 @@
+"""The daemon's sockets and handlers. `build.py` makes the tiers, and `daemon.py` runs it all."""

@@ -7,12 +7,11 @@ from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
+from tierd.core.blocks import checked_label
 from tierd.core.errors import Invalid, NotAttached, OverLimit, Refusal
 from tierd.runtime import metrics
 from tierd.runtime.tasks import spawn, until_ready
-from tierd.server import requests
-from tierd.server.auth import Auth
-from tierd.server.clients import Attached, Clients
+from tierd.server.callers import Attached, Auth, Clients
 from tierd.server.sockets import Listener
 from tierd.transfer.opener import Windows
 from tierd.v1 import attach_pb2 as pb
@@ -84,7 +83,7 @@ class AttachServer:
         if len(self._connections) > MAX_CONNECTIONS:
             raise OverLimit(f"the daemon has {MAX_CONNECTIONS} clients already")
         tenant = self._auth.identify(request.hello.tenant, request.hello.token).tenant
-        return self._clients.attach(tenant, requests.label("pod", request.hello.pod))
+        return self._clients.attach(tenant, checked_label("pod", request.hello.pod))
 
     async def _answer(
         self, client: Attached, request: pb.AttachRequest, fds: list[int]

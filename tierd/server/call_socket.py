@@ -11,14 +11,14 @@ from google.protobuf.message import DecodeError
 from tierd.core.errors import Invalid, NotAttached, OverLimit, Refusal
 from tierd.runtime.tasks import spawn
 from tierd.runtime.workers import Workers
-from tierd.server import requests
-from tierd.server.calls import MAX_CALLS, Calls, Method, count_refusal
-from tierd.server.clients import Attached, Clients
+from tierd.server.callers import Attached, Clients
+from tierd.server.service import MAX_CALLS, Method, Service, count_refusal, deadline
 from tierd.server.sockets import Listener
 from tierd.store.call import Call
 from tierd.transfer.ring import Ring, Rings
 from tierd.v1 import calls_pb2 as pb
 from tierd.v1 import wire
+from tierd.v1.block_store_pb2 import GetRequest, PutRequest
 from tierd.v1.frames import Frames, FrameTooLong, frame
 
 log = logging.getLogger(__name__)
@@ -35,8 +35,8 @@ _MAX_OPEN_BYTES = 256
 class CallServer:
     """Listens on the call socket, and keeps its connections."""
 
-    def __init__(self, path: str, calls: Calls, clients: Clients, copiers: Workers) -> None:
-        self.calls, self.clients = calls, clients
+    def __init__(self, path: str, service: Service, clients: Clients, copiers: Workers) -> None:
+        self.service, self.clients = service, clients
         self.rings = Rings(copiers)
         self.connections: set[_Connection] = set()
         self.unopened: dict[_Connection, None] = {}  # oldest first
@@ -61,7 +61,7 @@ class _Connection:
     """One connection, which runs one call at a time."""
 
     def __init__(self, server: CallServer, connection: socket.socket) -> None:
-        self._server, self._calls, self._socket = server, server.calls, connection
+        self._server, self._service, self._socket = server, server.service, connection
         self._fd = connection.fileno()
         self._loop = asyncio.get_running_loop()
         self._frames = Frames()
@@ -78,7 +78,7 @@ class _Connection:
     def hurry(self) -> asyncio.Task[None] | None:
         """Makes the running call end soon, and returns its task."""
         if self._call:
-            self._calls.hurry(self._call)
+            self._call.hurry()
         if self._ring:
             self._ring.pause()
         return self._task
@@ -158,7 +158,7 @@ class _Connection:
         self._task = spawn(self._serve(client, request))
 
     async def _serve(self, client: Attached, request: pb.Request) -> None:
-        start, method = time.monotonic(), self._calls.methods.get(request.method)
+        start, method = time.monotonic(), self._service.methods.get(request.method)
         reads_again = request.ring
         try:
             try:
@@ -169,7 +169,7 @@ class _Connection:
             except Exception as error:  # Hanging up would end the client's other calls too.
                 log.error("internal error", exc_info=error)
                 answer = _refusal(Refusal(f"internal error: {error!r}"))
-            if method and method.timer:
+            if method:
                 method.timer.observe(time.monotonic() - start)
             if not self._closed and (rest := self._send(frame(answer))):
                 self._loop.remove_reader(self._fd)
@@ -188,34 +188,36 @@ class _Connection:
                 self._take_frames()
 
     async def _answer(
-        self, client: Attached, method: Method | None, request: pb.Request
+        self, client: Attached, method: Method[Any, Any] | None, request: pb.Request
     ) -> pb.DaemonFrame:
         assert self._task
-        identity = self._calls.identify(client.engine.tenant, request.token)
-        if not (method and method.timer):
+        identity = self._service.auth.identify(client.engine.tenant, request.token)
+        if not method:
             raise Invalid(f"the call socket has no method {request.method[:64]!r}")
-        if len(self._calls.running) >= MAX_CALLS:
+        if len(self._service.running) >= MAX_CALLS:
             raise OverLimit(f"the limit of {MAX_CALLS} calls at once is reached")
         seconds = request.timeout_seconds if request.timeout_seconds > 0 else None
-        call, message = self._calls.open(method, request.message, identity, seconds)
-        arguments = [call, message]
-        if request.method in ("Put", "Get"):
+        call, message = self._service.open(method.rpc, request.message, identity, seconds)
+        if isinstance(message, PutRequest | GetRequest):
             if request.ring == message.HasField("span"):
                 raise Invalid("on the call socket, blocks need a span or a ring, and not both")
             if request.ring:
-                arguments.append(self._open_ring(client, call, message, seconds))
+                self._open_ring(client, call, message.namespace.block_bytes, seconds)
             else:
-                self._report_progress(call, message, seconds)
+                self._report_progress(
+                    call, message.namespace.block_bytes, len(message.keys), seconds
+                )
         elif request.ring:
             raise Invalid("only Put and Get take a ring")
-        self._calls.running[self._task] = self._call = call
+        self._service.running[self._task] = self._call = call
         if self._closed:
             self.hurry()
         try:
-            response = await method.work(*arguments)
+            response = await method.handle(call, message)
         finally:
-            del self._calls.running[self._task]
-            ring, self._call, self._ring, call.on_progress = self._ring, None, None, None
+            del self._service.running[self._task]
+            ring, self._call, self._ring = self._ring, None, None
+            call.ring = call.on_progress = None
             if ring:
                 ring.close()
                 if ring.broken:
@@ -224,25 +226,29 @@ class _Connection:
             return pb.DaemonFrame(paused=response.count)
         return pb.DaemonFrame(response=response.SerializeToString())
 
-    def _open_ring(self, client: Attached, call: Call, message: Any, seconds: float | None) -> Ring:
+    def _open_ring(
+        self, client: Attached, call: Call, block_bytes: int, seconds: float | None
+    ) -> None:
         """Each slot gets the client's whole timeout."""
-        block_bytes, rings = message.namespace.block_bytes, self._server.rings
+        rings = self._server.rings
         ring = Ring(rings, self._socket, self._frames, client.window, block_bytes, self.close)
 
         def renew(_: int) -> None:
-            call.deadline = requests.deadline(seconds, ring.client_waits_since)
+            call.extend(deadline(seconds, ring.client_waits_since))
 
-        self._ring, call.on_progress = ring, renew
-        return ring
+        self._ring, call.ring, call.on_progress = ring, ring, renew
 
-    def _report_progress(self, call: Call, message: Any, seconds: float | None) -> None:
+    def _report_progress(
+        self, call: Call, block_bytes: int, total: int, seconds: float | None
+    ) -> None:
         """Each SPAN_BYTES of a long span get the client's whole timeout."""
-        block_bytes, total, told = message.namespace.block_bytes, len(message.keys), 0
+        told = 0
 
         def report(count: int) -> None:
             nonlocal told
             if (count + 1 - told) * block_bytes > wire.SPAN_BYTES and count < total:
-                told, call.deadline = count, requests.deadline(seconds)
+                told = count
+                call.extend(deadline(seconds))
                 self._tell(pb.DaemonFrame(moved=count))
 
         if total * block_bytes > wire.SPAN_BYTES:

@@ -1,6 +1,5 @@
 """/metrics, /healthz and /readyz, on a thread of their own so that they answer during start-up."""
 
-import asyncio
 import logging
 import mmap
 import socket
@@ -18,7 +17,6 @@ from tierd.runtime import metrics
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.02
 _DEAD_SECONDS = 30
 _MAX_CONNECTIONS = 64
 _RETRY_SECONDS = 0.1
@@ -26,22 +24,18 @@ _THREAD_BYTES = 16 << 20  # a stack, and room to run
 
 
 class Probes:
+    """What /healthz and /readyz answer."""
+
     def __init__(self, broken: Callable[[], str]) -> None:
         """`broken` says what only a restart can mend, if anything."""
         self.ready = False
+        self.loop = metrics.LoopLag()
         self._broken = broken
-        self._last_tick: float | None = None
 
     @property
     def problem(self) -> str:
-        is_stuck = self._last_tick and time.monotonic() > self._last_tick + _DEAD_SECONDS
+        is_stuck = time.monotonic() > self.loop.last_tick + _DEAD_SECONDS
         return self._broken() or ("the event loop is stuck" if is_stuck else "")
-
-    async def watch_loop(self) -> None:
-        while True:
-            self._last_tick = time.monotonic()
-            await asyncio.sleep(_TICK_SECONDS)
-            metrics.LOOP_LAG.observe(max(0, time.monotonic() - self._last_tick - _TICK_SECONDS))
 
 
 class _Handler(BaseHTTPRequestHandler):

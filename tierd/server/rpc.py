@@ -4,20 +4,22 @@ import asyncio
 import logging
 import time
 from contextlib import aclosing
-from typing import Any
 
 import grpc
+from google.protobuf.message import Message
+from grpc.aio import ServicerContext
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tierd.core.errors import Invalid, OverLimit, Refusal, StartError
 from tierd.runtime.tasks import spawn
-from tierd.server.auth import Identity
-from tierd.server.calls import MAX_CALLS, Calls, Method, count_refusal
+from tierd.server.callers import Identity
 from tierd.server.inline import Budget, Uploads
+from tierd.server.service import MAX_CALLS, Method, Service, count_refusal
 from tierd.store.call import Call
 from tierd.v1 import block_store_pb2 as pb
-from tierd.v1 import wire
+from tierd.v1 import rpcs, wire
+from tierd.v1.rpcs import Request, Response
 
 _GRACE_SECONDS = 0.5
 _MAX_LATER_SERVERS = 16  # Each keeps the connections that came before its socket was removed.
@@ -33,15 +35,15 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(
     lambda record: "ExecuteBatchError" not in record.getMessage()
 )
 
-Context = Any  # grpc.aio.ServicerContext
-
 
 class RpcServer:
-    def __init__(self, calls: Calls, budget: Budget) -> None:
-        self._calls, self._budget, self._uploads = calls, budget, Uploads()
+    """The gRPC server, on the Unix socket and on TCP."""
+
+    def __init__(self, service: Service, budget: Budget) -> None:
+        self._service, self._budget, self._uploads = service, budget, Uploads()
         self._health = health.aio.HealthServicer()
         self._server = self._new_server()
-        self._later_servers: list[Any] = []
+        self._later_servers: list[grpc.aio.Server] = []
 
     def listen(self, setting: str, address: str) -> int:
         return _listen(self._server, setting, address)
@@ -62,14 +64,15 @@ class RpcServer:
     async def stop(self) -> None:
         """Lets running calls answer with what they have."""
         await self._health.enter_graceful_shutdown()
-        for call in self._calls.running.values():
-            self._calls.hurry(call)
+        for call in self._service.running.values():
+            call.hurry()
         servers = self._server, *self._later_servers
         await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in servers))
 
-    def _new_server(self) -> Any:
+    def _new_server(self) -> grpc.aio.Server:
         server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
-        handlers = {name: self._handler(method) for name, method in self._calls.methods.items()}
+        handlers = {name: self._handler(method) for name, method in self._service.methods.items()}
+        handlers[rpcs.WATCH.name] = grpc.unary_stream_rpc_method_handler(self._watch)
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(wire.SERVICE, handlers)]
         )
@@ -78,33 +81,29 @@ class RpcServer:
         reflection.enable_server_reflection(names, server)
         return server
 
-    def _handler(self, method: Method) -> Any:
-        async def unary(data: bytes, context: Context) -> bytes:
+    def _handler(self, method: Method[Request, Response]) -> grpc.RpcMethodHandler:
+        async def unary(data: bytes, context: ServicerContext) -> bytes:
             return await self._answer(method, data, context)
 
-        async def upload(_: object, context: Context) -> bytes:
+        async def upload(_: object, context: ServicerContext) -> bytes:
             return await self._answer(method, None, context)
 
-        async def stream(data: bytes, context: Context) -> None:
-            await self._stream(method, data, context)
-
-        if not method.timer:
-            return grpc.unary_stream_rpc_method_handler(stream)
-        if method.request is pb.PutRequest:
+        if method.rpc.name == rpcs.PUT.name:
             # On the wire it is a unary call still. This way gRPC reads the message when asked to.
             return grpc.stream_unary_rpc_method_handler(upload)
         return grpc.unary_unary_rpc_method_handler(unary)
 
-    async def _answer(self, method: Method, data: bytes | None, context: Context) -> bytes:
-        assert method.timer
+    async def _answer(
+        self, method: Method[Request, Response], data: bytes | None, context: ServicerContext
+    ) -> bytes:
         start = time.monotonic()
         try:
             call, task = await self._start(method, data, context)
             try:
                 # gRPC cancels this handler at the deadline. The work ends in its own time.
-                return bytes((await asyncio.shield(task)).SerializeToString())
+                return (await asyncio.shield(task)).SerializeToString()
             except asyncio.CancelledError:
-                self._calls.hurry(call)
+                call.hurry()
                 raise
         except Refusal as refusal:
             _refuse(context, refusal)
@@ -116,50 +115,52 @@ class RpcServer:
             method.timer.observe(time.monotonic() - start)
 
     async def _start(
-        self, method: Method, data: bytes | None, context: Context
-    ) -> tuple[Call, asyncio.Task[Any]]:
+        self, method: Method[Request, Response], data: bytes | None, context: ServicerContext
+    ) -> tuple[Call, asyncio.Task[Response]]:
         identity = self._identify(context)
         if data is None:
             data = await self._uploads.receive((identity.tenant, context.peer()), context.read)
             if data is grpc.aio.EOF:
                 raise Invalid("the call has no message")
-        call, request = self._calls.open(method, data, identity, context.time_remaining())
+        call, request = self._service.open(method.rpc, data, identity, context.time_remaining())
         give_back = self._budget.take(call.tenant, _inline_bytes(request))
-        task = spawn(method.work(call, request))
-        self._calls.running[task] = call
-        task.add_done_callback(self._calls.running.pop)
+        task = spawn(method.handle(call, request))
+        self._service.running[task] = call
+        task.add_done_callback(self._service.running.pop)
         # The handler's own task ends when the answer has been sent, or the caller has gone.
         handler = asyncio.current_task()
         assert handler
         handler.add_done_callback(lambda _: task.add_done_callback(lambda _: give_back()))
         return call, task
 
-    async def _stream(self, method: Method, data: bytes, context: Context) -> None:
+    async def _watch(self, data: bytes, context: ServicerContext) -> None:
         try:
             identity = self._identify(context)
-            call, request = self._calls.open(method, data, identity, context.time_remaining())
-            async with aclosing(method.work(call, request)) as responses:
+            call, request = self._service.open(rpcs.WATCH, data, identity, context.time_remaining())
+            async with aclosing(self._service.watch(call, request)) as responses:
                 async for response in responses:
-                    self._calls.auth.check_again(identity)
+                    self._service.auth.identify(
+                        identity.tenant, identity.token
+                    )  # It may be revoked.
                     await context.write(response.SerializeToString())
         except Refusal as refusal:
             _refuse(context, refusal)
 
-    def _identify(self, context: Context) -> Identity:
+    def _identify(self, context: ServicerContext) -> Identity:
         metadata = dict(context.invocation_metadata() or ())
         scheme, _, token = metadata.get("authorization", "").partition(" ")
         token = token if scheme.lower() == "bearer" else ""
-        return self._calls.identify(metadata.get(wire.TENANT_METADATA, ""), token)
+        return self._service.auth.identify(metadata.get(wire.TENANT_METADATA, ""), token)
 
 
-def _listen(server: Any, setting: str, address: str) -> int:
+def _listen(server: grpc.aio.Server, setting: str, address: str) -> int:
     try:
         return int(server.add_insecure_port(address))
     except RuntimeError:
         raise StartError(f"cannot listen on {address} ({setting}): is it in use?") from None
 
 
-def _inline_bytes(request: Any) -> int:
+def _inline_bytes(request: Message) -> int:
     """0 for a request that is too large as well: its handler refuses it at once, and says why."""
     if not isinstance(request, pb.PutRequest | pb.GetRequest) or request.HasField("span"):
         return 0
@@ -167,7 +168,7 @@ def _inline_bytes(request: Any) -> int:
     return size if size <= wire.MAX_INLINE_BYTES else 0
 
 
-def _refuse(context: Context, refusal: Refusal) -> None:
+def _refuse(context: ServicerContext, refusal: Refusal) -> None:
     """Tracebacks, also that of `context.abort`, would keep the message until a full collection."""
     refusal.__traceback__ = refusal.__context__ = None
     count_refusal(refusal)

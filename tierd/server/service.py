@@ -1,48 +1,114 @@
-"""The RPCs: messages in, one call to the store, messages out."""
+"""The RPCs' handlers. Each checks a request, calls one operation of the store, and answers.
 
+gRPC and the call socket both come through here, so they check and count calls alike.
+"""
+
+import asyncio
 import math
-from collections.abc import AsyncGenerator, Coroutine
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import aclosing
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, cast
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
-from tierd.core.errors import Invalid, OverLimit
+from tierd.core.blocks import NamespaceId, checked_keys, checked_label, checked_namespace
+from tierd.core.errors import Invalid, OverLimit, Refusal
+from tierd.runtime import metrics
 from tierd.runtime.tasks import spawn
-from tierd.server import requests
-from tierd.server.clients import Clients
+from tierd.runtime.workers import TENANT
+from tierd.server.build import Node
+from tierd.server.callers import Auth, Clients, Identity
 from tierd.server.status import describe
-from tierd.store.call import Call
-from tierd.store.locate import locate
-from tierd.store.purge import purge
-from tierd.store.store import Store
-from tierd.store.watch import watch
+from tierd.store.call import MAX_WAIT, Call
 from tierd.transfer.opener import Windows
-from tierd.transfer.windows import Endpoint, InlineWindow, Span
+from tierd.transfer.windows import InlineWindow, Span
 from tierd.v1 import block_store_pb2 as pb
-from tierd.v1 import wire
+from tierd.v1 import rpcs, wire
+from tierd.v1.rpcs import Request, Response, Rpc
 
+MAX_CALLS = 4096
 MAX_BACKGROUND_CALLS = 1024
 
 
+@dataclass
+class Method(Generic[Request, Response]):
+    """An RPC that has one answer, and its handler."""
+
+    rpc: Rpc[Request, Response]
+    handle: Callable[[Call, Request], Coroutine[None, None, Response]]
+
+    def __post_init__(self) -> None:
+        self.timer = metrics.CALL_SECONDS.labels(self.rpc.name.lower())
+
+
+class _NamesNamespaces(Protocol):
+    """A request for the same keys in one or more namespaces."""
+
+    @property
+    def namespace(self) -> pb.Namespace: ...
+    @property
+    def also(self) -> Sequence[pb.Namespace]: ...
+
+
 class Service:
-    def __init__(self, store: Store, clients: Clients, windows: Windows) -> None:
-        self._store = store
-        self._clients = clients
-        self._windows = windows
-        self._node = store.tiers.node
+    """The API's methods, and the calls that are running."""
+
+    def __init__(self, node: Node, clients: Clients, windows: Windows, auth: Auth) -> None:
+        self.auth = auth
+        self.running: dict[asyncio.Task[Any], Call] = {}
+        methods = (
+            Method(rpcs.PUT, self.put),
+            Method(rpcs.GET, self.get),
+            Method(rpcs.LOOKUP, self.lookup),
+            Method(rpcs.LOCATE, self.locate),
+            Method(rpcs.PROMOTE, self.promote),
+            Method(rpcs.DEMOTE, self.demote),
+            Method(rpcs.PIN, self.pin),
+            Method(rpcs.UNPIN, self.unpin),
+            Method(rpcs.PURGE, self.purge),
+            Method(rpcs.REPORT, self.report),
+            Method(rpcs.STATUS, self.status),
+        )
+        self.methods: dict[str, Method[Any, Any]] = {each.rpc.name: each for each in methods}
+        self._node, self._store, self._clients, self._windows = node, node.store, clients, windows
         self._background: set[object] = set()
 
-    async def put(
-        self, call: Call, request: pb.PutRequest, ring: Endpoint | None = None
-    ) -> pb.PutResponse:
-        id, keys = requests.namespace(call.tenant, request.namespace), requests.keys(request.keys)
-        parent, data = requests.parent(request.parent), request.data
-        size = len(keys) * id.block_bytes
-        if ring or request.HasField("span"):
+    def open(
+        self, rpc: Rpc[Request, Response], data: bytes, identity: Identity, seconds: float | None
+    ) -> tuple[Call, Request]:
+        """Decodes a request, and checks who sends it. The caller waits for `seconds`."""
+        try:
+            request = rpc.request.FromString(data)
+        except DecodeError:
+            raise Invalid(f"the message is not a {rpc.request.__name__}") from None
+        call = Call(deadline(seconds), tenant := identity.tenant, admin=identity.admin)
+        namespace: pb.Namespace | None = getattr(request, "namespace", None)
+        caller: pb.Caller | None = getattr(request, "caller", None)
+        if namespace is not None:
+            if identity.admin and not self.auth.is_listed(tenant):
+                raise Invalid(f"there is no tenant {tenant!r}: name the one that this call is for")
+            call.model = checked_label("namespace.model", namespace.model)
+            call.key_scheme = checked_label("namespace.key_scheme", namespace.key_scheme)
+        if caller is not None:
+            call.pod = checked_label("caller.pod", caller.pod)
+            call.request_id = checked_label("caller.request_id", caller.request_id)
+            client = self._clients.attached.get(caller.client_id)
+            if client and client.engine.tenant == tenant:
+                call.engine, call.pod = client.engine, call.pod or client.engine.pod
+        return call, request
+
+    async def put(self, call: Call, request: pb.PutRequest) -> pb.PutResponse:
+        id, keys = _namespace(call, request.namespace), checked_keys(request.keys)
+        if parent := request.parent:
+            checked_keys([parent], "the parent")
+        data, size = request.data, len(keys) * id.block_bytes
+        if call.ring or request.HasField("span"):
             if data:
                 raise Invalid("set data or span, not both")
-            source = ring or self._span(call, request, size)
+            source = call.ring or self._span(call, request, size)
         elif len(data) != size:
             raise Invalid(
                 f"data has the wrong length: {len(data)} bytes, "
@@ -51,60 +117,62 @@ class Service:
         else:
             _check_inline(size)
             source = Span(InlineWindow(self._windows.copier, np.frombuffer(data, np.uint8)), 0)
-        return pb.PutResponse(count=await self._store.put(call, id, keys, parent, source))
+        return pb.PutResponse(count=await self._store.putter.put(call, id, keys, parent, source))
 
-    async def get(
-        self, call: Call, request: pb.GetRequest, ring: Endpoint | None = None
-    ) -> pb.GetResponse:
-        id, keys = requests.namespace(call.tenant, request.namespace), requests.keys(request.keys)
+    async def get(self, call: Call, request: pb.GetRequest) -> pb.GetResponse:
+        id, keys = _namespace(call, request.namespace), checked_keys(request.keys)
         size = len(keys) * id.block_bytes
-        if ring or request.HasField("span"):
-            tiers = await self._store.get(call, id, keys, ring or self._span(call, request, size))
-            return pb.GetResponse(count=len(tiers), tiers=tiers)
+        if call.ring or request.HasField("span"):
+            target = call.ring or self._span(call, request, size)
+            tiers = await self._store.getter.get(call, id, keys, target)
+            return pb.GetResponse(count=len(tiers), tiers=_tiers(tiers))
         _check_inline(size)
         window = InlineWindow(self._windows.copier, np.empty(size, np.uint8))
-        tiers = await self._store.get(call, id, keys, Span(window, 0))
+        tiers = await self._store.getter.get(call, id, keys, Span(window, 0))
         data = window.memory[: len(tiers) * id.block_bytes].tobytes()
-        return pb.GetResponse(count=len(tiers), tiers=tiers, data=data)
+        return pb.GetResponse(count=len(tiers), tiers=_tiers(tiers), data=data)
 
     async def lookup(self, call: Call, request: pb.LookupRequest) -> pb.LookupResponse:
-        ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
-        tiers, prefix, seconds = await self._store.lookups.lookup(call, ids, keys)
-        return pb.LookupResponse(prefix=prefix, tiers=tiers.tolist(), load_seconds=seconds)
+        ids, keys = _group(call, request), checked_keys(request.keys)
+        _, tiers, prefix, seconds = await self._store.lookups.lookup(call, ids, keys)
+        return pb.LookupResponse(prefix=prefix, tiers=_tiers(tiers), load_seconds=seconds)
+
+    async def locate(self, call: Call, request: pb.LocateRequest) -> pb.LocateResponse:
+        ids, keys = _group(call, request), checked_keys(request.keys)
+        holders = await self._store.locator.locate(call, ids, keys)
+        return pb.LocateResponse(holders=[pb.Holder(**each._asdict()) for each in holders])
 
     async def promote(self, call: Call, request: pb.PromoteRequest) -> pb.PromoteResponse:
-        ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
-        work = self._store.promote(call, ids, keys)
+        work = self._store.promoter.promote(call, _group(call, request), checked_keys(request.keys))
         return pb.PromoteResponse(count=await self._count(call, work, request.no_wait))
 
     async def demote(self, call: Call, request: pb.DemoteRequest) -> pb.DemoteResponse:
-        ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
+        ids, keys = _group(call, request), checked_keys(request.keys)
         self._store.demoter.check_lower_tier()
         work = self._store.demoter.demote(call, ids, keys)
         return pb.DemoteResponse(count=await self._count(call, work, request.no_wait))
 
     async def pin(self, call: Call, request: pb.PinRequest) -> pb.PinResponse:
-        ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
-        if not 0 <= request.ttl_seconds <= math.inf:
-            raise Invalid(f"ttl_seconds is {request.ttl_seconds}; it must be 0 or more")
-        label = requests.label("the label", request.label) or call.pod
-        return pb.PinResponse(
-            count=await self._store.pin(call, ids, keys, label, request.ttl_seconds)
-        )
+        ids, keys, ttl = _group(call, request), checked_keys(request.keys), request.ttl_seconds
+        if not 0 <= ttl <= math.inf:
+            raise Invalid(f"ttl_seconds is {ttl}; it must be 0 or more")
+        label = checked_label("the label", request.label) or call.pod
+        return pb.PinResponse(count=await self._store.promoter.pin(call, ids, keys, label, ttl))
 
     async def unpin(self, call: Call, request: pb.UnpinRequest) -> pb.UnpinResponse:
-        ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
-        return pb.UnpinResponse(count=await self._store.unpin(ids, keys, request.label or call.pod))
+        ids, keys = _group(call, request), checked_keys(request.keys)
+        count = await self._store.promoter.unpin(ids, keys, request.label or call.pod)
+        return pb.UnpinResponse(count=count)
 
     async def purge(self, call: Call, request: pb.PurgeRequest) -> pb.PurgeResponse:
         if request.whole_tenant and (request.HasField("namespace") or request.also):
             raise Invalid("name namespaces or set whole_tenant, not both")
-        ids = None if request.whole_tenant else set(requests.group(call.tenant, request))
-        count, behind = await purge(self._store.tiers, call, ids)
+        ids = None if request.whole_tenant else set(_group(call, request))
+        count, behind = await self._store.purger.purge(call, ids)
         return pb.PurgeResponse(count=count, nodes_behind=behind)
 
     async def report(self, call: Call, request: pb.ReportRequest) -> pb.ReportResponse:
-        ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
+        ids, keys = _group(call, request), checked_keys(request.keys)
         engine = self._clients.find(call.tenant, request.caller.client_id).engine
         reports = self._store.reports
         match request.kind:
@@ -120,24 +188,17 @@ class Service:
                 raise Invalid("kind must be KIND_HOLDS, KIND_USES, KIND_DROPPED or KIND_CLEARED")
         return pb.ReportResponse()
 
-    async def locate(self, call: Call, request: pb.LocateRequest) -> pb.LocateResponse:
-        ids, keys = requests.group(call.tenant, request), requests.keys(request.keys)
-        holders = await locate(self._store.tiers, self._store.lookups, call, ids, keys)
-        return pb.LocateResponse(holders=[pb.Holder(**each._asdict()) for each in holders])
-
     async def watch(
         self, call: Call, request: pb.WatchRequest
     ) -> AsyncGenerator[pb.WatchResponse, None]:
-        ids = set(requests.namespaces(call.tenant, request.namespaces))
-        sequence = 0
-        async with aclosing(
-            watch(self._store.tiers, None if call.admin and not ids else call.tenant, ids)
-        ) as events:
+        ids, sequence = _namespaces(call, request.namespaces), 0
+        tenant = None if call.admin and not ids else call.tenant
+        async with aclosing(self._store.watches.watch(tenant, ids)) as events:
             async for change, id, tier, keys, pod in events:
                 sequence += 1
                 yield pb.WatchResponse(
                     sequence=sequence,
-                    boot_id=self._node.boot_id,
+                    boot_id=self._node.identity.boot_id,
                     kind=f"KIND_{change.name}",
                     namespace=id and pb.Namespace(name=id.name, block_bytes=id.block_bytes),
                     tier=f"TIER_{tier.name}",
@@ -147,7 +208,7 @@ class Service:
                 )
 
     async def status(self, call: Call, request: pb.StatusRequest) -> pb.StatusResponse:
-        status = describe(self._store.tiers, self._clients, call)
+        status = describe(self._node, self._clients, call)
         status.page_locked_bytes = self._windows.page_lock.locked_bytes
         return status
 
@@ -157,16 +218,47 @@ class Service:
         return Span(client.window(span.window_id, span.offset, size), span.offset)
 
     async def _count(self, call: Call, work: Coroutine[Any, Any, int], no_wait: bool) -> int:
+        """Waits for the work's count, or with `no_wait` leaves it running and returns 0."""
         if not no_wait:
             return await work
         if len(self._background) >= MAX_BACKGROUND_CALLS:
             work.close()
             raise OverLimit(f"{MAX_BACKGROUND_CALLS} calls are running with no_wait already")
-        call.deadline = requests.deadline(None)
-        task = spawn(work)
-        self._background.add(task)
+        call.deadline = deadline(None)
+        self._background.add(task := spawn(work))
         task.add_done_callback(self._background.discard)
         return 0
+
+
+def deadline(seconds_left: float | None, since: float | None = None) -> float:
+    """When to stop waiting, so that the answer still arrives in time."""
+    since = since or time.monotonic()
+    if seconds_left is None or seconds_left > MAX_WAIT:
+        return since + MAX_WAIT
+    return since + seconds_left - min(seconds_left / 4, 0.5)
+
+
+def count_refusal(refusal: Refusal) -> None:
+    metrics.REFUSALS.labels(refusal.reason).inc()
+    metrics.TENANT_REFUSALS.labels(metrics.tenant_label(TENANT.get())).inc()
+
+
+def _namespace(call: Call, given: pb.Namespace) -> NamespaceId:
+    return checked_namespace(call.tenant, given.name, given.block_bytes)
+
+
+def _namespaces(call: Call, given: Sequence[pb.Namespace]) -> list[NamespaceId]:
+    if len(given) > wire.MAX_NAMESPACES_PER_CALL:
+        raise Invalid(f"a call names at most {wire.MAX_NAMESPACES_PER_CALL} namespaces")
+    return list(dict.fromkeys(_namespace(call, each) for each in given))
+
+
+def _group(call: Call, request: _NamesNamespaces) -> list[NamespaceId]:
+    return _namespaces(call, [request.namespace, *request.also])
+
+
+def _tiers(numbers: bytes) -> list[pb.Tier]:
+    return cast(list[pb.Tier], list(numbers))
 
 
 def _check_inline(size: int) -> None:

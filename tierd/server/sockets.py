@@ -15,7 +15,6 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 
 from tierd.core.errors import StartError
-from tierd.runtime.files import identity
 from tierd.runtime.tasks import spawn_vital, until_ready
 from tierd.v1 import wire
 
@@ -40,7 +39,7 @@ class Claim:
         self._path = path
         self._lock: int | None = None
         self._folder: os.stat_result | None = None
-        self._bound: dict[str, tuple[int, int] | None] = {}
+        self._bound: dict[str, tuple[int, ...] | None] = {}
         self._take(_SUFFIXES)
 
     def close(self) -> None:
@@ -113,9 +112,10 @@ class Claim:
         self._lock = lock
 
 
-def _identity(file: Path | int) -> tuple[int, int] | None:
+def _identity(file: Path | int) -> tuple[int, ...] | None:
+    """The inode and the device, or None if the file is gone."""
     try:
-        return identity(file)
+        return os.stat(file)[1:3]
     except OSError:
         return None
 

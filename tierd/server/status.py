@@ -1,4 +1,4 @@
-"""What the daemon says about itself: the Status reply and the gauges."""
+"""What the daemon says about itself: the answer to Status, and the gauges."""
 
 import time
 from collections.abc import Callable
@@ -7,41 +7,39 @@ from functools import partial
 from prometheus_client import Gauge
 
 from tierd.core.blocks import Tier
+from tierd.index.node import Namespace
 from tierd.runtime import metrics
-from tierd.server.clients import Clients
+from tierd.server.build import Node
+from tierd.server.callers import Clients
 from tierd.store.call import Call
-from tierd.store.tiers import Tiers
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 
 
-def describe(tiers: Tiers, clients: Clients, call: Call) -> pb.StatusResponse:
-    epoch = time.time() - time.monotonic()
+def describe(node: Node, clients: Clients, call: Call) -> pb.StatusResponse:
+    """A tenant sees the node's totals, and only its own namespaces and clients."""
+    index, engines, ram = node.index, node.engines, node.tiers.ram
     namespaces = [
-        pb.NamespaceStatus(
-            namespace=pb.Namespace(
-                name=id.name,
-                block_bytes=id.block_bytes,
-                model=each.model,
-                key_scheme=each.key_scheme,
-            ),
-            tenant=id.tenant,
-            ram_bytes=each.blocks[Tier.RAM] * each.stride,
-            disk_bytes=each.blocks[Tier.DISK] * each.stride,
-            last_use=epoch + each.used_at,
-        )
-        for id, each in tiers.index.namespaces.items()
+        _namespace(node, each)
+        for id, each in index.namespaces.items()
         if call.admin or id.tenant == call.tenant
     ]
+    lower = [
+        pb.TierStatus(tier=f"TIER_{tier.name.name}", **tier.status()._asdict())
+        for tier in node.tiers.lower.values()
+    ]
+    in_ram = pb.TierStatus(tier=pb.TIER_RAM, used_bytes=ram.used_bytes, blocks=ram.blocks)
+    in_ram.capacity_bytes = ram.space.capacity
+    on_gpu = pb.TierStatus(tier=pb.TIER_GPU, used_bytes=engines.used_bytes, blocks=engines.count)
     return pb.StatusResponse(
         version=wire.VERSION,
-        boot_id=tiers.node.boot_id,
-        node=tiers.node.name,
-        uptime_seconds=time.monotonic() - tiers.node.started,
-        tiers=_tiers(tiers),
+        boot_id=node.identity.boot_id,
+        node=node.identity.name,
+        uptime_seconds=time.monotonic() - node.identity.started,
+        tiers=[on_gpu, in_ram, *lower],
         tenants=[
-            _tenant(tiers, name, namespaces)
-            for name in (tiers.index.tenants if call.admin else [call.tenant])
+            _tenant(node, name, namespaces)
+            for name in (index.tenants if call.admin else [call.tenant])
         ],
         clients=[
             pb.ClientStatus(
@@ -55,102 +53,73 @@ def describe(tiers: Tiers, clients: Clients, call: Call) -> pb.StatusResponse:
             if call.admin or client.engine.tenant == call.tenant
         ],
         namespaces=namespaces,
-        index_blocks=tiers.index.count + tiers.engines.count,
-        index_max_blocks=tiers.index.max_blocks,
-        pinned_bytes=tiers.pins.pinned_bytes,
-        held_bytes=tiers.leases.held_bytes,
+        index_blocks=index.count + engines.count,
+        index_max_blocks=index.max_blocks,
+        pinned_bytes=ram.pins.pinned_bytes,
+        held_bytes=ram.prefetches.held_bytes,
     )
 
 
-def _tenant(tiers: Tiers, name: str, namespaces: list[pb.NamespaceStatus]) -> pb.TenantStatus:
-    own, number = (
-        [each for each in namespaces if each.tenant == name],
-        tiers.index.tenant_number(name),
+def _namespace(node: Node, namespace: Namespace) -> pb.NamespaceStatus:
+    (tenant, name, size), in_ram = namespace.id, namespace.blocks[node.tiers.ram]
+    return pb.NamespaceStatus(
+        namespace=pb.Namespace(
+            name=name, block_bytes=size, model=namespace.model, key_scheme=namespace.key_scheme
+        ),
+        tenant=tenant,
+        ram_bytes=in_ram * namespace.stride,
+        # The API's field covers every local tier below RAM.
+        disk_bytes=(sum(namespace.blocks.values()) - in_ram) * namespace.stride,
+        last_use=time.time() - time.monotonic() + namespace.used_at,
     )
+
+
+def _tenant(node: Node, name: str, namespaces: list[pb.NamespaceStatus]) -> pb.TenantStatus:
+    own = [each for each in namespaces if each.tenant == name]
+    listed = next((each for each in node.settings.tenants if each.name == name), None)
     return pb.TenantStatus(
         name=name,
         ram_bytes=sum(each.ram_bytes for each in own),
         disk_bytes=sum(each.disk_bytes for each in own),
-        ram_quota=tiers.ram.shares.quotas[number],
-        disk_quota=tiers.disk.level.shares.quotas[number],
+        ram_quota=listed.ram_quota if listed else None,
+        disk_quota=listed.disk_quota if listed else None,
     )
 
 
-def _tiers(tiers: Tiers) -> list[pb.TierStatus]:
-    engines, ram, disk = tiers.engines, tiers.ram, tiers.disk
-    found = [
-        pb.TierStatus(tier=pb.TIER_GPU, used_bytes=engines.used_bytes, blocks=engines.count),
-        pb.TierStatus(
-            tier=pb.TIER_RAM,
-            capacity_bytes=ram.space.capacity,
-            used_bytes=ram.used_bytes,
-            blocks=ram.blocks,
-        ),
-    ]
-    if disk.settings.path:
-        found.append(
-            pb.TierStatus(
-                tier=pb.TIER_DISK,
-                capacity_bytes=disk.settings.size,
-                used_bytes=disk.level.used_bytes,
-                blocks=disk.level.blocks,
-                error=disk.health.error or (tiers.fleet and tiers.fleet.memo.error) or "",
-                detail=disk.detail,
-                unwritten_bytes=tiers.writer.unwritten_bytes,
-            )
-        )
-    if fleet := tiers.fleet:
-        serving = f", serving at {tiers.node.peer_address}" if tiers.node.peer_address else ""
-        detail = f"index {fleet.link.name}{serving}"
-        found.append(pb.TierStatus(tier=pb.TIER_PEER, error=fleet.link.health.error, detail=detail))
-    if (shared := tiers.shared).settings.url:
-        found.append(
-            pb.TierStatus(
-                tier=pb.TIER_SHARED,
-                capacity_bytes=shared.settings.size,
-                used_bytes=shared.used_bytes,
-                error=shared.health.error,
-                detail=shared.link.name,
-                unwritten_bytes=tiers.uploader.unwritten_bytes,
-            )
-        )
-    return found
+def bind_gauges(node: Node, clients: Clients) -> None:
+    """The HTTP thread calls these functions, so they only read numbers."""
+    index, engines, tiers, ram = node.index, node.engines, node.tiers, node.tiers.ram
 
+    def of_tiers(name: Tier, field: str) -> float:
+        named = [tier for tier in tiers.lower.values() if tier.name is name]
+        return sum([getattr(tier.status(), field) for tier in named])
 
-def bind_gauges(tiers: Tiers, clients: Clients) -> None:
-    """The HTTP thread reads these, so each only reads a number."""
-    used, capacity, queue = metrics.USED_BYTES, metrics.CAPACITY_BYTES, metrics.QUEUE_DEPTH
+    def of_tenant(name: Tier, number: int) -> float:
+        return sum([each.shares.used[number] for each in tiers.residencies if each.tier is name])
+
     gauges: dict[Gauge, Callable[[], float]] = {
-        used.labels("gpu"): lambda: tiers.engines.used_bytes,
-        used.labels("ram"): lambda: tiers.ram.used_bytes,
-        used.labels("disk"): lambda: tiers.disk.level.used_bytes,
-        capacity.labels("ram"): lambda: tiers.ram.space.capacity,
-        capacity.labels("disk"): lambda: tiers.disk.settings.size,
-        queue.labels("disk_read"): lambda: tiers.disk.readers.pending,
-        queue.labels("disk_write"): lambda: len(tiers.writer.queue) + tiers.disk.writers.pending,
-        metrics.UNWRITTEN_BYTES.labels("disk"): lambda: tiers.writer.unwritten_bytes,
-        used.labels("shared"): lambda: tiers.shared.used_bytes,
-        capacity.labels("shared"): lambda: tiers.shared.settings.size,
-        queue.labels("shared_read"): lambda: len(tiers.shared.link.calls["read"]),
-        queue.labels("shared_write"): lambda: len(tiers.uploader.queue),
-        metrics.UNWRITTEN_BYTES.labels("shared"): lambda: tiers.uploader.unwritten_bytes,
-        metrics.PINNED_BYTES: lambda: tiers.pins.pinned_bytes,
-        metrics.HELD_BYTES: lambda: tiers.leases.held_bytes,
-        metrics.INDEX_BLOCKS: lambda: tiers.index.count + tiers.engines.count,
-        metrics.INDEX_MAX_BLOCKS: lambda: tiers.index.max_blocks,
+        metrics.USED_BYTES.labels("gpu"): lambda: engines.used_bytes,
+        metrics.USED_BYTES.labels("ram"): lambda: ram.used_bytes,
+        metrics.CAPACITY_BYTES.labels("ram"): lambda: ram.space.capacity,
+        metrics.PINNED_BYTES: lambda: ram.pins.pinned_bytes,
+        metrics.HELD_BYTES: lambda: ram.prefetches.held_bytes,
+        metrics.INDEX_BLOCKS: lambda: index.count + engines.count,
+        metrics.INDEX_MAX_BLOCKS: lambda: index.max_blocks,
         metrics.CLIENTS: lambda: len(clients.attached),
         metrics.WINDOWS.labels("host"): lambda: clients.windows("host"),
         metrics.WINDOWS.labels("cuda"): lambda: clients.windows("cuda"),
     }
-    if fleet := tiers.fleet:
-        gauges[metrics.FLEET_BACKLOG] = lambda: fleet.changes.backlog
-    for number, name in enumerate([metrics.UNLISTED, *tiers.index.tenants]):
-        metrics.add_tenant(name)
-        for level in (tiers.ram, tiers.disk.level):
-            labels, shares = (name, level.tier.label), level.shares
-            gauges[metrics.TENANT_USED_BYTES.labels(*labels)] = partial(
-                shares.used.__getitem__, number
-            )
-            metrics.TENANT_QUOTA_BYTES.labels(*labels).set(shares.quotas[number] or 0)
+    for tier in tiers.lower.values():
+        fields = {"used_bytes": metrics.USED_BYTES, "capacity_bytes": metrics.CAPACITY_BYTES}
+        if tier in tiers.writable:
+            fields["unwritten_bytes"] = metrics.UNWRITTEN_BYTES
+        for field, gauge in fields.items():
+            gauges[gauge.labels(tier.name.label)] = partial(of_tiers, tier.name, field)
+    for each in node.settings.tenants:
+        metrics.add_tenant(each.name, each.ram_quota, each.disk_quota)
+    for number, tenant in enumerate([metrics.UNLISTED, *index.tenants]):
+        for residency in tiers.residencies:
+            gauge = metrics.TENANT_USED_BYTES.labels(tenant, residency.tier.label)
+            gauges[gauge] = partial(of_tenant, residency.tier, number)
     for gauge, read in gauges.items():
         gauge.set_function(read)

@@ -1,22 +1,30 @@
 """Who is asking, and for how long the store may make them wait."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tierd.core.blocks import NamespaceId
 from tierd.index.engines import Engine
+from tierd.runtime.tasks import Waiter
+from tierd.transfer.windows import Endpoint
 
-MAX_WAIT = 60.0  # for a call with a later deadline, or none
+Keys = Sequence[bytes]
+Ids = Sequence[NamespaceId]
+
+MAX_WAIT = 60.0  # A call with a later deadline, or none, waits for this many seconds.
 
 
 @dataclass
-class Call:
+class Call(Waiter):
+    """One RPC. Its deadline is a little before the caller's own, so that the answer is in time."""
+
     tenant: str
-    deadline: float  # monotonic; a little before the caller's own
     pod: str = ""
     request_id: str = ""
     model: str = ""
     key_scheme: str = ""
     admin: bool = False
-    engine: Engine | None = None  # if the caller is attached
-    # Hears how many leading blocks a put or a get has done, and may then move the deadline.
+    engine: Engine | None = None  # It is set if the caller is attached.
+    ring: Endpoint | None = None  # It is set if a put's or a get's blocks pass through a ring.
+    # This hears how many leading blocks a put or a get has done, and may extend the deadline.
     on_progress: Callable[[int], None] | None = None

@@ -1,6 +1,5 @@
-"""Frees blocks from RAM once every healthy lower tier has them."""
+"""Demote: frees blocks from RAM once every healthy lower tier has them."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import compress
 
@@ -8,77 +7,77 @@ import numpy as np
 
 from tierd.core.blocks import Handles, Mask, NamespaceId
 from tierd.core.errors import NoLowerTier, TierFailed
-from tierd.index.node import (
-    IN_RAM,
-    ON_DISK,
-    ON_SHARED,
-    OWED_TO_SHARED,
-    STORED,
-    UNWRITTEN,
-    Namespace,
-)
+from tierd.index.node import Namespace, NodeIndex
 from tierd.runtime.tasks import paced
-from tierd.store.call import Call
-from tierd.store.tiers import Tiers
+from tierd.store.call import Call, Ids, Keys
+from tierd.tiers.base import RemoteTier
+from tierd.tiers.hierarchy import Hierarchy
 
 
 class Demoter:
-    def __init__(self, tiers: Tiers) -> None:
-        self._tiers, self._index = tiers, tiers.index
+    """Asks the writable tiers to save blocks, waits for them, and drops the blocks from RAM."""
+
+    def __init__(self, index: NodeIndex, tiers: Hierarchy) -> None:
+        self._index, self._tiers, self._ram = index, tiers, tiers.ram
 
     def check_lower_tier(self) -> None:
-        disk, shared = self._tiers.disk, self._tiers.shared
-        if not (disk.settings.path or shared.settings.url):
-            raise NoLowerTier(
-                "there is no tier below RAM to demote to: set disk.path or shared.url"
-            )
-        if not (disk.writable or shared.link.writable):
-            errors = "; ".join(filter(None, (disk.health.error, shared.health.error)))
+        if not self._tiers.writable:
+            raise NoLowerTier(NoLowerTier.ADVICE)
+        if not self._tiers.first_writable:
+            errors = "; ".join(filter(None, (tier.health.error for tier in self._tiers.writable)))
             raise TierFailed(
                 f"the tier below RAM is marked failed: {errors or 'it is not open yet'}"
             )
 
-    async def demote(self, call: Call, ids: Sequence[NamespaceId], keys: Sequence[bytes]) -> int:
-        tiers, index, safe = self._tiers, self._index, np.ones(len(keys), bool)
+    async def demote(self, call: Call, ids: Ids, keys: Keys) -> int:
+        """Returns how many of the keys have left RAM and are safe below it, in every namespace."""
+        index, demoted = self._index, np.ones(len(keys), bool)
         with ExitStack() as stack:
             batches = []
             async for id in paced(ids, len(keys)):
                 namespace, found = index.namespaces.get(id), index.find(id, keys)
                 batches.append((namespace, found))
                 if namespace and len(handles := found[found != 0]):
-                    index.retain(handles)
-                    stack.callback(index.release, handles)
-                    tiers.save(namespace, handles, demanded=True)
+                    stack.enter_context(index.holding(handles))
+                    self._tiers.save(namespace, handles, demanded=True)
             async for namespace, handles in paced(batches, len(keys)):
                 if namespace:
                     await self._leave_ram(call, namespace, handles)
             async for id, (_, handles) in paced(zip(ids, batches), len(keys)):
-                # Of a block that has left this node, only the shared tier knows.
-                below, gone = np.zeros(len(keys), bool), ~index.has(handles, STORED)
-                below[gone] = await tiers.shared.find(id, list(compress(keys, gone)), call.deadline)
-                below |= index.has(handles, ON_DISK) & self._is_safe(handles)
-                safe &= below & ~index.has(handles, IN_RAM)
-        return int(safe.sum())
+                below = await self._on_remote(call, id, keys, ~index.is_stored(handles))
+                below |= index.is_stored(handles) & self._is_safe(handles)
+                demoted &= below & ~self._ram.here[handles]
+        return int(demoted.sum())
 
     async def _leave_ram(self, call: Call, namespace: Namespace, handles: Handles) -> None:
-        tiers, index = self._tiers, self._index
+        ram, tiers = self._ram, self._tiers
+        progress = ram.freed, *(tier.wrote for tier in tiers.writable), *tiers.health_changes
         while True:
-            tiers.leases.end(handles)
+            ram.prefetches.end(handles)
             safe = self._is_safe(handles)
-            tiers.ram.drop(handles[safe], "requested")
-            in_use = safe & index.has(handles, IN_RAM) & ~tiers.pins.has(handles)
-            coming = self._coming()
-            unwritten = index.has(handles, coming) & index.has(handles, STORED)
-            if not coming or namespace.purged or not (in_use | unwritten).any():
+            ram.drop(handles[safe], "requested")
+            in_use = safe & ram.here[handles] & ~ram.pins.has(handles)
+            unwritten = self._owed(handles) & self._index.is_stored(handles)
+            if not tiers.first_writable or namespace.purged or not (in_use | unwritten).any():
                 return
-            if not await tiers.changed.wait(call.deadline):
+            if not await call.wait(*progress):
                 return
 
-    def _coming(self) -> int:
-        """The flags of a block that a healthy lower tier has yet to write."""
-        disk, shared = self._tiers.disk, self._tiers.shared.link
-        return UNWRITTEN * disk.writable | OWED_TO_SHARED * shared.writable
+    async def _on_remote(self, call: Call, id: NamespaceId, keys: Keys, gone: Mask) -> Mask:
+        """Asks where blocks that have left this node are, since the index no longer knows."""
+        there = np.zeros(len(keys), bool)
+        for tier in self._tiers.writable:
+            if isinstance(tier, RemoteTier):
+                asked = gone & ~there
+                there[asked] = await tier.find(id, list(compress(keys, asked)), call.deadline) != 0
+        return there
+
+    def _owed(self, handles: Handles) -> Mask:
+        """Which blocks a healthy lower tier has yet to write."""
+        owed = np.zeros(len(handles), bool)
+        for tier in self._tiers.writable:
+            owed |= tier.owes(handles) & tier.health.writable
+        return owed
 
     def _is_safe(self, handles: Handles) -> Mask:
-        there = ON_DISK | ON_SHARED * self._tiers.shared.link.writable
-        return self._index.has(handles, there) & ~self._index.has(handles, self._coming())
+        return self._tiers.is_safe(handles) & ~self._owed(handles)

@@ -1,125 +1,100 @@
-"""Removes namespaces from every tier and every node, for good."""
+"""Purge: removes namespaces from this node, and logs that, so that they never come back.
+
+`tierd.index.purges` has the log, which takes a purge to the durable tiers and to other nodes.
+"""
 
 import asyncio
-import time
-from collections.abc import Collection, Mapping, Set
-from typing import NamedTuple
+from collections.abc import Collection, Set
+from dataclasses import dataclass
 
 import numpy as np
 
-from tierd.core.blocks import NamespaceId, scopes, tenant_scope
-from tierd.core.errors import TierFailed
-from tierd.index.events import Change, Event
-from tierd.index.node import STORED, Namespace
-from tierd.runtime.tasks import pause, spawn_vital
+from tierd.core.blocks import NamespaceId
+from tierd.index.engines import Engines
+from tierd.index.events import Change, Event, Events
+from tierd.index.fleet.publisher import Changes
+from tierd.index.node import Namespace, NodeIndex
+from tierd.index.purges import PurgeLog
+from tierd.runtime.tasks import Signal, pause, spawn_vital
 from tierd.store.call import Call
-from tierd.store.tiers import Tiers
+from tierd.tiers.hierarchy import Hierarchy
+
+_RETRY_SECONDS = 0.02  # Each retry scans the index, so it must not follow every release of a hold.
 
 
-class Outcome(NamedTuple):
-    blocks: int
-    nodes_behind: int
-
-
-async def purge(tiers: Tiers, call: Call, ids: Set[NamespaceId] | None) -> Outcome:
-    """Purges `ids`, or the whole tenant. None of it is served once this starts."""
-
-    def doomed(id: NamespaceId) -> bool:
-        return id.tenant == call.tenant if ids is None else id in ids
-
-    covered = (
-        {tenant_scope(call.tenant): None} if ids is None else {scopes(id)[1]: id for id in ids}
-    )
-    tiers.shared.purges.check_room(len(covered))
-    if tiers.fleet:
-        tiers.fleet.purges.check_room(len(covered))
-    for engine in tiers.engines.of(call.tenant):
-        for id in list(filter(doomed, engine.blocks)):
-            tiers.engines.clear(engine, id)
-    namespaces = [each for id, each in tiers.index.namespaces.items() if doomed(id)]
-    sweep = Sweep(tiers, namespaces)
-    tiers.writer.ledger.purge(call.tenant, ids)
-    _tell_others(tiers, call.tenant, covered)
-    await _until_durable(tiers, call)
-    behind = 0
-    if fleet := tiers.fleet:
-        patience = time.monotonic() + fleet.settings.timeout
-        behind = await fleet.purges.until_all_have_acted(min(call.deadline, patience))
-    while call.tenant in tiers.shared.purges.deleting or not sweep.done:
-        if not await tiers.changed.wait(call.deadline):
-            break
-    return Outcome(sweep.count, behind)
-
-
-def _tell_others(tiers: Tiers, tenant: str, covered: Mapping[str, NamespaceId | None]) -> None:
-    if not (tiers.shared.settings.url or tiers.fleet):
-        return
-    for scope, number in tiers.generations.raise_all(covered).items():
-        if tiers.shared.settings.url:
-            tiers.shared.purges.add(scope, tenant, covered[scope], number)
-        if tiers.fleet:
-            tiers.fleet.purges.add(scope, number)
-            tiers.fleet.work.fire()
-
-
-async def _until_durable(tiers: Tiers, call: Call) -> None:
-    while True:
-        if tiers.writer.ledger.has_purges or (tiers.disk.settings.path and not tiers.disk.opened):
-            tier, error = "disk", "" if tiers.disk.writable else tiers.disk.health.error
-        elif tiers.shared.purges.is_pending(call.tenant):
-            tier, error = "shared tier", tiers.shared.health.error
-        elif tiers.fleet and not tiers.fleet.memo.settled:
-            tier, error = "disk", tiers.fleet.memo.error
-        elif tiers.fleet and not tiers.fleet.purges.settled:
-            tier, error = "fleet index", tiers.fleet.link.health.error
-        else:
-            return
-        if error or not await tiers.changed.wait(call.deadline):
-            raise TierFailed(
-                f"this node no longer serves the blocks, but the {tier} has not recorded that "
-                f"({error or 'it is slow'}), so they could come back: purge again"
-            )
-
-
+@dataclass
 class Sweep:
-    """Retires namespaces, then frees their space a little at a time. Blocks in use go later."""
+    """How far the freeing of some purged namespaces' blocks has come."""
 
-    def __init__(self, tiers: Tiers, namespaces: Collection[Namespace]) -> None:
-        self.count = 0
-        self.done = not namespaces
+    done: bool
+    blocks: int = 0
+
+
+class Purger:
+    """Makes namespaces unreachable at once, and then frees their blocks a little at a time."""
+
+    def __init__(
+        self,
+        index: NodeIndex,
+        engines: Engines,
+        events: Events,
+        tiers: Hierarchy,
+        log: PurgeLog,
+        fleet: Changes | None,
+    ) -> None:
+        self._index, self._engines, self._events = index, engines, events
+        self._tiers, self._log, self._fleet = tiers, log, fleet
+        self._swept = Signal()
+
+    async def purge(self, call: Call, ids: Set[NamespaceId] | None) -> tuple[int, int]:
+        """Purges `ids`, or the whole tenant. Returns how many blocks went, and nodes are behind."""
+
+        def is_doomed(id: NamespaceId) -> bool:
+            return id.tenant == call.tenant if ids is None else id in ids
+
+        self._log.check_room(1 if ids is None else len(ids))
+        for engine in self._engines.of(call.tenant):
+            for id in list(filter(is_doomed, engine.blocks)):
+                self._engines.clear(engine, id)
+        sweep = self.remove([each for id, each in self._index.namespaces.items() if is_doomed(id)])
+        self._log.add(call.tenant, ids)
+        nodes_behind = await self._log.until_recorded(call.tenant, call)
+        while not sweep.done and await call.wait(self._swept):
+            pass
+        return sweep.blocks, nodes_behind
+
+    def remove(self, namespaces: Collection[Namespace]) -> Sweep:
+        """Removes them from this node alone. None of their blocks is served once this returns."""
+        sweep = Sweep(done=not namespaces)
         for namespace in namespaces:
-            tiers.index.retire(namespace)
-            tiers.events.publish(Event(Change.PURGED, namespace.id))
+            self._index.retire(namespace)
+            self._events.publish(Event(Change.PURGED, namespace.id))
         if namespaces:
-            if tiers.fleet:
-                tiers.fleet.changes.begin_purge(namespaces)
-            spawn_vital(self._run(tiers, namespaces))
+            if self._fleet:
+                self._fleet.begin_purge(namespaces)
+            spawn_vital(self._free_blocks(sweep, namespaces))
+        return sweep
 
-    async def _run(self, tiers: Tiers, namespaces: Collection[Namespace]) -> None:
+    async def _free_blocks(self, sweep: Sweep, namespaces: Collection[Namespace]) -> None:
+        index, tiers = self._index, self._tiers
         await pause()
-        await tiers.pins.remove_all(namespaces)
-        for namespace, handles in tiers.index.scan(namespaces):
-            self.count += int(np.count_nonzero(tiers.index.has(handles, STORED)))
-            if tiers.fleet:  # A retired namespace's blocks leave without events.
-                tiers.fleet.changes.note(namespace.id, tiers.index.keys(handles))
+        await tiers.ram.pins.remove_all(namespaces)
+        for namespace, handles in index.scan(namespaces):
+            sweep.blocks += int(np.count_nonzero(index.is_stored(handles)))
+            if self._fleet:  # A purged namespace's blocks leave without events.
+                self._fleet.note(namespace.id, index.keys(handles))
             tiers.drop(handles, "purged")
             await pause()
-        if tiers.fleet:
-            tiers.fleet.changes.end_purge()
-            tiers.fleet.work.fire()
+        if self._fleet:
+            self._fleet.end_purge()
+        # Blocks that were being copied, read or written are still there.
         while namespaces := [each for each in namespaces if any(each.blocks.values())]:
-            await asyncio.sleep(0.02)
-            for _, handles in tiers.index.scan(namespaces):
+            await asyncio.sleep(_RETRY_SECONDS)
+            for _, handles in index.scan(namespaces):
                 tiers.drop(handles, "purged")
                 await pause()
-        if tiers.disk.writable:
-            tiers.writer.catch_up()
-        self.done = True
-        tiers.changed.fire()
-
-
-def purge_outdated(tiers: Tiers, namespaces: Collection[Namespace]) -> None:
-    """Follows a purge that another node made."""
-    Sweep(tiers, namespaces)
-    if tiers.disk.opened:
-        tiers.writer.ledger.purged(namespaces)
+        for tier in tiers.writable:
+            tier.catch_up()
+        sweep.done = True
+        self._swept.fire()
+        tiers.ram.freed.fire()  # Calls that wait for room in these namespaces then give up.

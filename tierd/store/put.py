@@ -1,40 +1,67 @@
-"""Stores blocks, piece by piece: make room, copy, and only then make them visible."""
+"""Put: stores blocks in RAM, piece by piece, and hands them to the lower tiers to write.
+
+For each piece it makes room, copies the bytes, and only then makes the blocks visible.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 
-from tierd.core.blocks import Extent, Handles, Mask, Places, Tier, distinct, every, pair, runs
-from tierd.core.errors import DiskBehind, NoRoom, Purged, Refusal
+from tierd.core.blocks import (
+    RAM_RANK,
+    Extent,
+    Handles,
+    Mask,
+    NamespaceId,
+    Places,
+    Tier,
+    distinct,
+    every,
+    pair,
+    runs,
+)
+from tierd.core.errors import NoRoom, Purged, Refusal, WritesBehind
 from tierd.core.units import format_size
-from tierd.index.node import Namespace
+from tierd.index.engines import Engines
+from tierd.index.node import Namespace, NodeIndex
+from tierd.index.purges import PurgeLog
 from tierd.runtime.tasks import pause
-from tierd.store.call import Call
-from tierd.store.tiers import Tiers
-from tierd.store.uses import Request, Step
+from tierd.store.call import Call, Keys
+from tierd.store.uses import Request, Step, Usage
+from tierd.tiers.hierarchy import Hierarchy
 from tierd.transfer.windows import FEW_KEYS, PIECES_IN_RAM, Copies, Copy, Endpoint
 
 _PIECE_BLOCKS = 4096
-_BEHIND_PIECE_BYTES = 8 << 20  # A put that waits for the disk needs only this much written.
+_BEHIND_PIECE_BYTES = 8 << 20  # A put that waits for writes needs only this much written.
 
 
 class Putter:
-    def __init__(self, tiers: Tiers) -> None:
-        self._tiers, self._index, self._ram = tiers, tiers.index, tiers.ram
-        self._copying = Counter[int]()  # bytes that will soon be unwritten, by tenant
+    """Serves puts, and makes them wait when too much of RAM has yet to be written below."""
+
+    def __init__(
+        self, index: NodeIndex, engines: Engines, tiers: Hierarchy, purges: PurgeLog, usage: Usage
+    ) -> None:
+        self._index, self._engines, self._tiers, self._ram = index, engines, tiers, tiers.ram
+        self._purges, self._usage = purges, usage
+        self._copying = Counter[int]()  # The bytes that each tenant is copying in.
 
     async def put(
-        self,
-        call: Call,
-        namespace: Namespace,
-        keys: Sequence[bytes],
-        parent: bytes,
-        source: Endpoint,
+        self, call: Call, id: NamespaceId, keys: Keys, parent: bytes, source: Endpoint
     ) -> int:
         """Returns how many leading blocks are stored: all, unless the source paused."""
-        copies, start = Copies(source, lambda n: call.on_progress and call.on_progress(n)), 0
+        with self._index.open(id) as namespace:
+            if self._purges.authority and not namespace.generation and namespace.is_empty:
+                # With the generation known first, no clock has to order these blocks and a purge.
+                await self._purges.authority.ask_generation(id, call.deadline)
+            namespace.model = call.model or namespace.model
+            namespace.key_scheme = call.key_scheme or namespace.key_scheme
+            return await self._put_pieces(call, namespace, keys, parent, source)
+
+    async def _put_pieces(
+        self, call: Call, namespace: Namespace, keys: Keys, parent: bytes, source: Endpoint
+    ) -> int:
+        copies, start = Copies(source, call.on_progress), 0
         room = self._room(namespace)
         overlap = room // PIECES_IN_RAM >= namespace.stride
         try:
@@ -59,10 +86,8 @@ class Putter:
 
     def _room(self, namespace: Namespace) -> int:
         """The RAM that the tenant can count on. Raises if not even one block fits."""
-        limit, room = (
-            self._ram.limit(namespace.id.tenant),
-            self._tiers.pins.unpinned(namespace.id.tenant),
-        )
+        tenant = namespace.id.tenant
+        limit, room = self._ram.limit(tenant), self._ram.pins.unpinned(tenant)
         if namespace.stride > room:
             what = "ram.size" if limit == self._ram.space.capacity else "the tenant's ram_quota"
             raise NoRoom(
@@ -82,7 +107,7 @@ class Putter:
         self,
         call: Call,
         namespace: Namespace,
-        keys: Sequence[bytes],
+        keys: Keys,
         parent: bytes,
         start: int,
         copies: Copies,
@@ -90,16 +115,16 @@ class Putter:
         """Makes room for the blocks that no tier has, and starts to copy those."""
         tiers, index, size = self._tiers, self._index, namespace.block_bytes
         chain = [parent, *keys] if parent else keys
-        if index.count + tiers.engines.count + len(chain) > index.max_blocks:
+        if index.count + self._engines.count + len(chain) > index.max_blocks:
             await self._make_index_room(call, namespace, chain)
         entered = index.enter(namespace, chain)
         try:
             index.link(entered[1:], entered[:-1])
             handles = entered[-len(keys) :]
-            tiers.own(namespace, handles, call.pod)
-            best = tiers.best(handles)
-            request = tiers.learn(call, namespace, Step.PUT, handles, best != Tier.DISK.value)
-            if not every(missing := ~best.astype(bool)):
+            self._usage.set_owner(namespace, handles, call.pod)
+            ranks = tiers.local_ranks(handles)
+            request = self._usage.learn(call, namespace, Step.PUT, handles, ranks <= RAM_RANK)
+            if not every(missing := ~ranks.astype(bool)):
                 tiers.use(handles)
             missing &= distinct(handles)
             needed = int(np.count_nonzero(missing))
@@ -115,7 +140,7 @@ class Putter:
 
         self._copying[namespace.tenant] += places.size
         moves = list(pair(_extents(start * size, size, missing), places.payload(size)))
-        copies.start(len(keys), Copy(moves, True, call.tenant, tiers.ram_writes), finish)
+        copies.start(len(keys), Copy(moves, True, call.tenant, self._ram.writes), finish)
 
     def _commit(self, namespace: Namespace, chain: Handles, copied: Mask, places: Places) -> None:
         """Makes the copied blocks visible, and gives back the places of those that never came."""
@@ -123,22 +148,16 @@ class Putter:
         if len(new) < len(places):
             self._ram.cancel(namespace, places[len(new) :])
             places = places[: len(new)]
-        self._tiers.origin[self._ram.admit(namespace, new, places)] = Tier.RAM.value
+        self._ram.origin[self._ram.admit(namespace, new, places)] = Tier.RAM.value
         if len(chain):
             self._tiers.save(namespace, chain)
 
-    async def _make_index_room(
-        self, call: Call, namespace: Namespace, chain: Sequence[bytes]
-    ) -> None:
+    async def _make_index_room(self, call: Call, namespace: Namespace, chain: Keys) -> None:
         found = namespace.find(chain)
-        known = found[found != 0]
-        self._index.retain(known)
-        self._tiers.use(known)
-        try:
-            if not await self._tiers.make_index_room(len(chain) - len(known), call.deadline):
+        with self._index.holding(known := found[found != 0]):
+            self._tiers.use(known)
+            if not await self._tiers.make_index_room(len(chain) - len(known), call):
                 raise NoRoom("the index is full of held blocks: raise index.max_blocks")
-        finally:
-            self._index.release(known)
 
     async def _reserve(
         self, call: Call, request: Request, namespace: Namespace, count: int, copies: Copies
@@ -152,32 +171,28 @@ class Putter:
             request.storing = False
             if places is not None:
                 return places
-            if await self._tiers.changed.wait(call.deadline):
+            if await call.wait(self._ram.freed, *self._tiers.health_changes):
                 continue
             if copies.running:  # The time went on the last piece, whose end moves the deadline.
                 await copies.wait(0)
                 continue
-            if behind:
-                tier = "disk" if self._tiers.disk.writable else "shared tier"
-                raise DiskBehind(f"the {tier} is behind: half of RAM is waiting to be written")
+            if behind and (tier := self._tiers.first_writable):
+                raise WritesBehind(
+                    f"the {tier.title} is behind: half of RAM is waiting to be written"
+                )
             raise NoRoom("RAM is full of blocks that are pinned or in use")
 
     def _headroom(self, tenant: int) -> float:
         """How many more bytes may wait to be written to the lower tiers."""
-        tiers = self._tiers
-        if tiers.disk.writable:
-            if tiers.disk.settings.when_behind == "skip":
-                return math.inf
-        elif not tiers.shared.link.writable:
+        if not ((first := self._tiers.first_writable) and first.makes_puts_wait):
             return math.inf
-        unwritten = (
-            tiers.writer.unwritten[tenant] + tiers.uploader.held[tenant] + self._copying[tenant]
-        )
-        return tiers.writer.max_unwritten(tenant) - unwritten if unwritten else math.inf
+        held = [tier.held_bytes[tenant] for tier in self._tiers.writable]
+        unwritten = sum(held) + self._copying[tenant]
+        return self._ram.shares.max_unwritten(tenant) - unwritten if unwritten else math.inf
 
 
 def _extents(offset: int, size: int, chosen: Mask) -> list[Extent]:
-    """Where the chosen ones lie, of blocks that are back to back from `offset`."""
+    """Where the chosen blocks lie, if all the blocks lie back to back from `offset`."""
     if every(chosen):
         return [(offset, len(chosen) * size)]
     spans = runs(chosen[1:] == chosen[:-1])

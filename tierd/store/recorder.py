@@ -26,19 +26,14 @@ from tierd.store.uses import Request
 log = logging.getLogger(__name__)
 
 _MAX_QUEUED_BLOCKS = 1 << 21
-_LINE_WEIGHT = 64  # in blocks
+_LINE_WEIGHT = 64  # A line takes as much memory as this many blocks.
 
 
 class Recorder:
+    """Writes closed requests on a thread of its own, and drops them when that falls behind."""
+
     def __init__(self, settings: RecordSettings) -> None:
-        assert settings.path
         self._settings = settings
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK  # a FIFO must not hang it
-        try:
-            self._file = os.open(settings.path, flags, 0o640)
-        except OSError as error:
-            raise StartError(f"cannot use record.path {settings.path}: {error.strerror}") from None
-        self._size = os.fstat(self._file).st_size
         self._key = secrets.token_bytes(32)
         self._epoch = time.time() - time.monotonic()
         self._thread = Workers("record", 1)
@@ -46,6 +41,15 @@ class Recorder:
         self._queued = 0
         self._writing: asyncio.Task[None] | None = None
         self._stopped = False
+
+    async def open(self) -> None:
+        path, flags = self._settings.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        try:
+            # Without O_NONBLOCK, a FIFO that has no reader would hang the start.
+            self._file = await self._thread.run(os.open, path, flags | os.O_NONBLOCK, 0o640)
+            self._size = (await self._thread.run(os.fstat, self._file)).st_size
+        except OSError as error:
+            raise StartError(f"cannot use record.path {path}: {error.strerror}") from None
 
     def add(self, request: Request) -> None:
         weight = _LINE_WEIGHT + sum(map(len, request.pieces))
@@ -90,7 +94,7 @@ class Recorder:
         except OSError as error:
             problem = str(error)
         with suppress(OSError):
-            os.ftruncate(self._file, self._size)  # half a line would spoil the trace
+            os.ftruncate(self._file, self._size)  # Half a line would spoil the trace.
         return problem
 
     def _line(self, started: float, pieces: list[Fingerprints]) -> bytes:
@@ -107,4 +111,4 @@ class Recorder:
 
     def _id(self, fingerprint: int) -> int:
         digest = blake2b(fingerprint.to_bytes(8, signed=True), digest_size=8, key=self._key)
-        return int.from_bytes(digest.digest()) >> 11  # 53 bits, which any JSON reader keeps
+        return int.from_bytes(digest.digest()) >> 11  # Any JSON reader keeps 53 bits.

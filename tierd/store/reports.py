@@ -1,25 +1,21 @@
-"""Takes what engines say about their own memory."""
+"""Report: takes what engines say about their own memory."""
 
-from collections.abc import Sequence
-
-from tierd.core.blocks import NamespaceId
 from tierd.core.errors import OverLimit
-from tierd.index.engines import Engine
-from tierd.index.node import IN_RAM
+from tierd.index.engines import Engine, Engines
+from tierd.index.node import NodeIndex
 from tierd.runtime.tasks import paced
-from tierd.store.call import Call
-from tierd.store.tiers import Tiers
-from tierd.store.uses import Step
-
-Keys = Sequence[bytes]
-Ids = Sequence[NamespaceId]
+from tierd.store.call import Call, Ids, Keys
+from tierd.store.uses import Step, Usage
+from tierd.tiers.hierarchy import Hierarchy
 
 _FULL = "gpu entries may take half of the index: raise index.max_blocks"
 
 
 class Reports:
-    def __init__(self, tiers: Tiers) -> None:
-        self._tiers, self._index, self._engines = tiers, tiers.index, tiers.engines
+    """Has one method for each kind of report, and bounds the `gpu` entries that they add."""
+
+    def __init__(self, index: NodeIndex, engines: Engines, tiers: Hierarchy, usage: Usage) -> None:
+        self._index, self._engines, self._tiers, self._usage = index, engines, tiers, usage
 
     async def holds(self, call: Call, engine: Engine, ids: Ids, keys: Keys) -> None:
         """At the limit, an engine that has more entries gives way. A refusal changes nothing."""
@@ -29,7 +25,7 @@ class Reports:
             count = len(engine.lacks(id, keys))
             for donor, share in self._plan_room(engine, count):
                 self._engines.give_up(donor, share)
-            if not await self._tiers.make_index_room(count, call.deadline):
+            if not await self._tiers.make_index_room(count, call):
                 raise OverLimit(_FULL)
             self._engines.add(engine, id, keys)
 
@@ -37,10 +33,9 @@ class Reports:
         async for id in paced(ids, len(keys)):
             handles, namespace = self._index.find(id, keys), self._index.namespaces.get(id)
             if namespace and len(handles := handles[handles != 0]):
-                in_ram = self._index.has(handles, IN_RAM)
-                self._tiers.learn(call, namespace, Step.PREPARE, handles, in_ram)
-                self._tiers.use(handles)
-                self._tiers.uploader.used(namespace, handles)
+                in_ram = self._tiers.ram.here[handles]
+                self._usage.learn(call, namespace, Step.PREPARE, handles, in_ram)
+                self._tiers.reuse(namespace, handles)
 
     async def dropped(self, engine: Engine, ids: Ids, keys: Keys) -> None:
         async for id in paced(ids, len(keys)):

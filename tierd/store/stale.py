@@ -8,17 +8,19 @@ import time
 from heapq import nsmallest
 from operator import attrgetter
 
-from tierd.index.node import MAX_NAMESPACES, Namespace
+from tierd.index.node import MAX_NAMESPACES, Namespace, NodeIndex
 from tierd.runtime.tasks import pause, spawn_vital
-from tierd.store.tiers import Tiers
+from tierd.tiers.hierarchy import Hierarchy
 
 _RETRY_SECONDS = 0.1
 
 
 class StaleNamespaces:
-    def __init__(self, tiers: Tiers) -> None:
-        self._tiers, self._index = tiers, tiers.index
-        self._running: set[int] = set()  # tenants
+    """Runs one task for each tenant that has more namespaces than its part of the limit."""
+
+    def __init__(self, index: NodeIndex, tiers: Hierarchy) -> None:
+        self._index, self._tiers = index, tiers
+        self._running: set[int] = set()  # The tenants that have a task.
 
     def evict_some(self, tenant: int) -> None:
         """Starts to bring the tenant back to its part of the limit."""
@@ -30,7 +32,7 @@ class StaleNamespaces:
         while stale := self._stale(tenant):
             started, dropped = time.monotonic(), False
             for namespace, handles in self._index.scan(stale):
-                if namespace.used_at < started:  # or it has come back into use
+                if namespace.used_at < started:  # Otherwise it has come back into use.
                     uses = namespace.uses
                     self._tiers.drop(handles, "index_full")
                     dropped |= namespace.uses < uses
@@ -40,13 +42,13 @@ class StaleNamespaces:
         self._running.remove(tenant)
 
     def _stale(self, tenant: int) -> list[Namespace]:
-        """Those beyond the tenant's most recent ones, unless they have pins."""
+        """The tenant's namespaces beyond its most recent ones, unless they have pins."""
         own = [
             each
             for each in self._index.namespaces.values()
             if each.tenant == tenant and any(each.blocks.values())
         ]
         excess = len(own) - self._index.per_tenant(MAX_NAMESPACES)
-        pinned = self._tiers.pins.namespaces
+        pinned = self._tiers.ram.pins.namespaces
         oldest = nsmallest(excess, own, key=attrgetter("used_at"))
         return [each for each in oldest if each not in pinned]

@@ -1,31 +1,36 @@
-"""Ties the lookup, gets and puts of one request together, so that they count as one use.
+"""Tells the eviction policy, the trace and the fleet index how calls use blocks."""
 
-A request id does it exactly. Without one, a call joins a recent request if it starts where that
-one stopped or first missed, or if it is a later step on the same chain.
-"""
-
+import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from enum import IntEnum
 
-from tierd.core.blocks import Fingerprints, NamespaceId
+from tierd.core.blocks import Fingerprints, Handles, Mask, NamespaceId, every, without_repeats
+from tierd.index.fleet.publisher import Changes
+from tierd.index.node import Namespace, NodeIndex
 from tierd.policy.base import Use
+from tierd.store.call import Call
+from tierd.tiers.ram.tier import RamTier
 
 _MAX_OPEN = 4096
-_MAX_BLOCKS = 1 << 19  # of all the open requests
+_MAX_BLOCKS = 1 << 19  # All the open requests together name at most this many.
 _IDLE_SECONDS = 10.0
 _MAX_SECONDS = 120.0
 
 
 class Step(IntEnum):
+    """The calls of a request, in their usual order."""
+
     LOOKUP = 0
-    PREPARE = 1  # a promote, a pin, or a hit in the engine's own cache
+    PREPARE = 1  # A promote, a pin, or a hit in the engine's own cache.
     GET = 2
     PUT = 3
 
 
 class _By(IntEnum):
+    """The ways in which a later call can find an open request."""
+
     ID = 0
     HEAD = 1
     TAIL = 2
@@ -33,17 +38,27 @@ class _By(IntEnum):
 
 
 class Request(Use):
+    """One request of an engine's, in one namespace."""
+
     def __init__(self) -> None:
         super().__init__()
         self.started = self.touched = time.monotonic()
         self.step = Step.LOOKUP
-        self.pieces: list[Fingerprints] = []  # of each call; they may overlap
+        self.pieces: list[Fingerprints] = []  # The blocks of each call. They may overlap.
         self.names: dict[_By, int] = {}
 
 
-class Uses:
+class OpenRequests:
+    """Ties the lookup, gets and puts of one request together, so that they count as one use.
+
+    A request id does that exactly. Without one, a call joins a recent request if it starts where
+    that one stopped or first missed, or if it is a later step on the same chain.
+    """
+
     def __init__(self) -> None:
-        self.on_closed: Callable[[Request], None] = lambda _: None  # in order of arrival
+        self.on_closed: Callable[[Request], None] = lambda _: (
+            None
+        )  # They close in order of arrival.
         self._open: OrderedDict[Request, None] = OrderedDict()
         self._named: dict[tuple[_By, int], Request] = {}
         self._blocks = 0
@@ -56,7 +71,7 @@ class Uses:
     def join(
         self, request_id: str, id: NamespaceId, step: Step, chain: Fingerprints, parent: int
     ) -> Request:
-        """The request that a call on these blocks, one at least, belongs to."""
+        """Finds or opens the request that a call belongs to. The chain must not be empty."""
         if self._blocks > _MAX_BLOCKS or len(self._open) >= _MAX_OPEN:
             self.expire()
         if request_id:
@@ -115,6 +130,43 @@ class Uses:
             del self._named[key]
 
 
+class Usage:
+    """Puts, gets and engines' reports all come here to say which blocks they use."""
+
+    def __init__(self, index: NodeIndex, ram: RamTier, fleet: Changes | None) -> None:
+        self.requests = OpenRequests()
+        self._index, self._ram, self._fleet = index, ram, fleet
+
+    def learn(
+        self,
+        call: Call,
+        namespace: Namespace,
+        step: Step,
+        chain: Handles,
+        for_ram: Mask | None = None,
+    ) -> Request:
+        """Adds a call to its request. The policy hears of the blocks that RAM has or will get."""
+        namespace.used_at, known_as = time.monotonic(), self._index.fingerprint
+        parent = known_as.item(self._index.parent.item(chain.item(0)))
+        request = self.requests.join(call.request_id, namespace.id, step, known_as[chain], parent)
+        if self._fleet:
+            self._fleet.used(namespace.id, chain)
+        chain = chain if for_ram is None or every(for_ram) else chain[for_ram]
+        self._ram.policies[namespace.tenant].learn(request, without_repeats(chain))
+        return request
+
+    def set_owner(self, namespace: Namespace, handles: Handles, pod: str) -> None:
+        # The fleet hears only of the last block: pods that share a prefix take turns owning it.
+        if self._fleet and self._index.owners.get(last := handles[-1:]) != [pod]:
+            self._fleet.note(namespace.id, self._index.keys(last))
+        self._index.owners.set(handles, pod)
+
+    async def keep_expiring(self) -> None:
+        while True:
+            await asyncio.sleep(0.05)
+            self.requests.expire()
+
+
 def _starts_with(chain: Fingerprints, start: Fingerprints) -> bool:
     """A key covers its whole prefix, so the two ends decide."""
     return len(start) <= len(chain) and (
@@ -123,4 +175,4 @@ def _starts_with(chain: Fingerprints, start: Fingerprints) -> bool:
 
 
 def _weight(piece: Fingerprints) -> int:
-    return len(piece) + 16  # an array's own memory
+    return len(piece) + 16  # The array itself takes as much memory as 16 blocks.

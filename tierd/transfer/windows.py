@@ -91,7 +91,7 @@ class Copies:
     or was paused, no block of a later piece counts.
     """
 
-    def __init__(self, endpoint: Endpoint, on_progress: Callable[[int], None]) -> None:
+    def __init__(self, endpoint: Endpoint, on_progress: Callable[[int], None] | None) -> None:
         self.count = 0  # This many leading blocks have been copied.
         self._endpoint, self._on_progress = endpoint, on_progress
         self._started = 0
@@ -137,7 +137,8 @@ class Copies:
             self.count, self._error = copied.result()
             self._cut_short = self.count < stop
             finish(self.count - start)
-            self._on_progress(self.count)
+            if self._on_progress:
+                self._on_progress(self.count)
 
 
 class Window(ABC):

@@ -9,7 +9,7 @@ from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, content, get, put
 from tests.support.forked import ForkedFaultyDaemon
 from tierd.core.blocks import NamespaceId
-from tierd.tiers.disk.purges import MAX_PURGES, Purges
+from tierd.tiers.disk.catalog import MAX_PURGES, PurgeTimes
 
 SIZE = 256 * KI
 
@@ -190,15 +190,15 @@ def test_purge_is_answered_while_a_drive_hangs_and_holds_after_a_crash(start_dae
 
 
 def test_drive_that_missed_more_purges_than_are_kept_loses_everything():
-    id, away, purges = NamespaceId("tenant", "m", 1), Purges(), Purges()
+    id, away, purges = NamespaceId("tenant", "m", 1), PurgeTimes(), PurgeTimes()
     for number in range(MAX_PURGES):
         purges.add(str(number))
-    behind = Purges.decode(purges.encode())
+    behind = PurgeTimes.decode(purges.encode())
     assert not purges.missed(away, id)
     purges.add("one more")
     assert purges.missed(away, id) and not purges.missed(behind, id)
     purges.add("tenant")
-    assert purges.missed(behind, id) and not purges.missed(Purges.decode(purges.encode()), id)
+    assert purges.missed(behind, id) and not purges.missed(PurgeTimes.decode(purges.encode()), id)
 
 
 def test_one_folder_under_two_names_is_refused(start_daemon):

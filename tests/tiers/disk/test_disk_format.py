@@ -20,9 +20,8 @@ from tests.support.data import KI, chain, get, put
 from tests.support.forked import ForkedDaemon
 from tests.support.tools import SAMPLES
 from tierd.core.blocks import PAGE, Generation, NamespaceId, Places
-from tierd.tiers.disk import survey
-from tierd.tiers.disk.purges import Purges
-from tierd.tiers.disk.records import BlockRow, BlockRows, NamespaceRow, seal
+from tierd.tiers.disk import recovery
+from tierd.tiers.disk.catalog import BlockRow, BlockRows, NamespaceRow, PurgeTimes, seal
 
 SAMPLE = SAMPLES / "disk-1"
 # Tenant, namespace, block size and keys. The first one's rows take several pages of the catalog.
@@ -55,8 +54,8 @@ def test_sample_of_the_format_is_served_whole(start_daemon):
         assert [each.namespace.model for each in client.status().namespaces] == ["llama"]
         assert client.namespace(name, size).locate(keys)[0].pod == "pod-a"
         assert get(client.namespace(name, size), keys) == len(keys)
-    purges = Purges.decode((SAMPLE / "purges").read_bytes())
-    assert purges.missed(Purges(), NamespaceId("default", "purged", KI))
+    purges = PurgeTimes.decode((SAMPLE / "purges").read_bytes())
+    assert purges.missed(PurgeTimes(), NamespaceId("default", "purged", KI))
 
 
 def numbers(bits):
@@ -105,7 +104,7 @@ def test_damaged_block_row_harms_no_neighbour_and_stays_inside_the_files(row, ot
     assert rows.splits(own).get(row.place + 1, []) == row.split
     assert all(16 <= len(key) <= 64 for key in rows.keys(sound)) and rows.owners(sound)
     places = Places(2 * PAGE, rows.places[sound], rows.splits(sound))
-    for extents in places[survey.lies_whole(places, [8 * PAGE])].each():
+    for extents in places[recovery.lies_whole(places, [8 * PAGE])].each():
         assert sum(length for _, length in extents) == 2 * PAGE
         assert all(0 <= start < start + length <= 8 * PAGE for start, length in extents)
 
@@ -123,11 +122,11 @@ def test_damaged_namespace_row_is_refused(row, data):
 @seeded
 @given(st.lists(st.tuples(numbers(64), numbers(63)), max_size=5), st.data())
 def test_damaged_list_of_purges_is_an_empty_one(entries, data):
-    purges = Purges(entries)
-    assert Purges.decode(purges.encode()).entries() == purges.entries()
-    found = Purges.decode(spliced(data, purges.encode())).entries()
-    assert found in (purges.entries(), Purges().entries())
-    Purges.decode(seal(spliced(data, purges.encode()[8:])))
+    purges = PurgeTimes(entries)
+    assert PurgeTimes.decode(purges.encode()).entries() == purges.entries()
+    found = PurgeTimes.decode(spliced(data, purges.encode())).entries()
+    assert found in (purges.entries(), PurgeTimes().entries())
+    PurgeTimes.decode(seal(spliced(data, purges.encode()[8:])))
 
 
 def test_any_damage_to_the_catalog_costs_at_most_the_cache(start_daemon):

@@ -1,5 +1,5 @@
 from tests.support.data import KI, MI, chain, get, put
-from tierd.store.disk.wear import Wear
+from tierd.tiers.disk.wear import Wear
 
 SIZE = 128 * KI
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from tests.support.data import chain, get, put
 from tests.support.fuzz import fuzz, mutated
-from tierd.core.blocks import Generation, NamespaceId
+from tierd.core.blocks import Generation, NamespaceId, tenant_scope
 from tierd.core.errors import StartError
 from tierd.tiers.shared.base import Object, load_backend
 from tierd.tiers.shared.file import layout
-from tierd.tiers.shared.objects import TRAILER_BYTES, Objects, tenant_scope
+from tierd.tiers.shared.objects import TRAILER_BYTES, Objects
 
 pytestmark = pytest.mark.abuse
 

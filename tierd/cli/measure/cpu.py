@@ -26,7 +26,7 @@ from tierd.cli.measure.harness import (
 )
 from tierd.cli.measure.memcpy import NAME as TUNED_MEMCPY
 from tierd.cli.measure.memcpy import tuned_memcpy
-from tierd.tiers.ram import Arena
+from tierd.tiers.ram.tier import Arena
 
 MEMCPY = "memcpy, 1 thread"
 _LAYERS = 32

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from tierd.cli.main import tuned_environment
 from tierd.cli.measure.harness import Trial, check, timed
-from tierd.tiers.ram import Arena
+from tierd.tiers.ram.tier import Arena
 from tierd.transfer.windows import default_threads
 
 NAME = f"memcpy as the daemon, {default_threads()} threads"

@@ -1,24 +1,33 @@
-"""The commands that a node sends to the fleet index. Each method raises OSError if that fails."""
+"""The connection to the fleet index: the commands that a node sends, and how long a call waits."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from hashlib import sha1, sha256
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
-from tierd.core.blocks import MAX_SCOPES
-from tierd.index.fleet.holdings import Holdings
-from tierd.index.fleet.layout import PARTS, NodeRecord, by_part, name
+from tierd.core.blocks import MAX_SCOPES, Tier
+from tierd.core.units import without_secrets
+from tierd.index.fleet.layout import PARTS, Holdings, NodeRecord, by_part, name
+from tierd.runtime.health import Health
+from tierd.runtime.tasks import Patience, answer_by
 from tierd.runtime.valkey_client import as_os_error, check_url, connect
+from tierd.settings.schema import ClusterSettings
 
 PURGES_PAGE = 1024
 _KEPT_LEASES = 3  # a dead node's entries stay so long, lest a short outage rebuild the whole index
 _SCRIPTS = [files(__package__).joinpath(each).read_bytes() for each in ("write.lua", "purges.lua")]
 _WRITE, _PURGES = (sha1(each, usedforsecurity=False).hexdigest() for each in _SCRIPTS)
+T = TypeVar("T")
+
+ASK_KEYS = 4096  # in one question to the index or a peer
+_ASKS_AT_ONCE = 8
+_MAX_ASKS = 512
 
 
 class Written(IntEnum):
@@ -40,6 +49,8 @@ class Risen(NamedTuple):
 
 
 class IndexServer:
+    """The commands. Each method raises OSError if its command fails."""
+
     def __init__(self, url: str, lease: float, timeout: float) -> None:
         check_url("cluster.index", url)
         self._url, self._timeout = url, timeout
@@ -135,3 +146,50 @@ class IndexServer:
 
 def _member(life: int) -> bytes:
     return life.to_bytes(4, "little")
+
+
+class Link:
+    """The server and its health. Calls ask through here, so that a slow index costs them little."""
+
+    def __init__(self, settings: ClusterSettings) -> None:
+        assert settings.index
+        self.server = IndexServer(settings.index, settings.lease, settings.timeout)
+        self.name = without_secrets(settings.index)
+        self.health = Health(Tier.PEER)
+        self.health.recover()  # It connects in the background, and counts as working until then.
+        self.life = 0  # this node's, once it has one
+        self._lookup_timeout = settings.lookup_timeout
+        self._patience = Patience(settings.lookup_timeout)
+        self._turns = asyncio.Semaphore(_ASKS_AT_ONCE)
+        self._asking = 0
+
+    @property
+    def answers(self) -> bool:
+        """Whether a call should wait for the index."""
+        is_up = bool(self.life) and self.health.readable
+        return is_up and self._patience.lasts and self._asking < _MAX_ASKS
+
+    def limit(self, deadline: float) -> float:
+        """Until when a call with this deadline waits for one answer, of the index or a peer."""
+        return min(deadline, time.monotonic() + self._lookup_timeout)
+
+    async def ask(self, question: Awaitable[T], deadline: float) -> T:
+        """On behalf of a call. Raises OSError."""
+        return await answer_by(self._in_turn(question), self.limit(deadline))
+
+    async def holdings(self, fields: NDArray[Any], deadline: float) -> Holdings:
+        """What other nodes hold. Each round trip gets its own time. Raises OSError."""
+        parts = [
+            await self.ask(self.server.holdings(fields[start : start + ASK_KEYS]), deadline)
+            for start in range(0, len(fields), ASK_KEYS)
+        ]
+        return Holdings.joined(parts).without(self.life)
+
+    async def _in_turn(self, question: Awaitable[T]) -> T:
+        self._asking += 1
+        try:
+            async with self._turns:
+                with self._patience.one():
+                    return await question
+        finally:
+            self._asking -= 1

@@ -1,24 +1,36 @@
-"""The durable part of the index, in LMDB. Every method blocks, and every change is synced.
+"""What a drive records about its blocks and purges, and the LMDB file that holds the blocks' rows.
 
-Blocks are keyed by their place on the drive. Rows that are written together are then neighbours,
-which hash keys would scatter over the whole file.
+Every method of `Catalog` blocks, and every change is synced. Blocks are keyed by their place on
+the drive. Rows that are written together are then neighbours, which hashed keys would scatter
+over the whole file.
 """
 
+import json
 import os
+import struct
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import lmdb
 import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
+from tierd.core.blocks import Extent, Generation, Mask, NamespaceId, microseconds
 from tierd.runtime.files import replacing, sync_folder
-from tierd.tiers.disk.files import PLACE_BITS
-from tierd.tiers.disk.records import BlockRow, BlockRows, NamespaceRow
+from tierd.v1 import wire
 
+# A place on a drive is one integer: a file's number above an offset in that file.
+OFFSET_BITS = 40  # This is wider than a file, so that no extent spans two.
+PLACE_BITS = 53  # This is wider than a drive.
+_HEAD = struct.Struct("<QQIBBB")
+_HEADS = np.dtype("<u8,<u8,<u4,u1,u1,u1")
+_EXTENT = struct.Struct("<QI")
 Error = lmdb.Error
 Damaged = (
     lmdb.CorruptedError,
@@ -31,6 +43,132 @@ FILE_NAME = "catalog.mdb"
 _MAP_BYTES = 1 << 40  # the map cannot grow, and a huge one costs nothing
 _READ_ROWS = 16_384
 _VERIFIER = Path(__file__).with_name("verify_catalog.py")
+MAX_PURGES = 4096
+_ENTRY = struct.Struct("<QQ")
+_FORGOTTEN = 0  # the scope whose time is that of the latest purge that no longer fits
+
+
+def seal(data: bytes) -> bytes:
+    return xxh3_64_digest(data) + data
+
+
+def unseal(sealed: bytes) -> bytes:
+    """Raises ValueError on damage."""
+    if seal(sealed[8:]) != sealed:
+        raise ValueError("wrong checksum")
+    return sealed[8:]
+
+
+class NamespaceRow(NamedTuple):
+    salt: int
+    id: NamespaceId
+    model: str
+    key_scheme: str
+    born: int
+    generation: Generation | None
+
+    def encode(self) -> bytes:
+        return seal(json.dumps([*self.id, *self[2:]], ensure_ascii=False).encode())
+
+    @classmethod
+    def decode(cls, salt: int, value: bytes) -> Self:
+        """Raises ValueError on damage."""
+        match json.loads(unseal(value)):
+            case [
+                str(tenant),
+                str(name),
+                int(size),
+                str(model),
+                str(scheme),
+                int(born),
+                (None | [int(), int()]) as pair,
+            ]:
+                if 0 < size <= wire.MAX_BLOCK_BYTES:
+                    id, generation = (
+                        NamespaceId(tenant, name, size),
+                        Generation(*pair) if pair else None,
+                    )
+                    return cls(salt, id, model, scheme, born, generation)
+        raise ValueError("not a namespace row")
+
+
+class BlockRow(NamedTuple):
+    place: int
+    salt: int  # of its namespace
+    checksum: int
+    written: int  # seconds since the Unix epoch
+    key: bytes
+    parent: bytes
+    owner: str
+    split: list[Extent]  # empty if the block is in one piece
+
+    def encode(self) -> bytes:
+        owner = self.owner.encode()
+        lengths = len(self.key), len(self.parent), len(owner)
+        head = _HEAD.pack(self.salt, self.checksum, self.written, *lengths)
+        split = [_EXTENT.pack(*extent) for extent in self.split]
+        return b"".join((head, self.key, self.parent, owner, *split))
+
+
+class BlockRows:
+    """Many rows, decoded into columns: a row at a time would double the time of a restart.
+
+    They have no checksum of their own. One that lies fails its block's, which covers the identity.
+    """
+
+    def __init__(self, places: NDArray[np.int64], values: Sequence[bytes | memoryview]) -> None:
+        self.places = places
+        lengths = np.fromiter(map(len, values), np.int64, len(values))
+        self._bytes = b"".join((*values, bytes(_HEAD.size)))
+        self._end = np.cumsum(lengths)
+        windows = np.lib.stride_tricks.sliding_window_view(
+            np.frombuffer(self._bytes, np.uint8), _HEAD.size
+        )
+        heads = windows[self._end - lengths].view(_HEADS)[:, 0]
+        self.salts, self.checksums, self.written, key, parent, owner = (
+            heads[name] for name in _HEADS.names or ()
+        )
+        self._key = self._end - lengths + _HEAD.size  # where each part starts
+        self._parent = self._key + key
+        self._owner = self._parent + parent
+        self._split = self._owner + owner
+        self.sound: Mask = _is_key(key) & (_is_key(parent) | (parent == 0))
+        self.sound &= (self._split <= self._end) & ((self._end - self._split) % _EXTENT.size == 0)
+
+    def keys(self, rows: NDArray[np.int64]) -> list[bytes]:
+        """This and the rest take the numbers of sound rows."""
+        return self._cut(self._key[rows], self._parent[rows])
+
+    def parents(self, rows: NDArray[np.int64]) -> list[bytes]:
+        return self._cut(self._parent[rows], self._owner[rows])
+
+    def owners(self, rows: NDArray[np.int64]) -> dict[str, list[int]]:
+        """Each one's positions in `rows`."""
+        positions: dict[bytes, list[int]] = {}
+        for at, owner in enumerate(self._cut(self._owner[rows], self._split[rows])):
+            positions.setdefault(owner, []).append(at)
+        owners = {}
+        for owner, own in positions.items():
+            with suppress(UnicodeDecodeError):
+                owners[owner.decode()] = own
+        return owners
+
+    def splits(self, rows: NDArray[np.int64]) -> dict[int, list[Extent]]:
+        """By place."""
+        rows = rows[self._split[rows] < self._end[rows]]
+        parts = self._cut(self._split[rows], self._end[rows])
+        return {
+            place: list(_EXTENT.iter_unpack(part))
+            for place, part in zip(self.places[rows].tolist(), parts)
+        }
+
+    def _cut(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[bytes]:
+        data = self._bytes
+        return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist())]
+
+
+def _is_key(lengths: NDArray[np.uint8]) -> Mask:
+    return (lengths >= wire.MIN_KEY_BYTES) & (lengths <= wire.MAX_KEY_BYTES)
 
 
 class Catalog:
@@ -147,3 +285,53 @@ class Catalog:
 
 def _key(number: int) -> bytes:
     return number.to_bytes(8)
+
+
+class PurgeTimes:
+    """The latest purges. Each drive keeps a copy, so one that was away can learn what it missed."""
+
+    def __init__(self, entries: Iterable[tuple[int, int]] = ()) -> None:
+        """An entry is a scope, which is the hash of a tenant or a namespace, and a time."""
+        self.latest = 0
+        self._times: dict[int, int] = {}  # oldest first
+        self._forgotten = 0
+        for scope, time in sorted(entries, key=lambda entry: entry[1]):
+            self._note(scope, time)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        """A damaged copy knows of no purge."""
+        try:
+            return cls(_ENTRY.iter_unpack(unseal(data)))
+        except (ValueError, struct.error):
+            return cls()
+
+    def encode(self) -> bytes:
+        return seal(b"".join(_ENTRY.pack(*entry) for entry in self.entries()))
+
+    def entries(self) -> list[tuple[int, int]]:
+        return [(_FORGOTTEN, self._forgotten), *self._times.items()]
+
+    def add(self, purged: str | NamespaceId) -> None:
+        self._note(_scope(purged), max(microseconds(), self.latest + 1))
+
+    def missed(self, copy: "PurgeTimes", id: NamespaceId) -> bool:
+        """Whether the namespace was purged, or may have been, without `copy` hearing of it."""
+        return self._forgotten > copy.latest or any(
+            self._times.get(scope, 0) > copy._times.get(scope, copy._forgotten)
+            for scope in (_scope(id.tenant), _scope(id))
+        )
+
+    def _note(self, scope: int, time: int) -> None:
+        self.latest = time
+        if scope == _FORGOTTEN:
+            self._forgotten = time
+            return
+        self._times.pop(scope, None)
+        self._times[scope] = time
+        if len(self._times) > MAX_PURGES:
+            self._forgotten = max(self._forgotten, self._times.pop(next(iter(self._times))))
+
+
+def _scope(purged: str | NamespaceId) -> int:
+    return xxh3_64_intdigest(json.dumps(purged).encode()) | 1

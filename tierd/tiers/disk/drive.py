@@ -1,26 +1,168 @@
-"""One drive's folder, with its blocks and its catalog. Every method blocks."""
+"""One drive's folder: its lock, its format version, its data files and its catalog.
+
+Everything here blocks, and runs on the drive's threads.
+"""
 
 import errno
+import fcntl
 import logging
 import mmap
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tierd.core.blocks import PAGE, Extent, Mask, Places
-from tierd.runtime.files import replacing
-from tierd.tiers.disk import catalog, folder
-from tierd.tiers.disk.files import DataFiles
-from tierd.tiers.disk.purges import Purges
-from tierd.tiers.disk.records import BlockRow, NamespaceRow
+from tierd.core.blocks import PAGE, Extent, Mask, Places, pair
+from tierd.core.errors import StartError
+from tierd.runtime.files import identity, replacing, sync_folder
+from tierd.tiers.disk import catalog
+from tierd.tiers.disk.catalog import OFFSET_BITS, BlockRow, NamespaceRow, PurgeTimes
 
 log = logging.getLogger(__name__)
 
+FORMAT = "tierd disk format 1"
+_RECORD_BYTES = 600  # in LMDB, with half-empty pages and the copies that a commit makes
+_FIXED_BYTES = 256 << 10
+FILE_BYTES = 256 << 30
 DiskError = (OSError, catalog.Error)
 _MAX_CATALOG_FAILURES = 3
 _MAX_READ_ERRORS = 8
+
+
+class Unusable(StartError):
+    """A wrong setting or a broken drive. It stops the daemon only if no other drive works."""
+
+
+def data_bytes(size: int, max_blocks: int) -> int:
+    """The part of `size` for blocks. The rest is for the catalog, even if all blocks are small."""
+    catalog = min(size * _RECORD_BYTES // (PAGE + _RECORD_BYTES), max_blocks * _RECORD_BYTES)
+    return (size - catalog - _FIXED_BYTES) // PAGE * PAGE
+
+
+def claim(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
+    """Creates and locks the folder, and checks its format. Returns the lock's descriptor."""
+    if not path.parent.is_dir():
+        raise Unusable(f"disk.path is {path}, but {path.parent} is not a folder: is it mounted?")
+    if not path.is_dir():
+        path.mkdir(mode=0o700, exist_ok=True)
+        sync_folder(path.parent)
+    lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    if (other := claimed.setdefault(identity(lock), path)) != path:
+        raise StartError(f"disk.path lists one folder twice, as {other} and {path}: remove one")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StartError(
+            f"disk.path {path} is locked by another tierd: give each its own"
+        ) from None
+    marker = path / "FORMAT"
+    found = marker.read_text(errors="replace").strip() if marker.exists() else ""
+    if not found:
+        mark(path)
+    elif found != FORMAT:
+        raise (StartError if re.fullmatch(r"tierd disk format \d+", found) else Unusable)(
+            f"disk.path {path} holds {found[:40]!r}, but this version reads {FORMAT!r}. "
+            "It is left intact: run the tierd that wrote it, or choose another folder"
+        )
+    return lock
+
+
+def mark(path: Path) -> None:
+    with replacing(path / "FORMAT") as file:
+        file.write(f"{FORMAT}\n".encode())
+
+
+class DataFiles:
+    """A drive's bytes: a few large files, which are read and written straight from the arena.
+
+    The files grow as they are written, so starting needs no `fallocate`.
+    """
+
+    def __init__(self, folder: Path, capacity: int) -> None:
+        self.direct = True
+        self.regions: list[Extent] = [
+            (number << OFFSET_BITS, min(FILE_BYTES, capacity - start))
+            for number, start in enumerate(range(0, capacity, FILE_BYTES))
+        ]
+        self._folder = folder
+        self._written: set[int] = set()
+        count = len(self.regions)
+        while self._path(count).exists():  # left by a larger disk.size
+            count += 1
+        self._fds = [self._open(number) for number in range(count)]
+
+    def lengths(self) -> list[int]:
+        return [os.fstat(fd).st_size for fd in self._fds]
+
+    def in_place(self) -> bool:
+        """Whether the files are still where a restart will look for them."""
+        try:
+            named = [os.stat(self._path(number)) for number in range(len(self._fds))]
+            return all(map(os.path.samestat, named, map(os.fstat, self._fds)))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def read(self, places: Iterable[Extent], memory: memoryview, extents: Iterable[Extent]) -> None:
+        for place, start, length in pair(places, extents):
+            number, offset = divmod(place, 1 << OFFSET_BITS)
+            if os.preadv(self._fds[number], [memory[start : start + length]], offset) < length:
+                raise OSError(errno.ENODATA, "the file ends early")
+            if not self.direct:
+                os.posix_fadvise(self._fds[number], offset, length, os.POSIX_FADV_DONTNEED)
+
+    def write(
+        self, places: Iterable[Extent], memory: memoryview, extents: Iterable[Extent]
+    ) -> None:
+        for place, start, length in pair(places, extents):
+            number, offset = divmod(place, 1 << OFFSET_BITS)
+            self._written.add(number)
+            rest = memory[start : start + length]
+            while rest:
+                if not (written := os.pwritev(self._fds[number], [rest], offset)):
+                    raise OSError(errno.EIO, "the disk took no bytes")
+                rest, offset = rest[written:], offset + written
+
+    def sync(self) -> None:
+        """Syncs what finished writes have left."""
+        while self._written:
+            number = self._written.pop()
+            os.fdatasync(self._fds[number])
+            if not self.direct:
+                os.posix_fadvise(self._fds[number], 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def oversized(self) -> bool:
+        allowed = [length for _, length in self.regions]
+        return len(self._fds) > len(allowed) or any(map(int.__gt__, self.lengths(), allowed))
+
+    def trim(self) -> None:
+        """Gives back whatever lies outside the regions."""
+        while len(self._fds) > len(self.regions):
+            os.close(self._fds.pop())
+            self._path(len(self._fds)).unlink()
+        for fd, length, (_, allowed) in zip(self._fds, self.lengths(), self.regions):
+            if length > allowed:
+                os.ftruncate(fd, allowed)
+
+    def close(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"blocks-{number:04}"
+
+    def _open(self, number: int) -> int:
+        flags = os.O_RDWR | os.O_CREAT
+        try:
+            return os.open(self._path(number), flags | os.O_DIRECT, 0o600)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        self.direct = False
+        fd = os.open(self._path(number), flags, 0o600)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would leave pages behind
+        return fd
 
 
 class Gone(OSError):
@@ -28,18 +170,20 @@ class Gone(OSError):
 
 
 class Drive:
+    """One open drive. It stays locked against other daemons until `close`."""
+
     def __init__(
         self, path: Path, size: int, max_blocks: int, claimed: dict[tuple[int, int], Path]
     ) -> None:
         self.path = path
-        self.capacity = folder.data_bytes(size, max_blocks)
-        self._lock = folder.claim(path, claimed)
+        self.capacity = data_bytes(size, max_blocks)
+        self._lock = claim(path, claimed)
         self.files = DataFiles(path, self.capacity)
         self.catalog = catalog.Catalog(path / catalog.FILE_NAME, size - self.capacity)
         self.catalog_bytes = self.catalog.path.stat().st_size if self.catalog.path.exists() else 0
         self.oversized = self.files.oversized() or self.catalog_bytes > size - self.capacity
         self._purges = path / "purges"
-        self.purges = Purges.decode(self._purges.read_bytes() if self._purges.exists() else b"")
+        self.purges = PurgeTimes.decode(self._purges.read_bytes() if self._purges.exists() else b"")
         self._read_errors = 0  # in a row
 
     def open_catalog(self) -> list[NamespaceRow]:
@@ -55,7 +199,7 @@ class Drive:
         if self.catalog.failures < _MAX_CATALOG_FAILURES or not self.catalog.path.exists():
             self.open_catalog()  # LMDB refuses everything after some failures
         else:
-            folder.mark(self.path)  # if this fails too, the catalog is not to blame
+            mark(self.path)  # if this fails too, the catalog is not to blame
             self.replace_catalog("it fails every commit")
 
     def replace_catalog(self, cause: object) -> None:

@@ -1,63 +1,119 @@
-"""The latest purges. Every drive keeps a copy, so one that was away can learn what it missed."""
+"""How the disk records purges, and replays them at start.
+
+Each drive removes a purged namespace from its catalog, and then notes the time of the purge, so a
+drive that was away can tell what it missed. In a fleet, the drives also keep the generations in a
+file, for when both this node and the fleet index restart.
+"""
 
 import json
-import struct
-from collections.abc import Iterable
-from typing import Self
+import logging
+import time
+from collections.abc import Collection
+from itertools import islice
 
-from xxhash import xxh3_64_intdigest
+from tierd.core.blocks import MAX_GENERATION, scopes
+from tierd.index.node import Namespace, NodeIndex
+from tierd.index.purges import Purge, PurgeLog, PurgeRecorder
+from tierd.runtime.files import FileThread
+from tierd.runtime.tasks import spawn_vital
+from tierd.tiers.disk.drives import AsyncDrive, Drives
+from tierd.tiers.disk.writer import CatalogWriter
 
-from tierd.core.blocks import NamespaceId, microseconds
-from tierd.tiers.disk.records import seal, unseal
+log = logging.getLogger(__name__)
 
-MAX_PURGES = 4096
-_ENTRY = struct.Struct("<QQ")
-_FORGOTTEN = 0  # the scope whose time is that of the latest purge that no longer fits
+_FILE_NAME = "generations"
+_RETRY_SECONDS = 1.0
+_KEPT = 1024  # Only the latest generations fit in the room that a drive keeps for metadata.
 
 
-class Purges:
-    def __init__(self, entries: Iterable[tuple[int, int]] = ()) -> None:
-        """An entry is a scope, which is the hash of a tenant or a namespace, and a time."""
-        self.latest = 0
-        self._times: dict[int, int] = {}  # oldest first
-        self._forgotten = 0
-        for scope, time in sorted(entries, key=lambda entry: entry[1]):
-            self._note(scope, time)
+class DiskPurges(PurgeRecorder):
+    """Hands purges to the catalog writer, and keeps each drive's file of generations."""
 
-    @classmethod
-    def decode(cls, data: bytes) -> Self:
-        """A damaged copy knows of no purge."""
-        try:
-            return cls(_ENTRY.iter_unpack(unseal(data)))
-        except (ValueError, struct.error):
-            return cls()
+    def __init__(
+        self,
+        drives: Drives,
+        catalogs: CatalogWriter,
+        index: NodeIndex,
+        purges: PurgeLog,
+        keeps_generations: bool,
+    ) -> None:
+        super().__init__("disk", drives.health)
+        self.progress = catalogs.progress
+        self._drives, self._catalogs, self._index, self._purges = drives, catalogs, index, purges
+        self._keeps_generations = keeps_generations
+        self._version = 0  # It counts the rises of generations.
+        self._saved: dict[AsyncDrive, int] = {}  # The version that each drive's file has.
+        self._failed: dict[AsyncDrive, tuple[int, str]] = {}  # The version tried, and its error.
 
-    def encode(self) -> bytes:
-        return seal(b"".join(_ENTRY.pack(*entry) for entry in self.entries()))
+    @property
+    def error(self) -> str:
+        if not self._catalogs.has_purges:
+            return self.file_error
+        return "" if self.health.writable else self.health.error
 
-    def entries(self) -> list[tuple[int, int]]:
-        return [(_FORGOTTEN, self._forgotten), *self._times.items()]
+    @property
+    def file_error(self) -> str:
+        """Why the latest generations are on no drive, once every drive has failed to take them."""
+        errors = [why for version, why in list(self._failed.values()) if version == self._version]
+        return "; ".join(errors) if len(errors) == len(self._saved) else ""
 
-    def add(self, purged: str | NamespaceId) -> None:
-        self._note(_scope(purged), max(microseconds(), self.latest + 1))
+    def is_behind(self, tenant: str) -> bool:
+        is_saved = not self._saved or self._version in self._saved.values()  # One drive is enough.
+        return self._catalogs.has_purges or not is_saved
 
-    def missed(self, copy: "Purges", id: NamespaceId) -> bool:
-        """Whether the namespace was purged, or may have been, without `copy` hearing of it."""
-        return self._forgotten > copy.latest or any(
-            self._times.get(scope, 0) > copy._times.get(scope, copy._forgotten)
-            for scope in (_scope(id.tenant), _scope(id))
+    def record(self, purges: Collection[Purge]) -> None:
+        self._catalogs.purge([purge.id or purge.tenant for purge in purges])
+
+    def outdated(self, namespaces: Collection[Namespace]) -> None:
+        self._catalogs.purge([each.id for each in namespaces], {each.salt for each in namespaces})
+
+    def generation_rose(self, scope: str) -> None:
+        self._version += 1
+        self.work.fire()
+
+    async def replay(self) -> None:
+        """Tells the log of the generations in the catalogs and in the files."""
+        stored = [each for each in self._index.namespaces.values() if each.generation]
+        self._purges.learn(
+            pair for each in stored for pair in zip(scopes(each.id), each.generation or ())
         )
+        drives = self._drives.opened if self._keeps_generations else []
+        threads = {drive: FileThread("generations") for drive in drives}
+        for drive, files in threads.items():
+            self._purges.learn((await _load(drive, files)).items())
+        for drive, files in threads.items():
+            self._saved[drive] = self._version
+            spawn_vital(self._keep_file(drive, files))
 
-    def _note(self, scope: int, time: int) -> None:
-        self.latest = time
-        if scope == _FORGOTTEN:
-            self._forgotten = time
-            return
-        self._times.pop(scope, None)
-        self._times[scope] = time
-        if len(self._times) > MAX_PURGES:
-            self._forgotten = max(self._forgotten, self._times.pop(next(iter(self._times))))
+    async def _keep_file(self, drive: AsyncDrive, files: FileThread) -> None:
+        while True:
+            while self._saved[drive] == (version := self._version):
+                await self.work.wait()
+            latest = list(islice(reversed(self._purges.generations().items()), _KEPT))
+            try:
+                if not drive.opened:
+                    raise OSError("the drive is lost")
+                content = json.dumps(dict(reversed(latest))).encode()
+                await files.workers.run(drive.blocking.record, _FILE_NAME, content)
+            except OSError as error:
+                problem = f"cannot write {drive.path / _FILE_NAME}: {error}"
+                if drive not in self._failed:
+                    log.error("%s", problem)
+                self._failed[drive] = version, problem
+            else:
+                self._saved[drive] = version
+                self._failed.pop(drive, None)
+            self.progress.fire()
+            if drive in self._failed and version == self._version:
+                await self.work.wait(time.monotonic() + _RETRY_SECONDS)
 
 
-def _scope(purged: str | NamespaceId) -> int:
-    return xxh3_64_intdigest(json.dumps(purged).encode()) | 1
+async def _load(drive: AsyncDrive, files: FileThread) -> dict[str, int]:
+    try:
+        found = json.loads(await files.read_text(path := drive.path / _FILE_NAME)).items()
+        return {scope: n for scope, n in found if type(n) is int and n <= MAX_GENERATION}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
+        log.warning("ignoring the damaged file %s: %s", path, error)
+        return {}

@@ -1,7 +1,8 @@
-"""A connection between two nodes. Frames pass on the event loop, and blocks on a thread.
+"""How two nodes talk: the connection, the handshake, and blocks on the wire. See peer.proto.
 
-A deadline shuts the socket down, which also wakes a thread that is blocked on it. So whoever lends
-it memory always gets an end to wait for. Every failure is an OSError.
+Frames pass on the event loop, and blocks on a thread. A deadline shuts the socket down, which also
+wakes a thread that is blocked on it. So whoever lends a thread memory always gets an end to wait
+for. Every failure is an OSError.
 """
 
 import asyncio
@@ -19,7 +20,8 @@ from google.protobuf.message import DecodeError, Message
 from tierd.core.blocks import Generation, Mask, NamespaceId, Places, checksum, namespace_seed
 from tierd.core.errors import StartError
 from tierd.core.units import Address
-from tierd.runtime.secret import Secret
+from tierd.runtime import metrics
+from tierd.runtime.secret import Secret, load_and_follow
 from tierd.runtime.tasks import until_ready
 from tierd.runtime.workers import Workers
 from tierd.settings.schema import ClusterSettings
@@ -29,6 +31,7 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 MAX_FRAME_BYTES = 2 << 20
+IDLE_SECONDS = 5.0  # A caller closes an idle connection then. The listener waits twice as long.
 _VERSION = 1
 _NONCE_BYTES = 32
 _HELLO_BYTES = 1024
@@ -38,10 +41,12 @@ _SEGMENT_BYTES = 1 << 20
 
 
 class ProtocolError(OSError):
-    pass
+    """The other end sent something that peer.proto does not allow."""
 
 
 class Channel:
+    """A connection between two nodes, with or without TLS."""
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -134,14 +139,23 @@ class Channel:
 
 
 class WrongSecret(OSError):
-    pass
+    """The other end has another cluster secret, or this end has none."""
 
 
 class Handshake:
+    """Each end of a connection proves that it has the cluster secret."""
+
     def __init__(self, settings: ClusterSettings) -> None:
         assert settings.secret_file
-        self.secret = Secret("cluster.secret_file", settings.secret_file)
-        self._tls = _Tls(settings) if settings.tls_cert_file else None
+        self._secret = Secret("cluster.secret_file", settings.secret_file)
+        self._settings = settings
+        self._tls: _Tls | None = None
+
+    async def load(self) -> None:
+        """Reads the secret and the certificates. Raises StartError."""
+        await load_and_follow([self._secret])
+        if self._settings.tls_cert_file:  # OpenSSL opens these files itself, so they get a thread.
+            self._tls = await Workers("tls", 1).run(_Tls, self._settings)
 
     async def as_listener(self, channel: Channel) -> None:
         if self._tls:
@@ -169,9 +183,9 @@ class Handshake:
             raise WrongSecret("its cluster secret is not this node's")
 
     def _proof(self, role: bytes, transcript: bytes) -> bytes:
-        if not self.secret.digest:
+        if not self._secret.digest:
             raise WrongSecret("cluster.secret_file cannot be read")
-        return hmac.digest(self.secret.digest, role + transcript, "sha256")
+        return hmac.digest(self._secret.digest, role + transcript, "sha256")
 
 
 async def _hello(channel: Channel) -> PeerHello:
@@ -205,6 +219,12 @@ class _Tls:
 
 
 class Segments:
+    """The blocks of one read, which go straight from one node's arena to the other's.
+
+    Sending and receiving block. Each segment is hashed right beside its own send or receive, while
+    it is still in the processor's cache.
+    """
+
     def __init__(
         self,
         id: NamespaceId,
@@ -250,6 +270,11 @@ def _fill(connection: socket.socket, rest: memoryview) -> None:
         if not (count := connection.recv_into(rest, len(rest), flags)):
             raise ConnectionResetError("it closed the connection")
         rest = rest[count:]
+
+
+def count_error(error: OSError) -> None:
+    reasons = {WrongSecret: "secret", TimeoutError: "timeout", ProtocolError: "protocol"}
+    metrics.PEER_ERRORS.labels(reasons.get(type(error), "connection")).inc()
 
 
 def read_seconds(timeout: float, size: int) -> float:

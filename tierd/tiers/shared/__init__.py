@@ -1,0 +1,1 @@
+"""The shared tier: one store that all nodes use. `base.py` says what a backend must do."""

@@ -28,7 +28,7 @@ def tenant_prefix(tenant: str, generation: int) -> str:
 
 
 class Objects:
-    """Those of one namespace, in one generation."""
+    """Names, builds and checks the objects of one namespace, in one generation."""
 
     def __init__(self, id: NamespaceId, generation: Generation) -> None:
         self.id = id

@@ -1,0 +1,191 @@
+"""The purge log: how a purge lasts across restarts, and reaches other nodes.
+
+A purge covers a scope, which is a tenant or a namespace. The log hands each one to a recorder for
+every place that could bring the blocks back: each lower tier, and the fleet index. The call
+answers once all of them have recorded it.
+
+Between nodes, a purge travels as its scope's generation, a number that only rises. A node hears
+of generations from its recorders and from peers, keeps the highest, and drops the blocks that it
+stored under a lower one. Otherwise it would serve them, and upload them again.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from tierd.core.blocks import (
+    MAX_SCOPES,
+    Generation,
+    NamespaceId,
+    microseconds,
+    scopes,
+    tenant_scope,
+)
+from tierd.core.errors import OverLimit, TierFailed
+from tierd.index.engines import Engines
+from tierd.index.node import Namespace, NodeIndex
+from tierd.runtime.health import Health
+from tierd.runtime.tasks import Signal, Waiter
+
+MAX_PENDING = 4096  # The most purges that may wait for one recorder.
+_CLOCK_SLACK = 100_000  # By this many microseconds the wall clock may lag without having been set.
+
+
+class Purge(NamedTuple):
+    """A purge that started on this node."""
+
+    tenant: str
+    id: NamespaceId | None  # None stands for the whole tenant.
+    scope: str
+    generation: int  # The scope's new one, or 0 if this node shares nothing with others.
+
+
+class PurgeRecorder:
+    """Records the log's purges in one place, and replays what that place knows at start.
+
+    By default, purges queue in `pending`. The subclass waits on `work`, writes each one, and
+    calls `recorded`. To replay, it passes the generations that it finds to `PurgeLog.learn`.
+    """
+
+    is_shared = False  # Whether other nodes see what it records.
+
+    def __init__(self, title: str, health: Health) -> None:
+        """`title` is what error messages call the place, after "the"."""
+        self.title, self.health = title, health
+        self.pending: dict[str, Purge] = {}  # The keys are the scopes.
+        self.work = Signal()
+        self.progress = Signal()  # It fires whenever `is_behind` may have changed.
+
+    @property
+    def error(self) -> str:
+        """Why it cannot record now. A purge fails at once, and does not wait, if this is set."""
+        return self.health.error
+
+    def record(self, purges: Collection[Purge]) -> None:
+        self.pending.update((purge.scope, purge) for purge in purges)
+        self.work.fire()
+
+    def recorded(self, purge: Purge) -> None:
+        if self.pending[purge.scope] is purge:  # Otherwise it was purged again meanwhile.
+            del self.pending[purge.scope]
+        self.progress.fire()
+
+    def is_behind(self, tenant: str) -> bool:
+        """Whether it has yet to record one of the tenant's purges."""
+        return any(purge.tenant == tenant for purge in self.pending.values())
+
+    def generation_rose(self, scope: str) -> None:
+        """Hears of every rise, whichever node caused it."""
+
+    def outdated(self, namespaces: Collection[Namespace]) -> None:
+        """Hears that another node's purge has removed these namespaces from this node."""
+
+    async def ask_generation(self, id: NamespaceId, deadline: float) -> None:
+        """A shared recorder calls `PurgeLog.confirm` here, if it can tell the generation soon."""
+
+    async def finish(self, tenant: str, waiter: Waiter) -> int:
+        """Waits for what follows the recording. Returns how many nodes have yet to act."""
+        return 0
+
+
+class PurgeLog:
+    """Knows the highest generation of each scope, and passes purges on to the recorders."""
+
+    def __init__(self, index: NodeIndex, engines: Engines) -> None:
+        self.on_outdated: Callable[[list[Namespace]], object] = lambda _: None
+        self._index, self._engines = index, engines
+        self._highest: dict[str, int] = {}  # The scope that rose longest ago comes first.
+        self.set_recorders([])
+
+    def set_recorders(self, recorders: list[PurgeRecorder]) -> None:
+        """They come in the order of their tiers. The last shared one is asked for generations."""
+        self._recorders = recorders
+        self.authority = next((each for each in reversed(recorders) if each.is_shared), None)
+
+    def check_room(self, count: int) -> None:
+        for each in self._recorders:
+            if len(each.pending) + count > MAX_PENDING:
+                waiting = len(each.pending)
+                raise OverLimit(f"{waiting} purges are waiting for the {each.title} already")
+
+    def add(self, tenant: str, ids: Collection[NamespaceId] | None) -> None:
+        """Logs a purge of these namespaces, or of the whole tenant, that starts on this node."""
+        covered = {tenant_scope(tenant): None} if ids is None else {scopes(id)[1]: id for id in ids}
+        now, raised = microseconds(), {}
+        if self.authority:
+            raised = {scope: max(self.generation(scope) + 1, now) for scope in covered}
+            self.learn(raised.items())
+        purges = [Purge(tenant, id, scope, raised.get(scope, 0)) for scope, id in covered.items()]
+        for recorder in self._recorders:
+            recorder.record(purges)
+
+    async def until_recorded(self, tenant: str, waiter: Waiter) -> int:
+        """Returns how many nodes have yet to act. Raises TierFailed if the purge may not last."""
+        while behind := [each for each in self._recorders if each.is_behind(tenant)]:
+            working = [each for each in behind if not each.error]
+            if not (working and await waiter.wait(working[0].progress, working[0].health.changed)):
+                late = next((each for each in behind if each.error), behind[0])
+                raise TierFailed(
+                    f"this node no longer serves the blocks, but the {late.title} has not recorded "
+                    f"that ({late.error or 'it is slow'}), so they could come back: purge again"
+                )
+        return sum([await each.finish(tenant, waiter) for each in self._recorders])
+
+    def generations(self) -> dict[str, int]:
+        return dict(self._highest)
+
+    def generation(self, scope: str) -> int:
+        return self._highest.get(scope, 0)
+
+    def generation_of(self, id: NamespaceId) -> Generation:
+        namespace = self._index.namespaces.get(id)
+        own = (namespace and namespace.generation) or (0, 0)
+        return Generation(*map(max, map(self.generation, scopes(id)), own))
+
+    def learn(self, heard: Iterable[tuple[str, int]]) -> None:
+        """Ignores lower ones: answers can overtake each other, or come from a wiped store."""
+        risen = set()
+        for scope, number in heard:
+            if number > self.generation(scope):
+                self._highest.pop(scope, None)
+                self._highest[scope] = number
+                risen.add(scope)
+        if risen:
+            self._drop_outdated(risen)
+            for scope in risen:
+                for recorder in self._recorders:
+                    recorder.generation_rose(scope)
+            while len(self._highest) > MAX_SCOPES:
+                del self._highest[next(iter(self._highest))]
+
+    def confirm(self, id: NamespaceId, heard: Iterable[int] = ()) -> Generation:
+        """Learns what another party says, then fixes the generation of this node's blocks."""
+        self.learn(zip(scopes(id), heard))
+        generation = self.generation_of(id)
+        if namespace := self._index.namespaces.get(id):
+            namespace.generation = generation
+        return generation
+
+    def _drop_outdated(self, risen: set[str]) -> None:
+        namespaces = self._index.namespaces.values()
+        touched = [each for each in namespaces if not risen.isdisjoint(scopes(each.id))]
+        if outdated := [each for each in touched if self._is_outdated(each, risen)]:
+            self.on_outdated(outdated)
+            for recorder in self._recorders:
+                recorder.outdated(outdated)
+        for engine in self._engines.of(None):
+            for id in list(engine.blocks):
+                if any(self.generation(each) > engine.joined for each in risen & set(scopes(id))):
+                    self._engines.clear(engine, id)
+
+    def _is_outdated(self, namespace: Namespace, risen: set[str]) -> bool:
+        own = scopes(namespace.id)
+        if namespace.generation:
+            return any(map(int.__gt__, map(self.generation, own), namespace.generation))
+        if namespace.is_empty:
+            return False
+        # Its blocks came before this node could ask. A generation is also the time of its purge,
+        # but that says nothing if this node's clock has gone back since.
+        newest = max(self.generation(scope) for scope in own if scope in risen)
+        latest_birth = microseconds() - (time.monotonic() - namespace.created_at) * 1e6
+        return not newest <= namespace.born <= latest_birth + _CLOCK_SLACK

@@ -1,0 +1,105 @@
+"""Builds a node from the settings. Outside their own packages, only this file names lower tiers."""
+
+import time
+
+from tierd.core.units import Address
+from tierd.index.engines import Engines
+from tierd.index.events import Events
+from tierd.index.fleet.member import Fleet
+from tierd.index.fleet.publisher import Changes
+from tierd.index.identity import NodeIdentity
+from tierd.index.node import NodeIndex
+from tierd.index.purges import PurgeLog
+from tierd.runtime.tasks import spawn_vital
+from tierd.settings.schema import Settings
+from tierd.store.recorder import Recorder
+from tierd.store.store import Store
+from tierd.tiers.base import LowerTier
+from tierd.tiers.disk.tier import DiskTier
+from tierd.tiers.hierarchy import Hierarchy
+from tierd.tiers.peer.listener import PeerListener
+from tierd.tiers.peer.protocol import Handshake
+from tierd.tiers.peer.tier import PeerTier
+from tierd.tiers.ram.tier import RamTier
+from tierd.tiers.shared.tier import SharedTier
+
+
+class Node:
+    """Everything in the daemon but its sockets. Only the server's start and Status see it whole."""
+
+    def __init__(self, settings: Settings, max_blocks: int) -> None:
+        self.settings, cluster = settings, settings.cluster
+        address = f"unix://{settings.socket}"
+        self.identity = NodeIdentity(cluster.node, address, stable_id=f"{cluster.node} {address}")
+        self.index = index = NodeIndex(max_blocks, [each.name for each in settings.tenants])
+        self.events = events = Events()
+        self.engines = engines = Engines(events)
+        self.purges = purges = PurgeLog(index, engines)
+        ram = RamTier(settings.ram, [each.ram_quota for each in settings.tenants], index, events)
+        self.tiers = tiers = Hierarchy(ram, index, engines)
+        self._handshake = Handshake(cluster) if cluster.secret_file else None
+        self._listener: PeerListener | None = None
+        self.fleet: Fleet | None = None
+        if cluster.index:
+            events.watchers.add(
+                changes := Changes(index, engines, tiers.local_ranks, cluster.lease)
+            )
+            self.fleet = Fleet(
+                cluster, self.identity, index, engines, changes, purges, tiers.speeds
+            )
+        tiers.set_lower(lower := self.lower_tiers())
+        purges.set_recorders([tier.purges for tier in lower])
+        self.store = Store(self.identity, index, engines, events, tiers, purges, self.fleet)
+        self._recorder = Recorder(settings.record) if settings.record.path else None
+
+    def lower_tiers(self) -> list[LowerTier]:
+        """The tiers below RAM, in the order in which a get tries them."""
+        settings, index, purges, ram = self.settings, self.index, self.purges, self.tiers.ram
+        tiers: list[LowerTier] = []
+        if settings.disk.path:
+            quotas, in_fleet = [each.disk_quota for each in settings.tenants], bool(self.fleet)
+            tiers.append(DiskTier(settings.disk, quotas, ram, index, self.events, purges, in_fleet))
+        if self.fleet:
+            tiers.append(PeerTier(self.fleet, self._handshake, self.identity, index, purges, ram))
+        if settings.shared.url:
+            tiers.append(SharedTier(settings.shared, self.tiers, index, purges))
+        return tiers
+
+    async def start(self) -> None:
+        """Opens the tiers, and recovers what they have. Raises StartError."""
+        has_pages = self.tiers.ram.start()
+        if self._handshake:
+            await self._handshake.load()
+        if self._recorder:
+            await self._recorder.open()
+            self.store.usage.requests.on_closed = self._recorder.add
+        for tier in self.tiers.lower.values():
+            await tier.start()
+        spawn_vital(self.store.usage.keep_expiring())
+        await has_pages
+        if self._handshake and (cluster := self.settings.cluster).listen:
+            parts = self._handshake, self.tiers, self.index, self.purges
+            self._listener = PeerListener(cluster, *parts)
+            self.identity.peer_address = str(self._listener.address)
+
+    async def join_fleet(self, grpc: Address | None) -> None:
+        """`grpc` is where this node listens on TCP. It learns of purges before it serves peers."""
+        if grpc:
+            host = self._listener.address.host if self._listener else self.identity.name
+            self.identity.address = str(grpc._replace(host=host) if grpc.is_wildcard else grpc)
+        if self.fleet:
+            await self.fleet.start()
+        if self._listener:
+            spawn_vital(self._listener.run())
+
+    async def leave_fleet(self) -> None:
+        if self.fleet:
+            await self.fleet.leave()
+
+    async def flush(self) -> None:
+        """Writes what is still queued, for at most `flush_timeout`."""
+        deadline = time.monotonic() + self.settings.flush_timeout
+        if self._recorder:
+            self.store.usage.requests.expire(everything=True)
+            await self._recorder.flush(self.settings.flush_timeout)
+        await self.tiers.flush(deadline)

@@ -1,0 +1,266 @@
+"""The drives as the event loop sees them: their threads, health and free space, and reads."""
+
+import asyncio
+import errno
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierd.core.blocks import Extent, Handles, Mask, Places, Tier, checksum, namespace_seed, unique
+from tierd.core.columns import column
+from tierd.index.events import Change, Event, Events
+from tierd.index.node import Namespace, NodeIndex
+from tierd.policy.lru import Lru
+from tierd.runtime import metrics
+from tierd.runtime.health import Health
+from tierd.runtime.metrics import Meter
+from tierd.runtime.tasks import Signal, pause, wait_for_any
+from tierd.runtime.workers import Workers
+from tierd.settings.schema import DiskSettings
+from tierd.tiers.disk.catalog import PLACE_BITS
+from tierd.tiers.disk.drive import Drive, Gone
+from tierd.tiers.ram.tier import RamTier
+from tierd.tiers.residency import Residency, Space
+
+T = TypeVar("T")
+
+_START_SECONDS = 5.0  # at least, for a step of opening
+_SLOWEST = 5e6  # bytes per second, for a step that has many to move
+
+
+class DriveSpaces:
+    """The free space of all drives, as one. A place here has its drive's number in the top bits.
+
+    Each request is met by one drive, and the drives that have room take turns.
+    """
+
+    def __init__(self, spaces: list[Space]) -> None:
+        self.spaces = spaces
+        self.usable = list(range(len(spaces)))  # the drives that may be asked
+        self.capacity = sum(space.capacity for space in spaces)
+        self.chunk = max((space.chunk for space in spaces), default=0)
+        self._last = -1
+
+    @property
+    def free_bytes(self) -> int:
+        return sum(self.spaces[number].free_bytes for number in self.usable)
+
+    def shortfall(self, size: int) -> int:
+        return min(self.spaces[number].shortfall(size) for number in self.usable)
+
+    def fits_well(self, size: int) -> bool:
+        return any(self.spaces[number].fits_well(size) for number in self.usable)
+
+    def take(self, size: int) -> list[Extent]:
+        def rank(number: int) -> tuple[int, bool, bool, int]:
+            space = self.spaces[number]
+            return space.shortfall(size), not space.fits_well(size), number <= self._last, number
+
+        number = self._last = min(self.usable, key=rank)
+        base = number << PLACE_BITS
+        return [(base + start, length) for start, length in self.spaces[number].take(size)]
+
+    def free(self, extents: Iterable[Extent]) -> None:
+        for place, length in extents:
+            number, start = divmod(place, 1 << PLACE_BITS)
+            self.spaces[number].free(((start, length),))
+
+
+class AsyncDrive:
+    """One drive, with threads of its own, so that a hung drive stalls no other."""
+
+    blocking: Drive  # It is set once the drive has opened. Call it only on the drive's threads.
+
+    def __init__(
+        self, number: int, path: Path, settings: DiskSettings, on_change: Callable[[], None]
+    ) -> None:
+        self.number, self.path = number, path
+        self.base = number << PLACE_BITS  # The first of its places.
+        self.readers = Workers("disk-read", settings.read_threads)
+        self.writers = Workers("disk-write", 4)
+        self.health = Health(on_change=on_change)
+        self.opened = False
+        self.busy = False  # While one task changes the drive, no other may.
+        self.failed_write: list[Extent] = []
+        self._timeout = settings.timeout
+
+    @property
+    def detail(self) -> str:
+        if not self.opened:
+            return str(self.path)
+        return f"{self.path}, {'O_DIRECT' if self.blocking.files.direct else 'buffered'}"
+
+    def is_stuck(self) -> bool:
+        return max(self.readers.longest_job(), self.writers.longest_job()) > self._timeout
+
+    def write_failed(self, error: Exception) -> None:
+        if isinstance(error, Gone):
+            self.lose(error)
+        elif self.opened:
+            self.health.fail(f"cannot write to {self.path}: {error}", self.health.readable)
+
+    def lose(self, cause: object) -> None:
+        """Gives the drive up until the next start."""
+        self.opened = False
+        self.health.fail(f"cannot use {self.path}: {cause}; restart tierd once it is fixed", False)
+
+    async def answers(self, job: asyncio.Future[Any]) -> bool:
+        """Waits for the job, but not once the drive is marked unreadable. Says if the job ended."""
+        ended = Signal()
+        job.add_done_callback(lambda _: ended.fire())
+        while self.health.readable and not job.done():
+            await wait_for_any(math.inf, ended, self.health.changed)
+        return job.done()
+
+    async def at_start(self, function: Callable[..., T], *args: Any, size: int = 0) -> T:
+        """Runs a step of opening that moves about `size` bytes. A hung one is left behind."""
+        seconds = max(self._timeout, _START_SECONDS) + size / _SLOWEST
+        job = self.writers.run(function, *args)
+        await asyncio.wait([job], timeout=seconds)
+        if job.cancel():
+            raise OSError(errno.ETIMEDOUT, f"it has not answered for {seconds:.0f}s")
+        return job.result()
+
+
+class Drives:
+    """All of the tier's drives, and the blocks that are on them."""
+
+    def __init__(
+        self,
+        settings: DiskSettings,
+        quotas: Sequence[int | None],
+        ram: RamTier,
+        index: NodeIndex,
+        events: Events,
+    ) -> None:
+        self.settings, self.arena = settings, ram.arena.view
+        paths = enumerate(settings.path or ())
+        self.each = [AsyncDrive(number, path, settings, self._sum_up) for number, path in paths]
+        self.space = DriveSpaces([Space(0, []) for _ in self.each])
+        self.residency = Residency(Tier.DISK, self.space, Lru, quotas, index, events)
+        self.health = Health(Tier.DISK)  # It has an error while any drive has one.
+        self.checksums = column(np.uint64, index.length)
+        self.meter = Meter("read", Tier.DISK, guess=1e9)
+        self.work = Signal()  # It fires when the writer may have something to do.
+        # Reads end in bunches, so a drive would idle if its own readers did the hashing.
+        threads = min(16, max(2, len(self.each) * settings.read_threads // 2))
+        self._hashers = Workers("disk-hash", threads)
+        self._readable = np.zeros(len(self.each), bool)
+        self._ram, self._index, self._events = ram, index, events
+
+    @property
+    def opened(self) -> list[AsyncDrive]:
+        return [drive for drive in self.each if drive.opened]
+
+    @property
+    def pending_reads(self) -> int:
+        return sum(drive.readers.pending for drive in self.each)
+
+    def loadable(self, handles: Handles) -> Mask:
+        """Which blocks are on a drive that can be read."""
+        found = self.residency.here[handles]
+        if self.health.error:
+            found &= self._readable[self.residency.offsets(handles) >> PLACE_BITS]
+        return found
+
+    def by_drive(self, places: Places) -> Iterator[tuple[AsyncDrive, Mask | slice]]:
+        numbers = places.offsets >> PLACE_BITS
+        for number in (present := unique(numbers).tolist()):
+            yield self.each[number], numbers == number if len(present) > 1 else slice(None)
+
+    async def read_and_release(
+        self, namespace: Namespace, handles: Handles, target: Places
+    ) -> Mask:
+        """Reads blocks that the caller holds here, ends those holds, and drops damaged blocks."""
+        intact, damaged = np.zeros((2, len(handles)), bool)
+        source = self.residency.places(namespace, handles)
+
+        async def read_from(drive: AsyncDrive, mine: Mask | slice) -> None:
+            if drive.health.readable:
+                good = await self._read(drive, namespace, handles[mine], source[mine], target[mine])
+                if good is not None:
+                    intact[mine], damaged[mine] = good, ~good
+
+        try:
+            with self.meter.moving(target.size):
+                reads = [read_from(*each) for each in self.by_drive(source)]
+                await (reads[0] if len(reads) == 1 else asyncio.gather(*reads))
+        finally:
+            self.residency.release(handles)
+        if damaged.any():
+            metrics.CORRUPT_BLOCKS.labels("disk").inc(int(damaged.sum()))
+            self.residency.drop(handles[damaged], "damaged")
+        return intact
+
+    async def drop_all_on(self, drive: AsyncDrive) -> None:
+        """Call this only while nothing is written there. It waits for running reads to end."""
+        left = True
+        while left:
+            left = False
+            for _, handles in self._blocks_on(drive):
+                left |= bool(self.residency.holds[handles].any())
+                self.residency.drop(handles, "damaged")
+                await pause()
+            await asyncio.sleep(0.05 * left)
+
+    async def announce(self, drive: AsyncDrive) -> None:
+        """Tells watchers and the fleet index whether the drive's blocks can be loaded."""
+        for namespace, handles in self._blocks_on(drive) if self._events.watchers else ():
+            if len(handles) and not namespace.purged:
+                change = Change.STORED if drive.health.readable else Change.REMOVED
+                keys = self._index.keys(handles)
+                self._events.publish(Event(change, namespace.id, Tier.DISK, keys))
+            await pause()
+
+    def _blocks_on(self, drive: AsyncDrive) -> Iterator[tuple[Namespace, Handles]]:
+        for namespace, handles in self._index.scan(list(self._index.namespaces.values())):
+            here = self.residency.offsets(handles) >> PLACE_BITS == drive.number
+            yield namespace, handles[here & self.residency.here[handles]]
+
+    async def _read(
+        self,
+        drive: AsyncDrive,
+        namespace: Namespace,
+        handles: Handles,
+        source: Places,
+        target: Places,
+    ) -> Mask | None:
+        """None if the drive hung or failed."""
+        read = drive.readers.run(
+            drive.blocking.read, self.arena, source.shifted(-drive.base), target
+        )
+        if not await drive.answers(read):
+            self._ram.abandon(target, read)
+            return None
+        if error := read.exception():
+            if drive.opened:
+                drive.health.fail(f"cannot read from {drive.path}: {error!r}", readable=False)
+            return None
+        sums = await self._hashers.run(self.hasher(namespace, handles, self.arena, target))
+        intact: Mask = read.result() & (sums == self.checksums[handles])
+        return intact
+
+    def hasher(
+        self, namespace: Namespace, handles: Handles, memory: memoryview, places: Places
+    ) -> Callable[[], NDArray[np.uint64]]:
+        """A job for a thread, which returns the checksums of blocks in `memory`."""
+        seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
+        return lambda: np.array(
+            [checksum(seed, key, memory, block) for key, block in zip(keys, places.each())],
+            np.uint64,
+        )
+
+    def _sum_up(self) -> None:
+        self._readable[:] = [drive.health.readable for drive in self.each]
+        if errors := [drive.health.error for drive in self.each if drive.health.error]:
+            if working := len(self.each) - len(errors):
+                errors.append(f"{working} of {len(self.each)} drives still work")
+            writable = any(drive.health.writable for drive in self.each)
+            self.health.fail("; ".join(errors), bool(self._readable.any()), writable)
+        else:
+            self.health.recover()
+        self.work.fire()

@@ -1,0 +1,352 @@
+"""Rebuilds the index from the drives' catalogs, before the daemon serves.
+
+It reads no block, since the checksum catches a row that is wrong. Only if disk.size has shrunk
+does it move the blocks that lie outside the new size. Long steps run on the drives' threads.
+"""
+
+import asyncio
+import math
+import mmap
+import sys
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tierd.core.blocks import PAGE, Extent, Handles, Mask, NamespaceId, Places, distinct, runs
+from tierd.index.node import MAX_NAMESPACES_AT_ONCE, Namespace, NodeIndex
+from tierd.runtime import metrics
+from tierd.tiers.disk import catalog
+from tierd.tiers.disk.catalog import OFFSET_BITS, BlockRows, NamespaceRow, PurgeTimes
+from tierd.tiers.disk.drive import DiskError
+from tierd.tiers.disk.drives import AsyncDrive, Drives, DriveSpaces
+from tierd.tiers.disk.writer import CatalogWriter
+from tierd.tiers.residency import Space
+
+_BATCH = 2048
+_MOVE_BYTES = 4 << 20
+Numbers = NDArray[np.int64]
+
+
+class _Batch(NamedTuple):
+    """Blocks that are in the index, and held there, but not yet on the tier."""
+
+    namespace: Namespace
+    handles: Handles
+    places: Places
+    checksums: NDArray[np.uint64]
+    written: NDArray[np.uint32]
+
+
+class Recovery:
+    """One run of recovery, over all the drives that have opened."""
+
+    def __init__(self, drives: Drives, catalogs: CatalogWriter, index: NodeIndex) -> None:
+        self._drives, self._residency = drives, drives.residency
+        self._catalogs = catalogs
+        self._index = index
+        self._namespaces: dict[int, Namespace] = {}  # by salt
+        self._admitted: dict[AsyncDrive, list[tuple[Namespace, Handles]]] = {
+            drive: [] for drive in drives.each
+        }
+        self._written = [np.zeros(0, np.uint32)]  # in step with `_admitted`
+
+    async def run(self) -> None:
+        with ExitStack() as stack:
+            for row in await self._live_namespaces():
+                namespace = stack.enter_context(self._index.open(row.id, row.salt))
+                namespace.model, namespace.key_scheme = row.model, row.key_scheme
+                namespace.born, namespace.generation = row.born, row.generation
+                namespace.used_at = -math.inf  # until its blocks say when they were written
+                self._namespaces[row.salt] = namespace
+            for drive in self._drives.opened:
+                await self._load(drive)
+            for namespace in self._namespaces.values():
+                self._catalogs.removed(namespace, Places.over([], namespace.stride))
+        await self._order_by_age()
+        await self._evict_excess()
+        await self._find_holes()
+        if any(drive.blocking.oversized for drive in self._drives.opened):
+            await shrink(self._drives, self._catalogs, self._admitted)
+            await self._find_holes()
+
+    async def _live_namespaces(self) -> list[NamespaceRow]:
+        """Of two lives of one name, which drives that were apart can have, the later one wins."""
+        opened = self._drives.opened
+        purges = PurgeTimes(entry for drive in opened for entry in drive.blocking.purges.entries())
+        self._catalogs.purges = purges
+        latest: dict[NamespaceId, NamespaceRow] = {}
+        for drive, rows in zip(opened, await asyncio.gather(*map(self._open_catalog, opened))):
+            state, own = self._catalogs.states[drive], drive.blocking.purges
+            state.recorded = purges.latest if own.entries() == purges.entries() else -1
+            for row in rows:
+                state.namespaces[row.salt] = row.id
+                if purges.missed(own, row.id):
+                    state.dead.add(row.salt)
+                else:
+                    latest[row.id] = max(row, latest.get(row.id, row), key=_age)
+        live = {row.salt: row for row in list(latest.values())[:MAX_NAMESPACES_AT_ONCE]}
+        for state in self._catalogs.states.values():
+            state.dead |= state.namespaces.keys() - live.keys()
+        return list(live.values())
+
+    async def _open_catalog(self, drive: AsyncDrive) -> list[NamespaceRow]:
+        try:
+            # The checks of all the catalogs may have to share one core.
+            size = sum(each.blocking.catalog_bytes for each in self._drives.opened)
+            return await drive.at_start(drive.blocking.open_catalog, size=size)
+        except DiskError as error:
+            drive.lose(error)
+            return []
+
+    async def _load(self, drive: AsyncDrive) -> None:
+        batches: list[_Batch] = []
+        try:
+            try:
+                lengths, chunks = (
+                    await drive.at_start(drive.blocking.files.lengths),
+                    drive.blocking.catalog.blocks(),
+                )
+                while rows := await drive.at_start(next, chunks, None):
+                    await self._enter_all(drive, rows, lengths, batches)
+            except catalog.Damaged as error:
+                await drive.at_start(drive.blocking.replace_catalog, error)
+                self._catalogs.start_over(drive)
+            else:
+                await self._admit(drive, batches)
+            drive.blocking.catalog.is_new = False
+        except DiskError as error:
+            drive.lose(error)
+        for batch in batches:
+            self._index.release(batch.handles)
+            await asyncio.sleep(0)
+
+    async def _enter_all(
+        self, drive: AsyncDrive, rows: BlockRows, lengths: list[int], batches: list[_Batch]
+    ) -> None:
+        state, index = self._catalogs.states[drive], self._index
+        entered = np.zeros(len(rows.places), bool)
+        order = np.flatnonzero(rows.sound)
+        salts = rows.salts[order := order[np.argsort(rows.salts[order], kind="stable")]]
+        for start, stop in runs(salts[1:] == salts[:-1]) if len(order) else ():
+            if (salt := int(salts[start])) not in state.namespaces or salt in state.dead:
+                continue
+            namespace, rest = self._namespaces[salt], order[start:stop]
+            while len(rest) and (room := min(_BATCH, (index.max_blocks - index.count) // 2)):
+                chosen, rest = rest[:room], rest[room:]  # half the room: parents count too
+                places = Places(namespace.stride, rows.places[chosen], rows.splits(chosen))
+                whole = lies_whole(places, lengths)
+                metrics.CORRUPT_BLOCKS.labels("disk").inc(int((~whole).sum()))
+                if len(chosen := chosen[whole]):
+                    entered[chosen] = True
+                    handles = self._enter(namespace, rows, chosen)
+                    sums, written = rows.checksums[chosen], rows.written[chosen]
+                    batches.append(_Batch(namespace, handles, places[whole], sums, written))
+                await asyncio.sleep(0)
+        state.add_stale(rows.places[~entered])
+
+    def _enter(self, namespace: Namespace, rows: BlockRows, chosen: NDArray[np.int64]) -> Handles:
+        index, keys, parent_keys = self._index, rows.keys(chosen), rows.parents(chosen)
+        handles = index.enter(namespace, keys)
+        # Most blocks lie right after their parent.
+        apart = [at for at, key in enumerate(parent_keys) if not at or key != keys[at - 1]]
+        named = [at for at in apart if parent_keys[at]]
+        parents = np.roll(handles, 1)
+        parents[apart] = 0
+        parents[named] = index.enter(namespace, [parent_keys[at] for at in named])
+        index.link(handles[parents != 0], parents[parents != 0], checked=False)
+        index.release(parents[named])
+        for owner, positions in rows.owners(chosen).items():
+            index.owners.set(handles[positions], owner)
+        return handles
+
+    async def _admit(self, drive: AsyncDrive, batches: list[_Batch]) -> None:
+        all_places = [batch.places for batch in batches]
+        clear = await drive.at_start(clear_of_others, all_places, size=drive.blocking.catalog_bytes)
+        await asyncio.to_thread(self._index.cut_cycles)
+        now, epoch = time.monotonic(), time.time() - time.monotonic()
+        for (namespace, handles, places, sums, written), good in zip(batches, clear):
+            namespace.used_at = max(namespace.used_at, min(now, int(written.max()) - epoch))
+            good &= distinct(handles) & ~self._residency.here[handles]
+            self._catalogs.states[drive].add_stale(places.offsets[~good])
+            self._drives.checksums[handles[good]] = sums[good]
+            kept = self._residency.admit(namespace, handles[good], places[good].shifted(drive.base))
+            self._admitted[drive].append((namespace, kept))
+            self._written.append(written[good])
+            await asyncio.sleep(0)
+
+    async def _order_by_age(self) -> None:
+        def newest_first() -> Handles:
+            handles = [each for batches in self._admitted.values() for _, each in batches]
+            age = ~np.concatenate(self._written)
+            return np.concatenate([np.zeros(0, np.int64), *handles])[np.argsort(age, kind="stable")]
+
+        handles = await asyncio.to_thread(newest_first)
+        for start in reversed(range(0, len(handles), _BATCH)):
+            self._residency.use(handles[start : start + _BATCH])
+            await asyncio.sleep(0)
+
+    async def _evict_excess(self) -> None:
+        residency = self._residency
+        self._set_spaces(
+            {drive: Space(drive.blocking.capacity, []) for drive in self._drives.opened}
+        )
+        for tenant in range(len(residency.policies)):
+            while excess := residency.shares.over_quota(tenant, 0):
+                residency.evict(excess, sys.maxsize, "quota", tenant)
+                await asyncio.sleep(0)
+        while (excess := residency.used_bytes - residency.space.capacity) > 0:
+            residency.evict(excess, sys.maxsize, "full", residency.shares.donors()[0])
+            await asyncio.sleep(0)
+
+    async def _find_holes(self) -> None:
+        used: dict[AsyncDrive, list[Places]] = {drive: [] for drive in self._drives.each}
+        for batches in self._admitted.values():
+            for namespace, handles in batches:
+                places = self._residency.places(namespace, handles[self._residency.here[handles]])
+                for drive, mine in self._drives.by_drive(places):
+                    used[drive].append(places[mine].shifted(-drive.base))
+                await asyncio.sleep(0)
+        self._set_spaces(
+            {
+                drive: await asyncio.to_thread(
+                    free_space, drive.blocking.files.regions, used[drive]
+                )
+                for drive in self._drives.opened
+            }
+        )
+
+    def _set_spaces(self, spaces: dict[AsyncDrive, Space]) -> None:
+        self._drives.space = DriveSpaces(
+            [spaces.get(drive) or Space(0, []) for drive in self._drives.each]
+        )
+        self._residency.set_space(self._drives.space)
+
+
+def _age(row: NamespaceRow) -> tuple[int, bool]:
+    return row.born, row.generation is not None
+
+
+async def shrink(
+    drives: Drives,
+    catalogs: CatalogWriter,
+    blocks: dict[AsyncDrive, list[tuple[Namespace, Handles]]],
+) -> None:
+    """Blocks go to any drive that has room. The tier's free space must be found anew afterwards."""
+    lost = []
+    for drive in drives.each:
+        await _step(drive, catalogs.settle)
+    for drive, batches in blocks.items():
+        for namespace, handles in batches if drive.opened else ():
+            handles = handles[drives.residency.here[handles]]
+            places = drives.residency.places(namespace, handles).shifted(-drive.base)
+            lengths = [length for _, length in drive.blocking.files.regions]
+            rest = handles[~lies_whole(places, lengths)]
+            while len(rest) and drive.opened:
+                drives.space.usable = [each.number for each in drives.each if each.opened]
+                most = max(drives.space.spaces[number].free_bytes for number in drives.space.usable)
+                if not (count := min(most, max(_MOVE_BYTES, namespace.stride)) // namespace.stride):
+                    break
+                lost.append(await _move(drives, catalogs, drive, namespace, rest[:count]))
+                rest = rest[count:]
+            lost.append(rest)
+    for handles in lost:
+        drives.residency.drop(handles, "full")
+    for drive in drives.each:
+        await _step(drive, catalogs.settle)
+        await _step(
+            drive,
+            lambda drive: drive.at_start(drive.blocking.trim, size=drive.blocking.catalog_bytes),
+        )
+
+
+async def _move(
+    drives: Drives,
+    catalogs: CatalogWriter,
+    drive: AsyncDrive,
+    namespace: Namespace,
+    handles: Handles,
+) -> Handles:
+    """Returns the blocks that it could not move."""
+    old = drives.residency.places(namespace, handles).shifted(-drive.base)
+    new = Places.over(drives.space.take(old.size), namespace.stride)
+    ((to, _),) = drives.by_drive(new)
+    memory, scratch = memoryview(mmap.mmap(-1, old.size)), Places.over([(0, old.size)], old.stride)
+    intact = np.zeros(len(handles), bool)
+
+    async def read(drive: AsyncDrive) -> None:
+        intact[:] = await drive.at_start(drive.blocking.read, memory, old, scratch, size=old.size)
+        sums = await drive.at_start(drives.hasher(namespace, handles, memory, scratch))
+        intact[sums != drives.checksums[handles]] = False
+
+    async def write(to: AsyncDrive) -> None:
+        await to.at_start(to.blocking.write, memory, scratch, new.shifted(-to.base), size=old.size)
+        await catalogs.commit(to, [(namespace, handles, new)])
+
+    if not (await _step(drive, read) and await _step(to, write)):
+        return handles
+    drives.residency.relocate(namespace, handles, new)
+    return handles[~intact]
+
+
+async def _step(drive: AsyncDrive, work: Callable[[AsyncDrive], Awaitable[None]]) -> bool:
+    try:
+        if drive.opened:
+            await work(drive)
+    except DiskError as error:
+        drive.lose(error)
+    return drive.opened
+
+
+def lies_whole(places: Places, lengths: Sequence[int]) -> Mask:
+    """Which blocks are made of whole pages inside files of these lengths."""
+    limits = np.array([*lengths, 0])
+
+    def inside(start: Numbers, length: Numbers | int) -> Mask:
+        number, offset = np.divmod(start, 1 << OFFSET_BITS)
+        fits: Mask = offset + length <= limits[np.clip(number, -1, len(lengths))]
+        fits &= (start % PAGE == 0) & (length % PAGE == 0) & (length > 0)
+        return fits
+
+    whole = inside(places.offsets, places.stride)
+    for at in np.flatnonzero(np.isin(places.offsets, list(places.splits))):
+        start, length = np.array(places.splits[places.offsets[at]], np.uint64).astype(np.int64).T
+        adds_up = start[0] == places.offsets[at] and length.sum() == places.stride
+        whole[at] = adds_up and inside(start, length).all()
+    return whole
+
+
+def clear_of_others(batches: Sequence[Places]) -> list[Mask]:
+    """For each batch, which blocks do not start inside another."""
+    owner, start, end = _extents(batches)
+    overlapping = owner[1:][start[1:] < np.maximum.accumulate(end)[:-1]]
+    return [~np.isin(places.offsets, overlapping) for places in batches]
+
+
+def free_space(regions: Sequence[Extent], used: Sequence[Places]) -> Space:
+    _, start, end = _extents(used)
+    space = Space(sum(length for _, length in regions), [])
+    for first, length in regions:
+        inside = slice(*np.searchsorted(start, (first, first + length)))
+        left, right = np.append(first, end[inside]), np.append(start[inside], first + length)
+        space.free(zip(left[left < right].tolist(), (right - left)[left < right].tolist()))
+    return space
+
+
+def _extents(batches: Sequence[Places]) -> tuple[Numbers, Numbers, Numbers]:
+    """Every extent in order of place: its block's own place, its start and its end."""
+    parts = [np.zeros((3, 0), np.int64)]
+    for places in batches:
+        whole = places.offsets[~np.isin(places.offsets, list(places.splits))]
+        parts.append(np.stack((whole, whole, whole + places.stride)))
+        for place, extents in places.splits.items():
+            parts.append(np.array([(place, start, start + length) for start, length in extents]).T)
+    table = np.concatenate(parts, axis=1)
+    del parts
+    order = np.argsort(table[1], kind="stable")
+    for row in table:
+        row[:] = row[order]
+    return table[0], table[1], table[2]

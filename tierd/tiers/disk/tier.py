@@ -1,0 +1,203 @@
+"""The disk tier as the store sees it, and the life of its drives: opening, checking and probing."""
+
+import asyncio
+import errno
+import gc
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tierd.core.blocks import Handles, Mask, Places, Tier
+from tierd.core.columns import trim_heap
+from tierd.core.errors import StartError
+from tierd.index.events import Events
+from tierd.index.node import Namespace, NodeIndex
+from tierd.index.purges import PurgeLog
+from tierd.runtime import metrics
+from tierd.runtime.tasks import spawn_vital
+from tierd.settings.schema import DiskSettings
+from tierd.tiers.base import LocalTier, TierStatus, WritableTier
+from tierd.tiers.disk.drive import DiskError, Drive, Gone, Unusable
+from tierd.tiers.disk.drives import AsyncDrive, Drives
+from tierd.tiers.disk.purges import DiskPurges
+from tierd.tiers.disk.recovery import Recovery
+from tierd.tiers.disk.writer import DiskWriter
+from tierd.tiers.ram.tier import RamTier
+
+_CHECK_SECONDS = 1.0
+
+
+class DiskTier(LocalTier, WritableTier):
+    """One or more drives. A broken drive costs only its own blocks."""
+
+    name, title = Tier.DISK, "disk"
+    purges: DiskPurges
+
+    def __init__(
+        self,
+        settings: DiskSettings,
+        quotas: Sequence[int | None],
+        ram: RamTier,
+        index: NodeIndex,
+        events: Events,
+        log: PurgeLog,
+        keeps_generations: bool,
+    ) -> None:
+        self._settings, self._index = settings, index
+        self._drives = drives = Drives(settings, quotas, ram, index, events)
+        self._writer = writer = DiskWriter(drives, ram, index)
+        self.residency, self.health, self.meter = drives.residency, drives.health, drives.meter
+        self.purges = DiskPurges(drives, writer.catalogs, index, log, keeps_generations)
+        self.held_bytes, self.wrote = writer.unwritten, writer.catalogs.progress
+        self.makes_puts_wait = settings.when_behind != "skip"
+        metrics.QUEUE_DEPTH.labels("disk_read").set_function(lambda: drives.pending_reads)
+        metrics.QUEUE_DEPTH.labels("disk_write").set_function(
+            lambda: len(writer.queue) + sum(drive.writers.pending for drive in drives.each)
+        )
+
+    async def start(self) -> None:
+        await self._open_drives()
+        opened = self._drives.opened
+        gc.freeze()  # Otherwise a full collection would walk the index's growing list of keys.
+        await Recovery(self._drives, self._writer.catalogs, self._index).run()
+        await asyncio.to_thread(trim_heap)
+        spawn_vital(self._writer.run())
+        for drive in opened:
+            spawn_vital(Upkeep(drive, self._drives, self._writer).run())
+        await self.purges.replay()
+
+    def has(self, handles: Handles) -> Mask:
+        return self._drives.loadable(handles)
+
+    def read(self, namespace: Namespace, handles: Handles, target: Places) -> Awaitable[Mask]:
+        self.residency.hold(handles)
+        return self._drives.read_and_release(namespace, handles, target)
+
+    def save(self, namespace: Namespace, chain: Handles, demanded: bool = False) -> None:
+        self._writer.save(namespace, chain, demanded)
+
+    def owes(self, handles: Handles) -> Mask:
+        return self._writer.queued[handles]
+
+    def is_safe(self, handles: Handles) -> Mask:
+        return self.residency.here[handles]
+
+    @property
+    def is_settled(self) -> bool:
+        return self._writer.is_settled
+
+    def catch_up(self) -> None:
+        if self.health.writable:
+            self._writer.catch_up()
+
+    def status(self) -> TierStatus:
+        return TierStatus(
+            capacity_bytes=self._settings.size,
+            used_bytes=self.residency.used_bytes,
+            blocks=self.residency.blocks,
+            unwritten_bytes=self._writer.unwritten_bytes,
+            error=self.health.error or self.purges.file_error,
+            detail="; ".join(drive.detail for drive in self._drives.each),
+        )
+
+    async def _open_drives(self) -> None:
+        """A broken drive is only marked failed. A setting that is wrong for all stops the start."""
+        drives, claimed = self._drives.each, dict[tuple[int, int], Path]()
+        size, max_blocks = self._settings.size // len(drives), self._index.max_blocks
+
+        async def open_one(drive: AsyncDrive) -> Exception | None:
+            try:
+                drive.blocking = await drive.at_start(Drive, drive.path, size, max_blocks, claimed)
+            except (Unusable, *DiskError) as error:
+                return error
+            return None
+
+        errors = await asyncio.gather(*map(open_one, drives))
+        if all(mistakes := list(map(_mistake, drives, errors))):
+            raise StartError("; ".join(mistakes))
+        for drive, error in zip(drives, errors):
+            drive.opened = not error
+            drive.lose(error) if error else drive.health.recover()
+
+
+def _mistake(drive: AsyncDrive, error: Exception | None) -> str:
+    """What to say if the error points at the setting rather than at the hardware."""
+    if getattr(error, "errno", 0) in (errno.EACCES, errno.EEXIST, errno.ENOTDIR):
+        return f"cannot use disk.path {drive.path}: {error}"
+    return str(error) if isinstance(error, Unusable) else ""
+
+
+class Upkeep:
+    """Notices that a drive has hung or gone, tells the routers, and brings a failed one back."""
+
+    def __init__(self, drive: AsyncDrive, drives: Drives, writer: DiskWriter) -> None:
+        self._drive, self._blocking, self._health = drive, drive.blocking, drive.health
+        self._drives, self._writer = drives, writer
+
+    async def run(self) -> None:
+        drive = self._drive
+        spawn_vital(self._watch())
+        spawn_vital(self._announce(self._health.readable_changes))
+        while drive.opened:
+            await asyncio.sleep(_CHECK_SECONDS)
+            is_there = not drive.is_stuck() and await self._check()
+            if is_there and self._health.error and not drive.busy:
+                drive.busy = True
+                try:
+                    await self._probe()
+                except Exception as error:
+                    drive.write_failed(error)
+                drive.busy = False
+        await self._drives.drop_all_on(drive)
+        self._writer.catch_up()
+        while drive.busy or drive.readers.pending or drive.writers.pending:
+            await asyncio.sleep(_CHECK_SECONDS)
+        with suppress(*DiskError):
+            await drive.writers.run(self._blocking.close)
+
+    async def _watch(self) -> None:
+        drive, timeout = self._drive, self._drives.settings.timeout
+        while drive.opened:
+            if drive.is_stuck():
+                self._health.fail(f"{drive.path} has not answered for {timeout:g}s", readable=False)
+            await asyncio.sleep(timeout / 10)
+
+    async def _announce(self, announced: int) -> None:
+        """A drive that cannot be read keeps its blocks, but nobody should be sent to them."""
+        while self._drive.opened:
+            while announced == self._health.readable_changes:
+                await self._health.changed.wait()
+            announced = self._health.readable_changes
+            await self._drives.announce(self._drive)
+
+    async def _check(self) -> bool:
+        """Whether the drive is there and can be read."""
+        drive = self._drive
+        try:
+            await drive.writers.run(self._blocking.check)
+        except Gone as error:
+            drive.lose(error)
+        except Exception as error:
+            if drive.opened:
+                self._health.fail(f"cannot read from {drive.path}: {error}", readable=False)
+        else:
+            if drive.opened and not self._health.readable and not drive.is_stuck():
+                self._health.fail(self._health.error, readable=True)
+            return drive.opened
+        return False
+
+    async def _probe(self) -> None:
+        """Repeats the write that failed, as zeros. Nothing else has used that space since."""
+        drive, catalog = self._drive, self._blocking.catalog
+        if catalog.failures:
+            await drive.writers.run(self._blocking.mend_catalog)
+        if catalog.is_new:
+            await self._drives.drop_all_on(drive)  # A restart would not find these blocks.
+            self._writer.catalogs.start_over(drive)
+            catalog.is_new = False
+        await self._writer.catalogs.settle(drive)
+        await drive.writers.run(self._blocking.check_writes, drive.failed_write)
+        drive.failed_write = []
+        if drive.opened:
+            self._health.recover()
+            self._writer.catch_up()

@@ -1,0 +1,153 @@
+"""RAM and the tiers below it, in order, and the questions that concern all of them at once."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from tierd.core.blocks import RAM_RANK, Handles, Mask, Places, Ranks, Tier, every, some
+from tierd.index.engines import Engines
+from tierd.index.node import Namespace, NodeIndex
+from tierd.runtime import metrics
+from tierd.runtime.tasks import Waiter
+from tierd.tiers.base import LocalTier, LowerTier, RemoteTier, WritableTier
+from tierd.tiers.ram.tier import RamTier
+
+log = logging.getLogger(__name__)
+
+
+class Hierarchy:
+    """The node's tiers, fastest first. A tier's rank is its place: 1 is RAM, and 0 is a miss."""
+
+    def __init__(self, ram: RamTier, index: NodeIndex, engines: Engines) -> None:
+        self.ram, self._index, self._engines = ram, index, engines
+        ram.on_dropped = self._count_demotions
+        self.set_lower([])
+
+    def set_lower(self, tiers: Sequence[LowerTier]) -> None:
+        """Comes after the constructor, because some tiers borrow blocks through this object."""
+        self.lower = dict(enumerate(tiers, start=RAM_RANK + 1))  # The keys are the ranks.
+        for rank, tier in self.lower.items():
+            tier.rank = rank
+        self.local = [tier for tier in tiers if isinstance(tier, LocalTier)]
+        self.remote = [tier for tier in tiers if isinstance(tier, RemoteTier)]
+        self.writable = [tier for tier in tiers if isinstance(tier, WritableTier)]
+        self.residencies = [self.ram, *(tier.residency for tier in self.local)]
+        self.health_changes = [tier.health.changed for tier in tiers]
+        # A table for `bytes.translate`, from ranks to the API's numbers for the tiers.
+        self.names = bytes([Tier.NONE, Tier.RAM, *(tier.name for tier in tiers)]).ljust(256, b"\0")
+
+    @property
+    def can_ask_remote(self) -> bool:
+        return any(tier.answers for tier in self.remote)
+
+    @property
+    def first_writable(self) -> WritableTier | None:
+        """The highest tier that takes writes now. Puts wait for it when it falls behind."""
+        return next((tier for tier in self.writable if tier.health.writable), None)
+
+    def speeds(self) -> tuple[float, float]:
+        """The seconds that it takes to load a byte from RAM, and from the slowest local tier."""
+        slowest = self.local[-1].meter if self.local else self.ram.reads
+        return self.ram.reads.seconds_per_byte, slowest.seconds_per_byte
+
+    def local_ranks(self, handles: Handles) -> Ranks:
+        """The fastest of this node's own tiers that could load each block."""
+        return self._ranks(handles, self.local)
+
+    def ranks(self, handles: Handles) -> Ranks:
+        """Like `local_ranks`, for blocks that the remote tiers have just been asked about."""
+        return self._ranks(handles, list(self.lower.values()))
+
+    def save(self, namespace: Namespace, chain: Handles, demanded: bool = False) -> None:
+        for tier in self.writable:
+            tier.save(namespace, chain, demanded)
+
+    def is_safe(self, handles: Handles) -> Mask:
+        """Which blocks some lower tier has written."""
+        safe = np.zeros(len(handles), bool)
+        for tier in self.writable:
+            safe |= tier.is_safe(handles)
+        return safe
+
+    def use(self, handles: Handles) -> None:
+        """Tells this node's eviction policies that a call has touched these blocks."""
+        for residency in self.residencies:
+            residency.use(handles)
+
+    def reuse(self, namespace: Namespace, chain: Handles) -> None:
+        """Like `use`, for a hit, of which the remote tiers hear too."""
+        self.use(chain)
+        for tier in self.remote:
+            tier.used(namespace, chain)
+
+    def drop(self, handles: Handles, reason: str) -> None:
+        """Drops blocks from this node, except those that are pinned or being copied."""
+        self.ram.prefetches.end(handles)
+        for residency in self.residencies:
+            residency.drop(handles, reason)
+
+    async def borrow(
+        self, namespace: Namespace, handles: Handles, until: ExitStack
+    ) -> tuple[Mask, Places]:
+        """Puts this node's blocks where a thread can send them elsewhere, without promoting them.
+
+        The caller holds their index entries. Returns which blocks can be had now, and where in
+        the arena those stay until `until` closes.
+        """
+        ram, there = self.ram, self.ram.here[handles]
+        until.enter_context(ram.holding(handles[there]))
+        places = ram.places(namespace, handles)
+        places.splits = ram.places(namespace, handles[there]).splits
+        for tier in self.local:
+            cold = ~there & tier.has(handles)
+            if cold.any() and (scratch := ram.reserve(namespace, int(cold.sum()))) is not None:
+                until.callback(ram.cancel, namespace, scratch)
+                there[cold] = await tier.read(namespace, handles[cold], scratch)
+                places.offsets[cold] = scratch.offsets
+                places.splits |= scratch.splits
+        return there, places[there]
+
+    async def make_index_room(self, count: int, waiter: Waiter) -> bool:
+        """Evicts blocks until `count` more entries fit. Returns False if time runs out."""
+        index, freed = self._index, [each.freed for each in self.residencies]
+        while (excess := index.count + self._engines.count + count - index.max_blocks) > 0:
+            if not self._evict_entries(excess) and not await waiter.wait(index.freed, *freed):
+                return False
+            if excess > 1024:
+                await asyncio.sleep(0)
+        return True
+
+    async def flush(self, deadline: float) -> None:
+        if not all([await tier.flush(deadline) for tier in self.writable]):
+            unwritten = max(tier.status().unwritten_bytes for tier in self.writable)
+            log.warning("exiting with %d bytes unwritten", unwritten)
+
+    def _ranks(self, handles: Handles, tiers: Sequence[LowerTier]) -> Ranks:
+        ranks = self.ram.here[handles].view(np.uint8)
+        for tier in tiers:
+            if not every(ranks) and some(found := tier.has(handles)):
+                ranks[found & ~ranks.astype(bool)] = tier.rank
+        return ranks
+
+    def _evict_entries(self, count: int) -> bool:
+        """Evicts from the tenant that has the most, lowest tier first. False if all is held."""
+        entries = list(map(max, zip(*(each.shares.blocks for each in self.residencies))))
+        for tenant in sorted(range(len(entries)), key=entries.__getitem__, reverse=True):
+            for at, residency in reversed(list(enumerate(self.residencies))):
+                victims = residency.evict(sys.maxsize, count, "index_full", tenant)
+                if victims is not None:
+                    for higher in self.residencies[:at]:
+                        higher.drop(victims, "index_full")
+                    return True
+            if self.ram.on_all_held(tenant):
+                return True
+        return False
+
+    def _count_demotions(self, handles: Handles, reason: str) -> None:
+        if self.writable and reason in ("full", "quota", "requested"):
+            count = int(np.count_nonzero(self.is_safe(handles)))
+            metrics.series(metrics.DEMOTIONS, reason).inc(count)

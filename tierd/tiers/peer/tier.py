@@ -1,0 +1,277 @@
+"""The peer tier: asks which other nodes have blocks, and reads from them.
+
+The fleet index only suggests whom to ask. A block counts as a hit once its node has said so itself,
+under this node's generation.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from itertools import compress
+
+import numpy as np
+
+from tierd.core.blocks import (
+    MAX_GENERATION,
+    Generation,
+    Handles,
+    Mask,
+    NamespaceId,
+    Places,
+    Tier,
+    unique,
+)
+from tierd.core.units import Address, parse_address
+from tierd.index.fleet.layout import fields
+from tierd.index.fleet.member import Fleet
+from tierd.index.fleet.server import ASK_KEYS
+from tierd.index.identity import NodeIdentity
+from tierd.index.node import Namespace, NodeIndex
+from tierd.index.purges import PurgeLog
+from tierd.runtime import metrics
+from tierd.runtime.health import Health
+from tierd.runtime.metrics import Meter
+from tierd.runtime.tasks import Patience, answer_by, spawn_vital
+from tierd.runtime.workers import Workers
+from tierd.settings.schema import ClusterSettings
+from tierd.tiers.base import Locations, RemoteTier, TierStatus
+from tierd.tiers.peer.protocol import (
+    IDLE_SECONDS,
+    MAX_READ_BYTES,
+    Channel,
+    Handshake,
+    ProtocolError,
+    Segments,
+    count_error,
+    read_seconds,
+)
+from tierd.tiers.ram.tier import RamTier
+from tierd.v1.peer_pb2 import PeerRequest, PeerResponse
+
+log = logging.getLogger(__name__)
+
+_REST_SECONDS = 3.0  # after a failure
+_LOG_SECONDS = 60.0
+_READS_AT_ONCE = 4
+_ASKS_AT_ONCE = 4
+
+_CANDIDATES = 32
+_ASKED_PEERS = 4  # about each ASK_KEYS of a namespace
+_MAX_FINDS = 512
+_FORGET_SECONDS = 60
+
+
+class Peer:
+    """One other node: the connections to it, and whether it is worth asking."""
+
+    def __init__(self, address: Address, handshake: Handshake, settings: ClusterSettings) -> None:
+        self.address = address
+        self.asks = Patience(settings.lookup_timeout)
+        self.last_use = time.monotonic()
+        self.suspect = False  # its last request failed
+        self._handshake = handshake
+        self._timeout = settings.timeout
+        self._turns = {
+            False: asyncio.Semaphore(_ASKS_AT_ONCE),
+            True: asyncio.Semaphore(_READS_AT_ONCE),
+        }
+        self._idle: deque[tuple[float, Channel]] = deque()  # oldest first
+        self._failed_at = self._logged_at = -math.inf
+
+    @property
+    def resting(self) -> bool:
+        return time.monotonic() < self._failed_at + _REST_SECONDS
+
+    @property
+    def is_usable(self) -> bool:
+        return self.asks.lasts and not self.resting
+
+    @asynccontextmanager
+    async def connection(self, reading: bool, seconds: float) -> AsyncIterator[Channel]:
+        """For one request, of at most `seconds` once its turn has come. Raises OSError."""
+        async with self._turns[reading]:
+            if self.resting:
+                raise OSError("it failed a moment ago")
+            self.close_idle()
+            channel = None
+            try:
+                if self._idle:
+                    _, channel = self._idle.pop()
+                else:
+                    channel = await Channel.dial(self.address, self._timeout)
+                    with channel.within(self._timeout):
+                        await self._handshake.as_caller(channel)
+                with channel.within(seconds):
+                    yield channel
+                self.last_use, self.suspect = time.monotonic(), False
+                if not channel.aborted:
+                    self._idle.append((self.last_use, channel))
+                    channel = None
+            except OSError as error:
+                self._fail(error)
+                raise
+            finally:
+                if channel:
+                    channel.close()
+
+    def close_idle(self, seconds: float = IDLE_SECONDS) -> None:
+        while self._idle and self._idle[0][0] <= time.monotonic() - seconds:
+            self._idle.popleft()[1].close()
+
+    def _fail(self, error: OSError) -> None:
+        self._failed_at = self.last_use = time.monotonic()
+        self.suspect = True
+        self.close_idle(0)
+        count_error(error)
+        if self._failed_at > self._logged_at + _LOG_SECONDS:
+            self._logged_at = self._failed_at
+            log.warning("cannot use the peer at %s: %s", self.address, str(error) or "no answer")
+
+
+class PeerTier(RemoteTier):
+    """The other nodes of the fleet. A block's location is the life of a node that has it."""
+
+    name, is_other_nodes = Tier.PEER, True
+    read_bytes = MAX_READ_BYTES  # Each request has a fixed cost on both nodes.
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        handshake: Handshake | None,
+        node: NodeIdentity,
+        index: NodeIndex,
+        log: PurgeLog,
+        ram: RamTier,
+    ) -> None:
+        """Without a `handshake` there is no cluster secret, so it asks nobody."""
+        super().__init__(index)
+        # Each peer fails by itself, and a read goes on while the fleet index is down.
+        self.health, self.purges = Health(), fleet.purges
+        self.meter = Meter("read", Tier.PEER, guess=1e9)
+        self._settings, self._link, self._handshake = fleet.settings, fleet.link, handshake
+        self._node, self._index, self._log, self._arena = node, index, log, ram.arena.view
+        self._readers = Workers("peer-read", 16 if handshake else 0)
+        self._peers: dict[int, Peer] = {}  # The keys are lives.
+        self._finds = 0
+
+    async def start(self) -> None:
+        self.health.recover()
+        spawn_vital(self._close_idle())
+
+    def status(self) -> TierStatus:
+        serving = f", serving at {self._node.peer_address}" if self._node.peer_address else ""
+        return TierStatus(error=self._link.health.error, detail=f"index {self._link.name}{serving}")
+
+    @property
+    def answers(self) -> bool:
+        return bool(self._handshake) and self._link.answers
+
+    async def find(
+        self, id: NamespaceId, keys: Sequence[bytes], deadline: float, to_first_miss: bool = False
+    ) -> Locations:
+        """The first late answer ends the search."""
+        found = np.zeros(len(keys), np.uint32)
+        if keys and self.answers and self._finds < _MAX_FINDS:
+            self._finds += 1
+            try:
+                for start in range(0, len(keys), ASK_KEYS):
+                    part = slice(start, start + ASK_KEYS)
+                    await self._find(id, keys[part], found[part], deadline)
+            except OSError:
+                pass  # If the index has failed, its next write will show that.
+            finally:
+                self._finds -= 1
+        return found
+
+    async def read(self, namespace: Namespace, handles: Handles, target: Places) -> Mask:
+        intact, lives = np.zeros(len(handles), bool), self.locations[handles]
+        with self.meter.moving(target.size):
+            for life in unique(lives).tolist():
+                if peer := self._peers.get(life):
+                    with suppress(OSError):
+                        its = lives == life
+                        intact[its] = await self._read(peer, namespace, handles[its], target[its])
+        return intact
+
+    async def _close_idle(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for life, peer in list(self._peers.items()):
+                peer.close_idle()
+                if time.monotonic() > peer.last_use + _FORGET_SECONDS:
+                    del self._peers[life]
+
+    async def _find(
+        self, id: NamespaceId, keys: Sequence[bytes], found: Locations, deadline: float
+    ) -> None:
+        link, asked = self._link, set[int]()
+        holdings = await link.holdings(fields(id, keys), deadline)
+        while len(asked) < _ASKED_PEERS:
+            missing = found == 0
+            lives = [life for life in holdings.stores(missing) if life not in asked]
+            if not (life := await self._first_usable(lives[:_CANDIDATES], deadline)):
+                return
+            asked.add(life)
+            question = self._has(self._peers[life], id, list(compress(keys, missing)))
+            found[missing] = await answer_by(question, link.limit(deadline)) * np.uint32(life)
+
+    async def _first_usable(self, lives: list[int], deadline: float) -> int:
+        if not (lives and self._handshake):
+            return 0
+        if (best := self._peers.get(lives[0])) and best.is_usable and not best.suspect:
+            return lives[0]
+        # The index knows where a new peer is, and whether one that failed is still alive.
+        records = await self._link.ask(self._link.server.records(lives), deadline)
+        for life, record in records.items():
+            with suppress(ValueError):  # it serves no peers
+                if life not in self._peers:
+                    address = parse_address(record.peer_address)
+                    self._peers[life] = Peer(address, self._handshake, self._settings)
+                if self._peers[life].is_usable:
+                    return life
+        return 0
+
+    async def _has(self, peer: Peer, id: NamespaceId, keys: list[bytes]) -> Mask:
+        with suppress(OSError), peer.asks.one():
+            async with peer.connection(False, self._settings.timeout) as channel:
+                response, present = await self._request(channel, id, keys, read=False)
+                return present & (_generation(response) == self._log.generation_of(id))
+        return np.zeros(len(keys), bool)
+
+    async def _read(
+        self, peer: Peer, namespace: Namespace, handles: Handles, target: Places
+    ) -> Mask:
+        id, keys = namespace.id, self._index.keys(handles)
+        seconds = read_seconds(self._settings.timeout, target.size)
+        async with peer.connection(True, seconds) as channel:
+            response, present = await self._request(channel, id, keys, read=True)
+            keys, parents = list(compress(keys, present)), list(response.parents)
+            if len(parents) != len(keys):
+                raise ProtocolError("it sent the wrong number of parents")
+            segments = Segments(id, _generation(response), keys, parents, target[present])
+            intact = await channel.on_thread(self._readers, segments.receive, self._arena)
+        metrics.CORRUPT_BLOCKS.labels("peer").inc(int((~intact).sum()))
+        # A get's keys need not be a chain, so the parents come from the peer.
+        known = namespace.find(parents) * intact
+        self._index.link(handles[present][known != 0], known[known != 0])
+        present[present] = intact & (_generation(response) == namespace.generation)
+        return present
+
+    async def _request(
+        self, channel: Channel, id: NamespaceId, keys: list[bytes], read: bool
+    ) -> tuple[PeerResponse, Mask]:
+        generation = self._log.generation_of(id)._asdict()
+        await channel.send(PeerRequest(**id._asdict(), generation=generation, keys=keys, read=read))
+        response = await channel.receive(PeerResponse)
+        if len(response.present) != len(keys) or max(_generation(response)) > MAX_GENERATION:
+            raise ProtocolError("its response does not fit the request")
+        self._log.confirm(id, _generation(response))
+        return response, np.frombuffer(response.present, np.uint8) != 0
+
+
+def _generation(response: PeerResponse) -> Generation:
+    return Generation(response.generation.tenant, response.generation.namespace)

@@ -1,0 +1,96 @@
+"""How the shared tier records purges, and tells this node of other nodes' purges.
+
+A generation is part of each object's name and checksum, so old objects are misses once it rises.
+A node reads it before it reads or writes objects, and once a second.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tierd.core.blocks import Generation, NamespaceId, scopes, tenant_scope
+from tierd.index.node import NodeIndex
+from tierd.index.purges import Purge, PurgeLog, PurgeRecorder
+from tierd.runtime.tasks import Waiter, answer_by, spawn
+from tierd.tiers.shared.link import Link
+from tierd.tiers.shared.objects import Objects, tenant_prefix
+
+_POLL_SECONDS = 1.0
+_FIRST_PUT_SECONDS = 0.25  # A namespace's first put waits at most this long for its generation.
+_MAX_DELETING = 64
+
+
+class SharedPurges(PurgeRecorder):
+    """Raises generations in the backend, and then deletes the objects of the old ones."""
+
+    is_shared = True
+
+    def __init__(self, link: Link, log: PurgeLog, index: NodeIndex) -> None:
+        super().__init__("shared tier", link.health)
+        self._link, self._log, self._index = link, log, index
+        self._deleting: list[str] = []  # It has a tenant for each deletion that is running.
+        self._lacking: dict[str, int] = {}  # The backend lost these generations, or never had them.
+
+    async def ask_generation(self, id: NamespaceId, deadline: float) -> None:
+        seconds = min(self._link.settings.lookup_timeout, _FIRST_PUT_SECONDS)
+        if self._link.answers_within(seconds):
+            with suppress(OSError):
+                await answer_by(self.current([id]), min(deadline, time.monotonic() + seconds))
+
+    async def finish(self, tenant: str, waiter: Waiter) -> int:
+        while tenant in self._deleting and await waiter.wait(self.progress):
+            pass
+        return 0
+
+    async def current(self, ids: Sequence[NamespaceId]) -> list[Generation | None]:
+        """Each namespace's generation, or None while its purge is pending. Raises OSError."""
+        asked = [scope for id in ids for scope in scopes(id)]
+        numbers = await self._link.call("look", self._link.backend.generations(asked))
+        self._log.learn(zip(asked, numbers))
+        for scope, number in zip(asked, numbers):
+            if number < (known := self._log.generation(scope)) and scope not in self.pending:
+                self._lacking[scope] = known
+        return [
+            self._log.confirm(id) if self.pending.keys().isdisjoint(scopes(id)) else None
+            for id in ids
+        ]
+
+    async def refresh(self) -> None:
+        ids = list(self._index.namespaces)
+        for start in range(0, len(ids), 32):
+            await self.current(ids[start : start + 32])
+
+    async def run(self) -> None:
+        link = self._link
+        while True:
+            with suppress(OSError):  # The link has marked the tier failed.
+                while self.pending and link.health.writable:
+                    await self._record(next(iter(self.pending.values())))
+                while self._lacking and link.health.writable:
+                    await link.call(
+                        "write", link.backend.raise_generation(*self._lacking.popitem())
+                    )
+                if link.health.readable:
+                    await self.refresh()
+            if not (self.pending and link.health.writable):
+                await self.work.wait(time.monotonic() + _POLL_SECONDS)
+
+    async def _record(self, purge: Purge) -> None:
+        link, (tenant, id, scope, number) = self._link, purge
+        asked = scopes(id) if id else [tenant_scope(tenant)]
+        old = await link.call("write", link.backend.generations(asked))
+        number = max(number, old[-1] + 1)  # This node's clock may be behind the last purger's.
+        await link.call("write", link.backend.raise_generation(scope, number))
+        self._log.learn([(scope, number)])
+        if len(self._deleting) < _MAX_DELETING:
+            prefix = Objects(id, Generation(*old)).prefix if id else tenant_prefix(tenant, old[0])
+            self._deleting.append(tenant)
+            spawn(self._delete(tenant, prefix))
+        self.recorded(purge)
+
+    async def _delete(self, tenant: str, prefix: str) -> None:
+        """Whatever this misses is never used again, so eviction takes it in its turn."""
+        with suppress(Exception):
+            await self._link.backend.delete_prefix(prefix)
+        self._deleting.remove(tenant)
+        self.progress.fire()
