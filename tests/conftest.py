@@ -32,6 +32,7 @@ def _daemons():
 
 
 start_daemon = pytest.fixture(_daemons, name="start_daemon")
+start_class_daemon = pytest.fixture(_daemons, scope="class", name="start_class_daemon")
 start_shared_daemon = pytest.fixture(_daemons, scope="session", name="start_shared_daemon")
 
 

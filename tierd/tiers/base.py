@@ -1,8 +1,8 @@
 """What the store asks of a tier below RAM.
 
 A lower tier is a `LocalTier` or a `RemoteTier`, and most are also a `WritableTier`. To add one,
-write a package beside this file, build it in `tierd.server.build`, and add it to the conformance
-tests in tests/tiers/test_conformance.py. "Adding a tier" in docs/architecture.md has the steps.
+write a package beside this file, build it in `tierd.server.build`, and run the suite in
+tests/tiers/conformance.py on it. "Adding a tier" in docs/architecture.md has the steps.
 
 Every method runs on the event loop and must not block it: move bytes on `Workers` of the tier's
 own, so that a tier that hangs stalls no other. No method is ever cancelled, and none may raise

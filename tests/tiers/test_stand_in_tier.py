@@ -1,0 +1,281 @@
+"""Two stand-in tiers, which a real daemon serves gets from with no change to tierd's source.
+
+Run as a script, this file is the `tierd` command with one more tier in `Node.lower_tiers`. The
+tiers also show the least that a local and a remote tier must do.
+"""
+
+import asyncio
+import mmap
+import os
+import shutil
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.daemon import eventually
+from tests.support.data import KI, chain, content, get, put
+from tests.tiers.conformance import (
+    KEYS,
+    RAM_SIZE,
+    LowerConformance,
+    Rig,
+    WritableConformance,
+    flip_a_byte,
+)
+from tierd.cli.main import main
+from tierd.core.blocks import NamespaceId, Tier, checksum, pair, scopes, without_repeats
+from tierd.core.columns import column
+from tierd.index.purges import PurgeRecorder
+from tierd.policy.lru import Lru
+from tierd.runtime.health import Health
+from tierd.runtime.metrics import Meter
+from tierd.runtime.tasks import Signal, spawn_vital
+from tierd.runtime.workers import Workers
+from tierd.server.build import Node
+from tierd.tiers.base import LocalTier, RemoteTier, TierStatus, WritableTier
+from tierd.tiers.residency import Residency, Space
+
+FAR_BYTES = 64 << 20
+
+
+async def follow_the_plug(health, folder):
+    """The stand-in hardware fails while the file `unplugged` exists."""
+    while True:
+        if (folder / "unplugged").exists():
+            health.fail("it is unplugged", readable=False)
+        elif health.error:
+            health.recover()
+        await asyncio.sleep(0.01)
+
+
+class NothingToRecord(PurgeRecorder):
+    """The store frees a local tier's purged blocks, and this one's do not outlive the daemon."""
+
+    def record(self, purges):
+        pass
+
+
+class FarMemory(LocalTier, WritableTier):
+    """A stand-in for slow memory, such as CXL's: a mapped file. Clients see it as `disk`."""
+
+    name, title = Tier.DISK, "far memory"
+
+    def __init__(self, node, folder):
+        self.health, self.meter = Health(self.name), Meter("read", self.name, guess=4e9)
+        self.purges = NothingToRecord(self.title, self.health)
+        space, quotas = Space(FAR_BYTES, [(0, FAR_BYTES)]), [None] * len(node.settings.tenants)
+        self.residency = Residency(self.name, space, Lru, quotas, node.index, node.events)
+        self.held_bytes, self.wrote = Counter(), Signal()
+        self._ram, self._folder, self._threads = node.tiers.ram, folder, Workers("far", 2)
+        self._queued = column(bool, node.index.length)
+        self._checksums = column(np.uint64, node.index.length)
+
+    async def start(self):
+        with (self._folder / "far").open("w+b") as file:
+            file.truncate(FAR_BYTES)
+            self._memory = memoryview(mmap.mmap(file.fileno(), FAR_BYTES))
+        self.health.recover()
+        spawn_vital(follow_the_plug(self.health, self._folder))
+
+    def has(self, handles):
+        return self.residency.here[handles] & self.health.readable
+
+    def read(self, namespace, handles, target):
+        self.residency.hold(handles)
+        return self._read(handles, self.residency.places(namespace, handles), target)
+
+    def save(self, namespace, chain, demanded=False):
+        new = chain[self._ram.here[chain] & ~self.residency.here[chain] & ~self._queued[chain]]
+        if self.health.writable and len(new := without_repeats(new)):
+            self._ram.hold(new)
+            self._queued[new] = True
+            self.held_bytes[namespace.tenant] += len(new) * namespace.stride
+            spawn_vital(self._write(namespace, new))
+
+    def owes(self, handles):
+        return self._queued[handles]
+
+    def is_safe(self, handles):
+        return self.residency.here[handles]
+
+    @property
+    def is_settled(self):
+        return not self.held_bytes.total()
+
+    def status(self):
+        used, blocks = self.residency.used_bytes, self.residency.blocks
+        unwritten = sum(list(self.held_bytes.values()))
+        return TierStatus(FAR_BYTES, used, blocks, unwritten, self.health.error, self.title)
+
+    async def _read(self, handles, source, target):
+        with self.meter.moving(target.size):
+            sums = await self._threads.run(copy, self._memory, source, self._ram.arena.view, target)
+        intact = sums == self._checksums[handles]
+        self.residency.release(handles)
+        self.residency.drop(handles[~intact], "damaged")
+        return intact
+
+    async def _write(self, namespace, handles):
+        while (target := self.residency.reserve(namespace, len(handles))) is None:
+            await self.residency.freed.wait()
+        source, arena = self._ram.places(namespace, handles), self._ram.arena.view
+        self._checksums[handles] = await self._threads.run(
+            copy, arena, source, self._memory, target
+        )
+        self.residency.admit(namespace, handles, target)
+        self._queued[handles] = False
+        self.held_bytes[namespace.tenant] -= target.size
+        self._ram.release(handles)
+        self.wrote.fire()
+
+
+def copy(source_memory, source, target_memory, target):
+    """Returns the checksums of the blocks as they arrived."""
+    for start, to, length in pair(source.extents(), target.extents()):
+        target_memory[to : to + length] = source_memory[start : start + length]
+    return np.array([checksum(0, b"", target_memory, each) for each in target.each()], np.uint64)
+
+
+def archived(folder, id, key):
+    return folder.joinpath("archive", *scopes(id), key.hex())
+
+
+def archive_sum(key, block):
+    return checksum(0, key, memoryview(block), [(0, len(block))]).to_bytes(8)
+
+
+class ArchivePurges(PurgeRecorder):
+    """Records a purge by deleting its folder. Only one node reads this archive."""
+
+    async def run(self, folder, thread):
+        while True:
+            while not self.pending:
+                await self.work.wait()
+            purge = next(iter(self.pending.values()))
+            names = scopes(purge.id) if purge.id else [purge.scope]
+            await thread.run(shutil.rmtree, folder.joinpath("archive", *names), True)
+            self.recorded(purge)
+
+
+class Archive(RemoteTier):
+    """A stand-in for a read-only store that another program fills. Clients see it as `shared`."""
+
+    name = Tier.SHARED
+
+    def __init__(self, node, folder):
+        super().__init__(node.index)
+        self.health, self.meter = Health(self.name), Meter("read", self.name, guess=1e9)
+        self.purges = ArchivePurges("archive", self.health)
+        self._index, self._log, self._arena = node.index, node.purges, node.tiers.ram.arena.view
+        self._folder, self._thread = folder, Workers("archive", 1)
+
+    async def start(self):
+        self.health.recover()
+        spawn_vital(follow_the_plug(self.health, self._folder))
+        spawn_vital(self.purges.run(self._folder, self._thread))
+
+    async def find(self, id, keys, deadline, to_first_miss=False):
+        files = [archived(self._folder, id, key) for key in keys]
+        found = await self._thread.run(lambda: np.array([each.exists() for each in files]))
+        self._log.confirm(id)
+        is_usable = self.answers and not self.purges.is_behind(id.tenant)
+        return found.astype(np.uint32) * is_usable
+
+    async def read(self, namespace, handles, target):
+        blocks = zip(self._index.keys(handles), target.each_payload(namespace.block_bytes))
+        with self.meter.moving(target.size):
+            return np.array([await self._thread.run(self._read, namespace.id, *b) for b in blocks])
+
+    def status(self):
+        return TierStatus(error=self.health.error, detail="archive")
+
+    def _read(self, id, key, extents):
+        file = archived(self._folder, id, key)
+        data = file.read_bytes() if file.exists() else b""
+        if data[id.block_bytes :] != archive_sum(key, data[: id.block_bytes]):
+            file.unlink(missing_ok=True)
+            return False
+        for start, to, length in pair([(0, id.block_bytes)], extents):
+            self._arena[to : to + length] = data[start : start + length]
+        return True
+
+
+class StandInRig(Rig):
+    def __init__(self, start_daemon, *tiers, **settings):
+        command = sys.executable, "-m", __name__
+        env = {"STAND_IN_TIERS": " ".join(tiers), "PYTHONPATH": os.pathsep.join(sys.path)}
+        super().__init__(start_daemon(command=command, env=env, ram_size=RAM_SIZE, **settings))
+
+    @contextmanager
+    def broken(self):
+        (plug := self.daemon.folder / "unplugged").touch()
+        eventually(lambda: self.daemon.metric("tier_failed", tier=self.name))
+        yield
+        plug.unlink()
+
+
+class FarMemoryRig(StandInRig):
+    name, is_durable = "disk", False
+
+    def damage(self, blocks, key):
+        flip_a_byte(self.daemon.folder / "far", content(blocks, [key]))
+
+
+class ArchiveRig(StandInRig):
+    name = "shared"
+
+    def store(self, blocks, keys):
+        for key in keys:
+            (file := self._file(blocks, key)).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes((block := content(blocks, [key])) + archive_sum(key, block))
+
+    def damage(self, blocks, key):
+        flip_a_byte(self._file(blocks, key), content(blocks, [key]))
+
+    def _file(self, blocks, key):
+        id = NamespaceId("default", blocks.name, blocks.block_bytes)
+        return archived(self.daemon.folder, id, key)
+
+
+class TestFarMemory(WritableConformance):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def rig(cls, start_class_daemon):
+        return FarMemoryRig(start_class_daemon, "FarMemory")
+
+
+class TestArchive(LowerConformance):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def rig(cls, start_class_daemon):
+        return ArchiveRig(start_class_daemon, "Archive")
+
+
+def test_new_tiers_work_beside_the_real_disk_in_their_order(start_daemon):
+    rig = ArchiveRig(start_daemon, "FarMemory", "Archive", disk_size="16Mi")
+    blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
+    put(blocks, KEYS[:3])
+    assert blocks.demote(KEYS[:3]) == 3
+    rig.store(blocks, KEYS[3:])
+    assert [tier.blocks for tier in client.status().tiers] == [0, 0, 3, 0, 3]
+    flip_a_byte(rig.daemon.disk_path / "blocks-0000", content(blocks, KEYS[:1]))
+    assert blocks.lookup(KEYS).tiers == ["disk"] * 3 + ["shared"] * 2
+    assert get(blocks, KEYS + chain("absent", 1)) == 5  # The damaged copy on disk is not read.
+    assert rig.daemon.metric("corrupt_blocks_total") == 0
+    assert blocks.purge() == 5
+    assert [tier.blocks for tier in client.status().tiers] == [0] * 5
+
+
+if __name__ == "__main__":
+    real_tiers = Node.lower_tiers
+
+    def lower_tiers(node):
+        names, folder = os.environ["STAND_IN_TIERS"].split(), Path(node.settings.socket).parent
+        return [globals()[name](node, folder) for name in names] + real_tiers(node)
+
+    Node.lower_tiers = lower_tiers
+    sys.exit(main())
