@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.fuzz import fuzz, mutated
-from tierd.cli import replay
+from tierd.cli import parsing, replay
 from tierd.core.errors import StartError
 from tierd.replay.trace import read
 
@@ -52,7 +52,7 @@ def test_any_file_is_replayed_or_refused_by_name(tmp_path, capsys, data):
     sizing = ["--bytes-per-token=1Ki", "--ram-size=1Mi", "--disk-size=8Mi", "--blocks=3"]
     policies = [f"--policy={name}" for name in replay.NAMES]
     try:
-        replay.replay.main([str(path), "--json", *sizing, *policies], standalone_mode=False)
+        parsing.run(["replay", str(path), "--json", *sizing, *policies])
     except StartError as error:
         assert str(error).startswith((str(path), "--ram-size is less than one block"))
         assert str(error).isprintable() and "sys.set_" not in str(error)

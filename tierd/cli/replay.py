@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -71,18 +71,13 @@ _BANDWIDTH = _positive(lambda text: parse_size(text.removesuffix("/s")), "rate",
     help="tokens that the engine computes in a second (default: 10000)",
 )
 def replay(
-    path: Path,
-    policy: tuple[str, ...],
-    blocks: tuple[int, ...],
-    block_tokens: int | None,
-    as_json: bool,
-    **sizing: Any,
+    path: Path, policy: Sequence[str], blocks: Sequence[int], as_json: bool, **sizing: Any
 ) -> None:
     node = Node(**{name: value or 0 for name, value in sizing.items()})
     if (node.ram_size or node.disk_size) and not (node.ram_size and node.bytes_per_token):
         raise StartError("sizing needs both --ram-size and --bytes-per-token")
     trace = read(path)
-    trace = trace._replace(block_tokens=block_tokens or trace.block_tokens)
+    trace = trace._replace(block_tokens=node.block_tokens or trace.block_tokens)
     if node.bytes_per_token and not trace.lengths_agree:
         log.warning(
             "%s: input_length does not fit blocks of %g tokens, so the sizes may be wrong: "

@@ -86,6 +86,7 @@ class Node(NamedTuple):
     """The node to size. Bandwidths are bytes a second, and the prefill rate is tokens a second."""
 
     bytes_per_token: int
+    block_tokens: int  # If it is not 0, it overrides what the trace says.
     ram_size: int
     disk_size: int
     ram_bandwidth: int

@@ -56,10 +56,8 @@ def _tenant(name: str, node: yaml.Node) -> TenantSettings:
         raise ValueError(f"unknown setting tenants.{name}.{key}; did you mean {near}?")
     if not given.get("token_file"):
         raise ValueError(f"tenants.{name}.token_file is missing")
-    token_file = parse_path(given["token_file"])
-    return TenantSettings(
-        name, token_file, _quota(name, "ram_quota", given), _quota(name, "disk_quota", given)
-    )
+    quotas = (_quota(name, key, given) for key in ("ram_quota", "disk_quota"))
+    return TenantSettings(name, parse_path(given["token_file"]), *quotas)
 
 
 def _quota(name: str, key: str, given: dict[str, str]) -> int | None:

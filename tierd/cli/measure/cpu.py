@@ -82,9 +82,8 @@ def paged(setup: Setup) -> Iterator[Row]:
                 _churn(data, capacity)
             data.put(2 * MIB, 32)
             seconds, base = interleaved(load, memcpy)
-            yield speed(
-                f"PagedCache.load, 32 layers, 2 MiB{when}", seconds, MEMCPY, base, setup.size, 0.6
-            )
+            name = f"PagedCache.load, 32 layers, 2 MiB{when}"
+            yield speed(name, seconds, MEMCPY, base, setup.size, 0.6)
 
 
 def _memcpy(size: int) -> Trial:
@@ -133,13 +132,12 @@ def _churn(data: Transfers, capacity: int) -> Row:
 
 
 def disk(setup: Setup) -> Iterator[Row]:
+    flags = os.O_RDWR | os.O_CREAT | os.O_DIRECT
     with (
         ChildDaemon(setup.size * 5 // 4, 2 * setup.size, setup.folder) as daemon,
         daemon.client() as client,
         ThreadPoolExecutor(_DISK_THREADS) as threads,
-        open(
-            os.open(daemon.folder / "plain", os.O_RDWR | os.O_CREAT | os.O_DIRECT), "rb", 0
-        ) as file,
+        open(os.open(daemon.folder / "plain", flags), "rb", 0) as file,
     ):
         # Plain reads go into the same kind of memory as the daemon's do.
         data, buffer = Transfers(client, setup.size), Arena(setup.size).view
