@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -230,13 +231,13 @@ class ArchiveRig(StandInRig):
 
     def store(self, blocks, keys):
         for key in keys:
-            (file := self._file(blocks, key)).parent.mkdir(parents=True, exist_ok=True)
+            (file := self.file(blocks, key)).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes((block := content(blocks, [key])) + archive_sum(key, block))
 
     def damage(self, blocks, key):
-        flip_a_byte(self._file(blocks, key), content(blocks, [key]))
+        flip_a_byte(self.file(blocks, key), content(blocks, [key]))
 
-    def _file(self, blocks, key):
+    def file(self, blocks, key):
         id = NamespaceId("default", blocks.name, blocks.block_bytes)
         return archived(self.daemon.folder, id, key)
 
@@ -253,6 +254,18 @@ class TestArchive(LowerConformance):
     @classmethod
     def rig(cls, start_class_daemon):
         return ArchiveRig(start_class_daemon, "Archive")
+
+
+def test_get_that_waits_for_a_hung_read_is_served_by_a_put(start_daemon):
+    rig = ArchiveRig(start_daemon, "Archive")
+    blocks = rig.daemon.client().namespace("m", 64 * KI)
+    (pipe := rig.file(blocks, KEYS[0])).parent.mkdir(parents=True)
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor() as pool:
+        getting = pool.submit(get, blocks, KEYS[:1])
+        with pipe.open("wb"):  # This returns once the tier is reading, and then sends nothing.
+            put(blocks, KEYS[:1])
+            assert getting.result(10) == 1
 
 
 def test_new_tiers_work_beside_the_real_disk_in_their_order(start_daemon):

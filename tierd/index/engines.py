@@ -6,6 +6,7 @@ from itertools import filterfalse, islice
 
 from tierd.core.blocks import NamespaceId, Tier, microseconds
 from tierd.index.events import Change, Event, Events
+from tierd.runtime.tasks import Signal
 
 
 @dataclass(eq=False)
@@ -31,8 +32,8 @@ class Engines:
     """All attached engines. It keeps their totals, and tells watchers of each change."""
 
     def __init__(self, events: Events) -> None:
-        self.count = 0
-        self.used_bytes = 0
+        self.count = self.used_bytes = 0
+        self.freed = Signal()  # It fires when entries have gone.
         self._events = events
         self._engines: dict[Engine, None] = {}
 
@@ -79,6 +80,8 @@ class Engines:
         self.count += step
         engine.count += step
         self.used_bytes += step * id.block_bytes
+        if step < 0:
+            self.freed.fire()
         for start in range(0, len(keys), 2048):
             self._events.publish(
                 Event(change, id, Tier.GPU, keys[start : start + 2048], engine.pod)

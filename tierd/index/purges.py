@@ -98,12 +98,14 @@ class PurgeLog:
         self.set_recorders([])
 
     def set_recorders(self, recorders: list[PurgeRecorder]) -> None:
-        """They come in the order of their tiers. The last shared one is asked for generations."""
-        self._recorders = recorders
-        self.authority = next((each for each in reversed(recorders) if each.is_shared), None)
+        """They come in the order of their tiers."""
+        self._recorders, shared = recorders, [each for each in recorders if each.is_shared][::-1]
+        # A purge waits for this node's own places first, and then for the lowest shared one.
+        self._wait_order = [each for each in recorders if not each.is_shared] + shared
+        self.authority = shared[0] if shared else None  # A first put asks it for the generation.
 
     def check_room(self, count: int) -> None:
-        for each in self._recorders:
+        for each in self._wait_order:
             if len(each.pending) + count > MAX_PENDING:
                 waiting = len(each.pending)
                 raise OverLimit(f"{waiting} purges are waiting for the {each.title} already")
@@ -121,10 +123,8 @@ class PurgeLog:
 
     async def until_recorded(self, tenant: str, waiter: Waiter) -> int:
         """Returns how many nodes have yet to act. Raises TierFailed if the purge may not last."""
-        while behind := [each for each in self._recorders if each.is_behind(tenant)]:
-            working = [each for each in behind if not each.error]
-            if not (working and await waiter.wait(working[0].progress, working[0].health.changed)):
-                late = next((each for each in behind if each.error), behind[0])
+        while late := next((each for each in self._wait_order if each.is_behind(tenant)), None):
+            if late.error or not await waiter.wait(late.progress, late.health.changed):
                 raise TierFailed(
                     f"this node no longer serves the blocks, but the {late.title} has not recorded "
                     f"that ({late.error or 'it is slow'}), so they could come back: purge again"

@@ -32,9 +32,11 @@ class FileThread(Executor):
         return future
 
     async def read_text(self, path: Path, most: int = -1) -> str:
-        opening = aiofiles.open(path, encoding="utf-8-sig", errors="replace", executor=self)
-        async with opening as file:
+        file = await aiofiles.open(path, encoding="utf-8-sig", errors="replace", executor=self)
+        try:
             return await file.read(most)
+        finally:  # With `async with`, aiofiles would close the file on the loop's default executor.
+            await file.close()
 
 
 def identity(file: Path | int) -> tuple[int, int]:

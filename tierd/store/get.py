@@ -250,12 +250,12 @@ class Reads:
         return rest
 
     async def wait_for(self, piece: Handles, call: Call) -> None:
-        """Waits until the piece is in RAM, as far as it is going to be."""
+        """Waits until reads or puts have brought the piece to RAM, or no more of it is coming."""
         while (arrived := leading(self._ram.here[piece])) < len(piece):
             tier = self._tiers.lower.get(self._source.item(piece[arrived]))
             if not (tier and tier.health.readable):
                 return
-            if not await call.wait(self.ended, tier.health.changed):
+            if not await call.wait(self.ended, self._ram.freed, tier.health.changed):
                 return
 
     def _max_bytes(self, namespace: Namespace) -> int:

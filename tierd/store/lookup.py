@@ -98,6 +98,7 @@ class Lookups:
                 there = await tier.find(id, list(compress(keys, missing)), call.deadline) != 0
                 if namespace and namespace.purged:  # An answer can bring news of a purge.
                     row[:] = 0
+                    there &= not tier.is_other_nodes  # Some nodes may have answered before it.
                 row[missing] = there * tier.rank
 
     def _combine(self, ids: Ids, rows: Ranks) -> Found:

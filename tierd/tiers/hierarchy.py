@@ -113,9 +113,10 @@ class Hierarchy:
 
     async def make_index_room(self, count: int, waiter: Waiter) -> bool:
         """Evicts blocks until `count` more entries fit. Returns False if time runs out."""
-        index, freed = self._index, [each.freed for each in self.residencies]
+        index = self._index
+        freed = index.freed, self._engines.freed, *(each.freed for each in self.residencies)
         while (excess := index.count + self._engines.count + count - index.max_blocks) > 0:
-            if not self._evict_entries(excess) and not await waiter.wait(index.freed, *freed):
+            if not self._evict_entries(excess) and not await waiter.wait(*freed):
                 return False
             if excess > 1024:
                 await asyncio.sleep(0)
@@ -149,5 +150,8 @@ class Hierarchy:
 
     def _count_demotions(self, handles: Handles, reason: str) -> None:
         if self.writable and reason in ("full", "quota", "requested"):
-            count = int(np.count_nonzero(self.is_safe(handles)))
-            metrics.series(metrics.DEMOTIONS, reason).inc(count)
+            below = self.is_safe(handles)
+            for tier in self.writable:
+                if tier.health.error:  # A full tier still has what it has written.
+                    below |= tier.has(handles)
+            metrics.series(metrics.DEMOTIONS, reason).inc(int(np.count_nonzero(below)))

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.daemon import eventually
-from tests.support.data import chain, get, put
+from tests.support.data import KI, chain, get, put
 from tests.support.faulty import FaultyDaemon
 from tests.tiers.shared.test_shared import KEYS, blocks_of, tier
 from tierd.tiers.shared.file.layout import Layout
@@ -164,3 +164,17 @@ def test_node_keeps_up_with_the_stamps_of_one_whose_clock_ran_ahead(volume):
 
     assert all(keeps_six_chains(ahead) for _ in range(3))
     eventually(lambda: keeps_six_chains(healthy), 30)
+
+
+def test_blocks_on_a_full_volume_still_count_as_demoted(volume):
+    daemon = volume.node(FaultyDaemon, ram_size="1Mi")
+    blocks = daemon.client().namespace("m", 64 * KI)
+    put(blocks, chain("a", 4))
+    daemon.wait_until_written()
+    with daemon.fault("full_mount"):
+        put(blocks, chain("b", 1))
+        eventually(lambda: daemon.metric("tier_failed", tier="shared"))
+        for name in "cdef":
+            put(blocks, chain(name, 8))
+        assert blocks.lookup(chain("a", 4)).tiers == ["shared"] * 4
+        assert daemon.metric("demoted_blocks_total") == 4
