@@ -97,8 +97,8 @@ def spliced(data, whole):
 def test_damaged_block_row_harms_no_neighbour_and_stays_inside_the_files(row, other, data):
     values = [spliced(data, other.encode()) for _ in range(2)]
     rows = BlockRows(np.array([0, row.place + 1, 1 << 54]), [values[0], row.encode(), values[1]])
-    own, sound = np.array([1]), np.flatnonzero(rows.sound)
-    assert rows.sound[1] and (rows.salts[1], rows.checksums[1], rows.written[1]) == row[1:4]
+    own, sound = np.array([1]), np.flatnonzero(rows.valid)
+    assert rows.valid[1] and (rows.salts[1], rows.checksums[1], rows.written[1]) == row[1:4]
     assert (rows.keys(own), rows.parents(own)) == ([row.key], [row.parent])
     assert rows.owners(own) == {row.owner: [0]}
     assert rows.splits(own).get(row.place + 1, []) == row.split

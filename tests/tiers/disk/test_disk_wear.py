@@ -1,5 +1,5 @@
 from tests.support.data import KI, MI, chain, get, put
-from tierd.tiers.disk.wear import Wear
+from tierd.tiers.disk.wear import WriteThrottle
 
 SIZE = 128 * KI
 
@@ -31,7 +31,7 @@ def test_disk_that_is_behind_skips_blocks_instead_of_holding_puts_back(start_fau
 
 
 def test_blocks_least_likely_to_return_are_skipped_first():
-    wear, chances = Wear(None), [0.1, 0.5, 0.9] * 20
+    wear, chances = WriteThrottle(None), [0.1, 0.5, 0.9] * 20
 
     def admitted(room):
         return {chance for chance in chances if wear.admit(chance, 1, 1, room, limit=100)}

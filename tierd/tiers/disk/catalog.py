@@ -18,6 +18,7 @@ from typing import NamedTuple, Self
 
 import lmdb
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
@@ -28,9 +29,18 @@ from tierd.v1 import wire
 # A place on a drive is one integer: a file's number above an offset in that file.
 OFFSET_BITS = 40  # This is wider than a file, so that no extent spans two.
 PLACE_BITS = 53  # This is wider than a drive.
-_HEAD = struct.Struct("<QQIBBB")
-_HEADS = np.dtype("<u8,<u8,<u4,u1,u1,u1")
+FILE_NAME = "catalog.mdb"
+MAX_PURGES = 4096
+_MAP_BYTES = 1 << 40  # LMDB's map cannot grow here, and a huge one costs nothing.
+_READ_ROWS = 16_384
+_VERIFIER = Path(__file__).with_name("verify_catalog.py")
+
+_HEAD = struct.Struct("<QQIBBB")  # A block's row starts with salt, checksum, time and 3 lengths.
+_HEADS = np.dtype("<u8,<u8,<u4,u1,u1,u1")  # This is the same layout, for NumPy.
 _EXTENT = struct.Struct("<QI")
+_PURGE = struct.Struct("<QQ")  # A purge is stored as its scope and its time.
+_FORGOTTEN = 0  # This scope carries the time of the latest purge that was dropped from the list.
+
 Error = lmdb.Error
 Damaged = (
     lmdb.CorruptedError,
@@ -39,16 +49,10 @@ Damaged = (
     lmdb.PageNotFoundError,
     lmdb.VersionMismatchError,
 )
-FILE_NAME = "catalog.mdb"
-_MAP_BYTES = 1 << 40  # the map cannot grow, and a huge one costs nothing
-_READ_ROWS = 16_384
-_VERIFIER = Path(__file__).with_name("verify_catalog.py")
-MAX_PURGES = 4096
-_ENTRY = struct.Struct("<QQ")
-_FORGOTTEN = 0  # the scope whose time is that of the latest purge that no longer fits
 
 
 def seal(data: bytes) -> bytes:
+    """Puts a checksum in front of the data."""
     return xxh3_64_digest(data) + data
 
 
@@ -60,6 +64,8 @@ def unseal(sealed: bytes) -> bytes:
 
 
 class NamespaceRow(NamedTuple):
+    """A namespace as a catalog stores it. The rows of its blocks refer to it by its salt."""
+
     salt: int
     id: NamespaceId
     model: str
@@ -74,33 +80,25 @@ class NamespaceRow(NamedTuple):
     def decode(cls, salt: int, value: bytes) -> Self:
         """Raises ValueError on damage."""
         match json.loads(unseal(value)):
-            case [
-                str(tenant),
-                str(name),
-                int(size),
-                str(model),
-                str(scheme),
-                int(born),
-                (None | [int(), int()]) as pair,
-            ]:
-                if 0 < size <= wire.MAX_BLOCK_BYTES:
-                    id, generation = (
-                        NamespaceId(tenant, name, size),
-                        Generation(*pair) if pair else None,
-                    )
-                    return cls(salt, id, model, scheme, born, generation)
+            case [str(tenant), str(name), int(size), str(model), str(scheme), int(born), pair]:
+                match pair:
+                    case None | [int(), int()] if 0 < size <= wire.MAX_BLOCK_BYTES:
+                        id = NamespaceId(tenant, name, size)
+                        return cls(salt, id, model, scheme, born, pair and Generation(*pair))
         raise ValueError("not a namespace row")
 
 
 class BlockRow(NamedTuple):
+    """A block as a catalog stores it: where it lies, whose it is, and how to check its bytes."""
+
     place: int
-    salt: int  # of its namespace
+    salt: int  # This is the salt of its namespace.
     checksum: int
-    written: int  # seconds since the Unix epoch
+    written: int  # This is in seconds since the Unix epoch.
     key: bytes
     parent: bytes
     owner: str
-    split: list[Extent]  # empty if the block is in one piece
+    split: list[Extent]  # This is empty if the block lies in one extent.
 
     def encode(self) -> bytes:
         owner = self.owner.encode()
@@ -111,9 +109,10 @@ class BlockRow(NamedTuple):
 
 
 class BlockRows:
-    """Many rows, decoded into columns: a row at a time would double the time of a restart.
+    """Many block rows, decoded into columns. Decoding each alone would double a restart's time.
 
-    They have no checksum of their own. One that lies fails its block's, which covers the identity.
+    Rows have no checksum of their own. A block's checksum also covers its identity, so a wrong row
+    is caught when the block is read. The methods take the numbers of rows that are `valid`.
     """
 
     def __init__(self, places: NDArray[np.int64], values: Sequence[bytes | memoryview]) -> None:
@@ -121,29 +120,26 @@ class BlockRows:
         lengths = np.fromiter(map(len, values), np.int64, len(values))
         self._bytes = b"".join((*values, bytes(_HEAD.size)))
         self._end = np.cumsum(lengths)
-        windows = np.lib.stride_tricks.sliding_window_view(
-            np.frombuffer(self._bytes, np.uint8), _HEAD.size
-        )
+        windows = sliding_window_view(np.frombuffer(self._bytes, np.uint8), _HEAD.size)
         heads = windows[self._end - lengths].view(_HEADS)[:, 0]
         self.salts, self.checksums, self.written, key, parent, owner = (
             heads[name] for name in _HEADS.names or ()
         )
-        self._key = self._end - lengths + _HEAD.size  # where each part starts
+        self._key = self._end - lengths + _HEAD.size  # These four say where each part starts.
         self._parent = self._key + key
         self._owner = self._parent + parent
         self._split = self._owner + owner
-        self.sound: Mask = _is_key(key) & (_is_key(parent) | (parent == 0))
-        self.sound &= (self._split <= self._end) & ((self._end - self._split) % _EXTENT.size == 0)
+        self.valid: Mask = _is_key(key) & (_is_key(parent) | (parent == 0))
+        self.valid &= (self._split <= self._end) & ((self._end - self._split) % _EXTENT.size == 0)
 
     def keys(self, rows: NDArray[np.int64]) -> list[bytes]:
-        """This and the rest take the numbers of sound rows."""
         return self._cut(self._key[rows], self._parent[rows])
 
     def parents(self, rows: NDArray[np.int64]) -> list[bytes]:
         return self._cut(self._parent[rows], self._owner[rows])
 
     def owners(self, rows: NDArray[np.int64]) -> dict[str, list[int]]:
-        """Each one's positions in `rows`."""
+        """Maps each owner to the positions in `rows` of its blocks."""
         positions: dict[bytes, list[int]] = {}
         for at, owner in enumerate(self._cut(self._owner[rows], self._split[rows])):
             positions.setdefault(owner, []).append(at)
@@ -154,7 +150,7 @@ class BlockRows:
         return owners
 
     def splits(self, rows: NDArray[np.int64]) -> dict[int, list[Extent]]:
-        """By place."""
+        """Maps the place of each block that lies in several extents to those extents."""
         rows = rows[self._split[rows] < self._end[rows]]
         parts = self._cut(self._split[rows], self._end[rows])
         return {
@@ -172,10 +168,15 @@ def _is_key(lengths: NDArray[np.uint8]) -> Mask:
 
 
 class Catalog:
+    """One drive's LMDB file, with a table of namespaces and a table of blocks.
+
+    `budget` is how many bytes of the drive's size are set aside for the file.
+    """
+
     def __init__(self, path: Path, budget: int) -> None:
         self.path = path
-        self.is_new = False  # set when it starts empty, for its owner to act on and clear
-        self.failures = 0  # of changes, since one last added blocks
+        self.is_new = False  # This is set when it starts empty. The disk tier clears it.
+        self.failures = 0  # This counts the changes that failed since blocks were last added.
         # A commit copies each page that it touches, and the file never shrinks.
         self.rows_per_commit = min(8192, max(4, budget >> 16))
         self._budget = budget
@@ -198,7 +199,7 @@ class Catalog:
         return rows
 
     def blocks(self) -> Iterator[BlockRows]:
-        """In order of place."""
+        """Yields all block rows in batches, in order of place."""
         with self._begin() as transaction:
             keys = transaction.cursor(self._blocks).iternext(values=False)
             values = transaction.cursor(self._blocks).iternext(keys=False)
@@ -217,14 +218,14 @@ class Catalog:
         self.failures = 0
 
     def remove_namespaces(self, salts: Sequence[int]) -> None:
-        """Their blocks are gone from here on, whether or not their rows are."""
+        """Recovery then ignores these namespaces' blocks, even if their rows are still here."""
         self._remove(self._namespaces, salts)
 
     def remove_blocks(self, places: Sequence[int]) -> None:
         self._remove(self._blocks, places)
 
     def fit_budget(self) -> None:
-        """Rewrites a file that grew under a larger disk.size."""
+        """Compacts a file that has outgrown its budget, because disk.size was once larger."""
         if self._environment and self._length > self._budget:
             with replacing(self.path) as file:
                 self._environment.copyfd(file.fileno(), compact=True)
@@ -246,15 +247,10 @@ class Catalog:
             raise lmdb.CorruptedError(problem)
 
     def _map(self) -> None:
-        # The folder's lock keeps other processes out, and one thread at a time comes here.
+        # LMDB needs no lock: the folder's keeps other processes out, and threads here take turns.
+        path = str(self.path)
         self._environment = lmdb.open(
-            str(self.path),
-            _MAP_BYTES,
-            subdir=False,
-            lock=False,
-            max_dbs=2,
-            mode=0o600,
-            lib_version=0,
+            path, _MAP_BYTES, subdir=False, lock=False, max_dbs=2, mode=0o600, lib_version=0
         )
         self._namespaces = self._environment.open_db(b"namespaces")
         self._blocks = self._environment.open_db(b"blocks")
@@ -272,7 +268,7 @@ class Catalog:
             with self._begin(write=True) as transaction:
                 yield transaction
         except (lmdb.Error, FileNotFoundError) as error:
-            self.failures += not isinstance(error, lmdb.DiskError)  # which is a full drive
+            self.failures += not isinstance(error, lmdb.DiskError)  # That means a full drive.
             raise
         self._length = os.stat(self.path).st_size
 
@@ -293,21 +289,21 @@ class PurgeTimes:
     def __init__(self, entries: Iterable[tuple[int, int]] = ()) -> None:
         """An entry is a scope, which is the hash of a tenant or a namespace, and a time."""
         self.latest = 0
-        self._times: dict[int, int] = {}  # oldest first
+        self._times: dict[int, int] = {}  # This maps scopes to times, oldest first.
         self._forgotten = 0
         for scope, time in sorted(entries, key=lambda entry: entry[1]):
             self._note(scope, time)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        """A damaged copy knows of no purge."""
+        """A damaged copy is read as having no purges."""
         try:
-            return cls(_ENTRY.iter_unpack(unseal(data)))
+            return cls(_PURGE.iter_unpack(unseal(data)))
         except (ValueError, struct.error):
             return cls()
 
     def encode(self) -> bytes:
-        return seal(b"".join(_ENTRY.pack(*entry) for entry in self.entries()))
+        return seal(b"".join(_PURGE.pack(*entry) for entry in self.entries()))
 
     def entries(self) -> list[tuple[int, int]]:
         return [(_FORGOTTEN, self._forgotten), *self._times.items()]
@@ -316,7 +312,7 @@ class PurgeTimes:
         self._note(_scope(purged), max(microseconds(), self.latest + 1))
 
     def missed(self, copy: "PurgeTimes", id: NamespaceId) -> bool:
-        """Whether the namespace was purged, or may have been, without `copy` hearing of it."""
+        """Whether the namespace was purged, or may have been, and `copy` lacks that purge."""
         return self._forgotten > copy.latest or any(
             self._times.get(scope, 0) > copy._times.get(scope, copy._forgotten)
             for scope in (_scope(id.tenant), _scope(id))

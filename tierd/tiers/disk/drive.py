@@ -23,25 +23,30 @@ from tierd.tiers.disk.catalog import OFFSET_BITS, BlockRow, NamespaceRow, PurgeT
 log = logging.getLogger(__name__)
 
 FORMAT = "tierd disk format 1"
-_RECORD_BYTES = 600  # in LMDB, with half-empty pages and the copies that a commit makes
-_FIXED_BYTES = 256 << 10
 FILE_BYTES = 256 << 30
-DiskError = (OSError, catalog.Error)
+_RECORD_BYTES = 600  # A row takes this in LMDB, counting half-empty pages and a commit's copies.
+_FIXED_BYTES = 256 << 10
 _MAX_CATALOG_FAILURES = 3
 _MAX_READ_ERRORS = 8
+DiskError = (OSError, catalog.Error)
+Extents = Iterable[Extent]
 
 
 class Unusable(StartError):
     """A wrong setting or a broken drive. It stops the daemon only if no other drive works."""
 
 
+class Gone(OSError):
+    """The drive's files were removed or replaced after it was opened."""
+
+
 def data_bytes(size: int, max_blocks: int) -> int:
-    """The part of `size` for blocks. The rest is for the catalog, even if all blocks are small."""
-    catalog = min(size * _RECORD_BYTES // (PAGE + _RECORD_BYTES), max_blocks * _RECORD_BYTES)
-    return (size - catalog - _FIXED_BYTES) // PAGE * PAGE
+    """Returns the part of `size` for blocks. The rest holds the catalog, even if all are small."""
+    rows = min(size * _RECORD_BYTES // (PAGE + _RECORD_BYTES), max_blocks * _RECORD_BYTES)
+    return (size - rows - _FIXED_BYTES) // PAGE * PAGE
 
 
-def claim(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
+def _lock_folder(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
     """Creates and locks the folder, and checks its format. Returns the lock's descriptor."""
     if not path.parent.is_dir():
         raise Unusable(f"disk.path is {path}, but {path.parent} is not a folder: is it mounted?")
@@ -60,7 +65,7 @@ def claim(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
     marker = path / "FORMAT"
     found = marker.read_text(errors="replace").strip() if marker.exists() else ""
     if not found:
-        mark(path)
+        _write_format(path)
     elif found != FORMAT:
         raise (StartError if re.fullmatch(r"tierd disk format \d+", found) else Unusable)(
             f"disk.path {path} holds {found[:40]!r}, but this version reads {FORMAT!r}. "
@@ -69,7 +74,7 @@ def claim(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
     return lock
 
 
-def mark(path: Path) -> None:
+def _write_format(path: Path) -> None:
     with replacing(path / "FORMAT") as file:
         file.write(f"{FORMAT}\n".encode())
 
@@ -89,7 +94,7 @@ class DataFiles:
         self._folder = folder
         self._written: set[int] = set()
         count = len(self.regions)
-        while self._path(count).exists():  # left by a larger disk.size
+        while self._path(count).exists():  # A larger disk.size left these behind.
             count += 1
         self._fds = [self._open(number) for number in range(count)]
 
@@ -104,7 +109,7 @@ class DataFiles:
         except (FileNotFoundError, NotADirectoryError):
             return False
 
-    def read(self, places: Iterable[Extent], memory: memoryview, extents: Iterable[Extent]) -> None:
+    def read(self, places: Extents, memory: memoryview, extents: Extents) -> None:
         for place, start, length in pair(places, extents):
             number, offset = divmod(place, 1 << OFFSET_BITS)
             if os.preadv(self._fds[number], [memory[start : start + length]], offset) < length:
@@ -125,7 +130,7 @@ class DataFiles:
                 rest, offset = rest[written:], offset + written
 
     def sync(self) -> None:
-        """Syncs what finished writes have left."""
+        """Syncs every file that has been written since the last sync."""
         while self._written:
             number = self._written.pop()
             os.fdatasync(self._fds[number])
@@ -137,7 +142,7 @@ class DataFiles:
         return len(self._fds) > len(allowed) or any(map(int.__gt__, self.lengths(), allowed))
 
     def trim(self) -> None:
-        """Gives back whatever lies outside the regions."""
+        """Shortens or removes the files that reach outside `regions`."""
         while len(self._fds) > len(self.regions):
             os.close(self._fds.pop())
             self._path(len(self._fds)).unlink()
@@ -161,12 +166,8 @@ class DataFiles:
                 raise
         self.direct = False
         fd = os.open(self._path(number), flags, 0o600)
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would leave pages behind
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # Read-ahead would leave cached pages.
         return fd
-
-
-class Gone(OSError):
-    """The folder is no longer the one that was opened."""
 
 
 class Drive:
@@ -177,14 +178,14 @@ class Drive:
     ) -> None:
         self.path = path
         self.capacity = data_bytes(size, max_blocks)
-        self._lock = claim(path, claimed)
+        self._lock = _lock_folder(path, claimed)
         self.files = DataFiles(path, self.capacity)
         self.catalog = catalog.Catalog(path / catalog.FILE_NAME, size - self.capacity)
         self.catalog_bytes = self.catalog.path.stat().st_size if self.catalog.path.exists() else 0
         self.oversized = self.files.oversized() or self.catalog_bytes > size - self.capacity
         self._purges = path / "purges"
         self.purges = PurgeTimes.decode(self._purges.read_bytes() if self._purges.exists() else b"")
-        self._read_errors = 0  # in a row
+        self._read_errors = 0  # This counts the reads in a row that have failed.
 
     def open_catalog(self) -> list[NamespaceRow]:
         try:
@@ -195,15 +196,15 @@ class Drive:
             return []
 
     def mend_catalog(self) -> None:
-        """After changes have failed. It may end up empty."""
+        """Opens the catalog again after a failed change, or replaces it if it keeps failing."""
         if self.catalog.failures < _MAX_CATALOG_FAILURES or not self.catalog.path.exists():
-            self.open_catalog()  # LMDB refuses everything after some failures
+            self.open_catalog()  # After some failures, LMDB refuses everything until then.
         else:
-            mark(self.path)  # if this fails too, the catalog is not to blame
+            _write_format(self.path)  # If this fails too, the catalog is not to blame.
             self.replace_catalog("it fails every commit")
 
     def replace_catalog(self, cause: object) -> None:
-        """A damaged catalog costs the drive's blocks, not the daemon."""
+        """Sets a damaged catalog aside and starts an empty one. The drive loses its blocks."""
         self.catalog.close()
         kept = self.catalog.path.replace(self.catalog.path.with_suffix(".damaged"))
         log.warning("%s starts empty: %s. Its catalog is kept as %s", self.path, cause, kept)
@@ -235,18 +236,18 @@ class Drive:
             if len(source) == 1:
                 self._read_errors += error.errno != errno.ENODATA
                 return np.zeros(1, bool)
-            ones = [slice(at, at + 1) for at in range(len(source))]  # spare a bad one's neighbours
+            ones = [slice(at, at + 1) for at in range(len(source))]  # The others may be readable.
             return np.concatenate([self.read(memory, source[one], target[one]) for one in ones])
         self._read_errors = 0
         return np.ones(len(source), bool)
 
     def check_folder(self) -> None:
-        """Open files outlive their names, and would take writes that no restart finds."""
+        """Raises Gone if the files were removed. They would take writes that no restart finds."""
         if not self.files.in_place():
             raise Gone("its files were removed or replaced")
 
     def check(self) -> None:
-        """Also raises if reads keep failing, and not only those of a few bad blocks."""
+        """Raises if the files are gone, or if all reads fail and not just those of some blocks."""
         self.check_folder()
         if self._read_errors >= _MAX_READ_ERRORS and self.files.lengths()[0] >= PAGE:
             self.files.read([(0, PAGE)], memoryview(mmap.mmap(-1, PAGE)), [(0, PAGE)])
@@ -260,7 +261,7 @@ class Drive:
         self.files.sync()
 
     def trim(self) -> None:
-        """Gives back what a larger disk.size has left."""
+        """Shrinks files that were written when disk.size was larger."""
         self.files.trim()
         self.catalog.fit_budget()
 

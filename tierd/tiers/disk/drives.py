@@ -28,8 +28,8 @@ from tierd.tiers.residency import Residency, Space
 
 T = TypeVar("T")
 
-_START_SECONDS = 5.0  # at least, for a step of opening
-_SLOWEST = 5e6  # bytes per second, for a step that has many to move
+_START_SECONDS = 5.0  # Each step of opening a drive gets at least this long.
+_SLOWEST = 5e6  # A step that moves bytes gets longer, as if at this many bytes a second.
 
 
 class DriveSpaces:
@@ -40,7 +40,7 @@ class DriveSpaces:
 
     def __init__(self, spaces: list[Space]) -> None:
         self.spaces = spaces
-        self.usable = list(range(len(spaces)))  # the drives that may be asked
+        self.usable = list(range(len(spaces)))  # Only these drives may be given new blocks.
         self.capacity = sum(space.capacity for space in spaces)
         self.chunk = max((space.chunk for space in spaces), default=0)
         self._last = -1
@@ -79,13 +79,13 @@ class AsyncDrive:
         self, number: int, path: Path, settings: DiskSettings, on_change: Callable[[], None]
     ) -> None:
         self.number, self.path = number, path
-        self.base = number << PLACE_BITS  # The first of its places.
+        self.base = number << PLACE_BITS  # This is the drive's first place in `DriveSpaces`.
         self.readers = Workers("disk-read", settings.read_threads)
         self.writers = Workers("disk-write", 4)
         self.health = Health(on_change=on_change)
         self.opened = False
         self.busy = False  # While one task changes the drive, no other may.
-        self.failed_write: list[Extent] = []
+        self.failed_write: list[Extent] = []  # The probe writes to these extents again.
         self._timeout = settings.timeout
 
     @property
@@ -161,7 +161,7 @@ class Drives:
         return sum(drive.readers.pending for drive in self.each)
 
     def loadable(self, handles: Handles) -> Mask:
-        """Which blocks are on a drive that can be read."""
+        """Says which blocks are on a drive that can be read."""
         found = self.residency.here[handles]
         if self.health.error:
             found &= self._readable[self.residency.offsets(handles) >> PLACE_BITS]
@@ -180,10 +180,19 @@ class Drives:
         source = self.residency.places(namespace, handles)
 
         async def read_from(drive: AsyncDrive, mine: Mask | slice) -> None:
-            if drive.health.readable:
-                good = await self._read(drive, namespace, handles[mine], source[mine], target[mine])
-                if good is not None:
-                    intact[mine], damaged[mine] = good, ~good
+            """The blocks of a drive that hangs or fails are neither intact nor damaged."""
+            if not drive.health.readable:
+                return
+            blocks, stored, in_ram = handles[mine], source[mine].shifted(-drive.base), target[mine]
+            read = drive.readers.run(drive.blocking.read, self.arena, stored, in_ram)
+            if not await drive.answers(read):
+                self._ram.abandon(in_ram, read)
+            elif not (error := read.exception()):
+                sums = await self._hashers.run(self.hasher(namespace, blocks, self.arena, in_ram))
+                good = read.result() & (sums == self.checksums[blocks])
+                intact[mine], damaged[mine] = good, ~good
+            elif drive.opened:
+                drive.health.fail(f"cannot read from {drive.path}: {error!r}", readable=False)
 
         try:
             with self.meter.moving(target.size):
@@ -197,7 +206,7 @@ class Drives:
         return intact
 
     async def drop_all_on(self, drive: AsyncDrive) -> None:
-        """Call this only while nothing is written there. It waits for running reads to end."""
+        """Drops the drive's blocks as their reads end. Nothing may be written there meanwhile."""
         left = True
         while left:
             left = False
@@ -221,33 +230,10 @@ class Drives:
             here = self.residency.offsets(handles) >> PLACE_BITS == drive.number
             yield namespace, handles[here & self.residency.here[handles]]
 
-    async def _read(
-        self,
-        drive: AsyncDrive,
-        namespace: Namespace,
-        handles: Handles,
-        source: Places,
-        target: Places,
-    ) -> Mask | None:
-        """None if the drive hung or failed."""
-        read = drive.readers.run(
-            drive.blocking.read, self.arena, source.shifted(-drive.base), target
-        )
-        if not await drive.answers(read):
-            self._ram.abandon(target, read)
-            return None
-        if error := read.exception():
-            if drive.opened:
-                drive.health.fail(f"cannot read from {drive.path}: {error!r}", readable=False)
-            return None
-        sums = await self._hashers.run(self.hasher(namespace, handles, self.arena, target))
-        intact: Mask = read.result() & (sums == self.checksums[handles])
-        return intact
-
     def hasher(
         self, namespace: Namespace, handles: Handles, memory: memoryview, places: Places
     ) -> Callable[[], NDArray[np.uint64]]:
-        """A job for a thread, which returns the checksums of blocks in `memory`."""
+        """Returns a job for a thread, which computes the checksums of blocks in `memory`."""
         seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
         return lambda: np.array(
             [checksum(seed, key, memory, block) for key, block in zip(keys, places.each())],
@@ -255,6 +241,7 @@ class Drives:
         )
 
     def _sum_up(self) -> None:
+        """Derives the tier's health from the drives', whenever one of those changes."""
         self._readable[:] = [drive.health.readable for drive in self.each]
         if errors := [drive.health.error for drive in self.each if drive.health.error]:
             if working := len(self.each) - len(errors):

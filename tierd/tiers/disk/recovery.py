@@ -9,6 +9,7 @@ import math
 import mmap
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -32,7 +33,7 @@ Numbers = NDArray[np.int64]
 
 
 class _Batch(NamedTuple):
-    """Blocks that are in the index, and held there, but not yet on the tier."""
+    """Blocks whose index entries exist and are held, but that the tier has not admitted yet."""
 
     namespace: Namespace
     handles: Handles
@@ -46,13 +47,10 @@ class Recovery:
 
     def __init__(self, drives: Drives, catalogs: CatalogWriter, index: NodeIndex) -> None:
         self._drives, self._residency = drives, drives.residency
-        self._catalogs = catalogs
-        self._index = index
-        self._namespaces: dict[int, Namespace] = {}  # by salt
-        self._admitted: dict[AsyncDrive, list[tuple[Namespace, Handles]]] = {
-            drive: [] for drive in drives.each
-        }
-        self._written = [np.zeros(0, np.uint32)]  # in step with `_admitted`
+        self._catalogs, self._index = catalogs, index
+        self._namespaces: dict[int, Namespace] = {}  # The keys are salts.
+        self._admitted = defaultdict[AsyncDrive, list[tuple[Namespace, Handles]]](list)
+        self._written = [np.zeros(0, np.uint32)]  # These are the write times of `_admitted`.
 
     async def run(self) -> None:
         with ExitStack() as stack:
@@ -60,7 +58,7 @@ class Recovery:
                 namespace = stack.enter_context(self._index.open(row.id, row.salt))
                 namespace.model, namespace.key_scheme = row.model, row.key_scheme
                 namespace.born, namespace.generation = row.born, row.generation
-                namespace.used_at = -math.inf  # until its blocks say when they were written
+                namespace.used_at = -math.inf  # `_admit` raises it to its last write.
                 self._namespaces[row.salt] = namespace
             for drive in self._drives.opened:
                 await self._load(drive)
@@ -70,11 +68,14 @@ class Recovery:
         await self._evict_excess()
         await self._find_holes()
         if any(drive.blocking.oversized for drive in self._drives.opened):
-            await shrink(self._drives, self._catalogs, self._admitted)
+            await self._shrink()
             await self._find_holes()
 
     async def _live_namespaces(self) -> list[NamespaceRow]:
-        """Of two lives of one name, which drives that were apart can have, the later one wins."""
+        """Opens the catalogs, and returns the namespaces that were not purged.
+
+        A drive that was away may have an older namespace of the same name. The later one wins.
+        """
         opened = self._drives.opened
         purges = PurgeTimes(entry for drive in opened for entry in drive.blocking.purges.entries())
         self._catalogs.purges = purges
@@ -106,10 +107,8 @@ class Recovery:
         batches: list[_Batch] = []
         try:
             try:
-                lengths, chunks = (
-                    await drive.at_start(drive.blocking.files.lengths),
-                    drive.blocking.catalog.blocks(),
-                )
+                lengths = await drive.at_start(drive.blocking.files.lengths)
+                chunks = drive.blocking.catalog.blocks()
                 while rows := await drive.at_start(next, chunks, None):
                     await self._enter_all(drive, rows, lengths, batches)
             except catalog.Damaged as error:
@@ -129,14 +128,14 @@ class Recovery:
     ) -> None:
         state, index = self._catalogs.states[drive], self._index
         entered = np.zeros(len(rows.places), bool)
-        order = np.flatnonzero(rows.sound)
+        order = np.flatnonzero(rows.valid)
         salts = rows.salts[order := order[np.argsort(rows.salts[order], kind="stable")]]
         for start, stop in runs(salts[1:] == salts[:-1]) if len(order) else ():
             if (salt := int(salts[start])) not in state.namespaces or salt in state.dead:
                 continue
             namespace, rest = self._namespaces[salt], order[start:stop]
             while len(rest) and (room := min(_BATCH, (index.max_blocks - index.count) // 2)):
-                chosen, rest = rest[:room], rest[room:]  # half the room: parents count too
+                chosen, rest = rest[:room], rest[room:]  # Parents may need the other half.
                 places = Places(namespace.stride, rows.places[chosen], rows.splits(chosen))
                 whole = lies_whole(places, lengths)
                 metrics.CORRUPT_BLOCKS.labels("disk").inc(int((~whole).sum()))
@@ -190,10 +189,8 @@ class Recovery:
             await asyncio.sleep(0)
 
     async def _evict_excess(self) -> None:
-        residency = self._residency
-        self._set_spaces(
-            {drive: Space(drive.blocking.capacity, []) for drive in self._drives.opened}
-        )
+        residency, opened = self._residency, self._drives.opened
+        self._set_spaces({drive: Space(drive.blocking.capacity, []) for drive in opened})
         for tenant in range(len(residency.policies)):
             while excess := residency.shares.over_quota(tenant, 0):
                 residency.evict(excess, sys.maxsize, "quota", tenant)
@@ -210,89 +207,74 @@ class Recovery:
                 for drive, mine in self._drives.by_drive(places):
                     used[drive].append(places[mine].shifted(-drive.base))
                 await asyncio.sleep(0)
-        self._set_spaces(
-            {
-                drive: await asyncio.to_thread(
-                    free_space, drive.blocking.files.regions, used[drive]
-                )
-                for drive in self._drives.opened
-            }
-        )
+        spaces = {
+            drive: await asyncio.to_thread(free_space, drive.blocking.files.regions, used[drive])
+            for drive in self._drives.opened
+        }
+        self._set_spaces(spaces)
 
     def _set_spaces(self, spaces: dict[AsyncDrive, Space]) -> None:
-        self._drives.space = DriveSpaces(
-            [spaces.get(drive) or Space(0, []) for drive in self._drives.each]
-        )
+        each = [spaces.get(drive) or Space(0, []) for drive in self._drives.each]
+        self._drives.space = DriveSpaces(each)
         self._residency.set_space(self._drives.space)
+
+    async def _shrink(self) -> None:
+        """Moves the blocks that lie outside disk.size to any drive with room, and trims the files.
+
+        The tier's free space must be found anew afterwards.
+        """
+        drives, space, lost = self._drives, self._drives.space, []
+        for drive in drives.each:
+            await _step(drive, self._catalogs.settle)
+        for drive, batches in self._admitted.items():
+            for namespace, handles in batches if drive.opened else ():
+                handles, stride = handles[self._residency.here[handles]], namespace.stride
+                places = self._residency.places(namespace, handles).shifted(-drive.base)
+                lengths = [length for _, length in drive.blocking.files.regions]
+                rest = handles[~lies_whole(places, lengths)]
+                while len(rest) and drive.opened:
+                    space.usable = [each.number for each in drives.opened]
+                    most = max(space.spaces[number].free_bytes for number in space.usable)
+                    if not (count := min(most, max(_MOVE_BYTES, stride)) // stride):
+                        break
+                    lost.append(await self._move(drive, namespace, rest[:count]))
+                    rest = rest[count:]
+                lost.append(rest)
+        for handles in lost:
+            self._residency.drop(handles, "full")
+        for drive in drives.each:
+            await _step(drive, self._catalogs.settle)
+            await _step(drive, lambda d: d.at_start(d.blocking.trim, size=d.blocking.catalog_bytes))
+
+    async def _move(self, drive: AsyncDrive, namespace: Namespace, handles: Handles) -> Handles:
+        """Copies blocks from the drive to free space. Returns those that it could not move."""
+        drives, intact = self._drives, np.zeros(len(handles), bool)
+        old = self._residency.places(namespace, handles).shifted(-drive.base)
+        new = Places.over(drives.space.take(size := old.size), namespace.stride)
+        ((to, _),) = drives.by_drive(new)
+        memory, scratch = memoryview(mmap.mmap(-1, size)), Places.over([(0, size)], old.stride)
+
+        async def read(drive: AsyncDrive) -> None:
+            intact[:] = await drive.at_start(drive.blocking.read, memory, old, scratch, size=size)
+            sums = await drive.at_start(drives.hasher(namespace, handles, memory, scratch))
+            intact[sums != drives.checksums[handles]] = False
+
+        async def write(to: AsyncDrive) -> None:
+            await to.at_start(to.blocking.write, memory, scratch, new.shifted(-to.base), size=size)
+            await self._catalogs.commit(to, [(namespace, handles, new)])
+
+        if not (await _step(drive, read) and await _step(to, write)):
+            return handles
+        self._residency.relocate(namespace, handles, new)
+        return handles[~intact]
 
 
 def _age(row: NamespaceRow) -> tuple[int, bool]:
     return row.born, row.generation is not None
 
 
-async def shrink(
-    drives: Drives,
-    catalogs: CatalogWriter,
-    blocks: dict[AsyncDrive, list[tuple[Namespace, Handles]]],
-) -> None:
-    """Blocks go to any drive that has room. The tier's free space must be found anew afterwards."""
-    lost = []
-    for drive in drives.each:
-        await _step(drive, catalogs.settle)
-    for drive, batches in blocks.items():
-        for namespace, handles in batches if drive.opened else ():
-            handles = handles[drives.residency.here[handles]]
-            places = drives.residency.places(namespace, handles).shifted(-drive.base)
-            lengths = [length for _, length in drive.blocking.files.regions]
-            rest = handles[~lies_whole(places, lengths)]
-            while len(rest) and drive.opened:
-                drives.space.usable = [each.number for each in drives.each if each.opened]
-                most = max(drives.space.spaces[number].free_bytes for number in drives.space.usable)
-                if not (count := min(most, max(_MOVE_BYTES, namespace.stride)) // namespace.stride):
-                    break
-                lost.append(await _move(drives, catalogs, drive, namespace, rest[:count]))
-                rest = rest[count:]
-            lost.append(rest)
-    for handles in lost:
-        drives.residency.drop(handles, "full")
-    for drive in drives.each:
-        await _step(drive, catalogs.settle)
-        await _step(
-            drive,
-            lambda drive: drive.at_start(drive.blocking.trim, size=drive.blocking.catalog_bytes),
-        )
-
-
-async def _move(
-    drives: Drives,
-    catalogs: CatalogWriter,
-    drive: AsyncDrive,
-    namespace: Namespace,
-    handles: Handles,
-) -> Handles:
-    """Returns the blocks that it could not move."""
-    old = drives.residency.places(namespace, handles).shifted(-drive.base)
-    new = Places.over(drives.space.take(old.size), namespace.stride)
-    ((to, _),) = drives.by_drive(new)
-    memory, scratch = memoryview(mmap.mmap(-1, old.size)), Places.over([(0, old.size)], old.stride)
-    intact = np.zeros(len(handles), bool)
-
-    async def read(drive: AsyncDrive) -> None:
-        intact[:] = await drive.at_start(drive.blocking.read, memory, old, scratch, size=old.size)
-        sums = await drive.at_start(drives.hasher(namespace, handles, memory, scratch))
-        intact[sums != drives.checksums[handles]] = False
-
-    async def write(to: AsyncDrive) -> None:
-        await to.at_start(to.blocking.write, memory, scratch, new.shifted(-to.base), size=old.size)
-        await catalogs.commit(to, [(namespace, handles, new)])
-
-    if not (await _step(drive, read) and await _step(to, write)):
-        return handles
-    drives.residency.relocate(namespace, handles, new)
-    return handles[~intact]
-
-
 async def _step(drive: AsyncDrive, work: Callable[[AsyncDrive], Awaitable[None]]) -> bool:
+    """Does the work if the drive is open, and gives the drive up on an error. Says if it worked."""
     try:
         if drive.opened:
             await work(drive)
@@ -302,7 +284,7 @@ async def _step(drive: AsyncDrive, work: Callable[[AsyncDrive], Awaitable[None]]
 
 
 def lies_whole(places: Places, lengths: Sequence[int]) -> Mask:
-    """Which blocks are made of whole pages inside files of these lengths."""
+    """Says which blocks are made of whole pages inside files of these lengths."""
     limits = np.array([*lengths, 0])
 
     def inside(start: Numbers, length: Numbers | int) -> Mask:
@@ -320,7 +302,7 @@ def lies_whole(places: Places, lengths: Sequence[int]) -> Mask:
 
 
 def clear_of_others(batches: Sequence[Places]) -> list[Mask]:
-    """For each batch, which blocks do not start inside another."""
+    """Says, for each batch, which blocks do not start inside another."""
     owner, start, end = _extents(batches)
     overlapping = owner[1:][start[1:] < np.maximum.accumulate(end)[:-1]]
     return [~np.isin(places.offsets, overlapping) for places in batches]
@@ -337,7 +319,7 @@ def free_space(regions: Sequence[Extent], used: Sequence[Places]) -> Space:
 
 
 def _extents(batches: Sequence[Places]) -> tuple[Numbers, Numbers, Numbers]:
-    """Every extent in order of place: its block's own place, its start and its end."""
+    """Returns, for every extent in order, its block's place, its own start and its end."""
     parts = [np.zeros((3, 0), np.int64)]
     for places in batches:
         whole = places.offsets[~np.isin(places.offsets, list(places.splits))]

@@ -1,7 +1,7 @@
 """A script that checks every page of a catalog, and prints the first problem.
 
-LMDB trusts its file: a zeroed page aborts the process, and a truncated file is a SIGBUS. Its
-verifier is pure Python, which in a thread would starve the event loop.
+LMDB trusts its file: a zeroed page aborts the process, and a truncated file raises SIGBUS. Its
+verifier is pure Python and would starve the event loop from a thread, so it gets its own process.
 """
 
 import sys
@@ -10,7 +10,7 @@ import lmdb.verify
 
 
 def problems(path: str) -> list[str]:
-    with open(path, "rb") as file:  # into the page cache: the verifier jumps about
+    with open(path, "rb") as file:  # This fills the page cache, since the verifier reads at random.
         while file.read(1 << 20):
             pass
     try:

@@ -1,7 +1,7 @@
 """Decides what is worth writing when the disk cannot, or should not, take everything.
 
-As room runs out it asks for an ever higher chance of reuse, ranked among recent puts, so the blocks
-that are least likely to return are skipped first.
+The less room is left, the higher a chain's chance of reuse must rank among recent puts. The blocks
+that are least likely to be reused are thus skipped first.
 """
 
 import math
@@ -11,11 +11,13 @@ from collections import deque
 from tierd.runtime import metrics
 
 _DAY = 86_400
-_BURST = 1 / 24  # of a day's budget may be saved up
-_CALM = 0.5  # below this pressure nothing is skipped
+_BURST = 1 / 24  # This share of a day's budget may be saved up.
+_CALM = 0.5  # Nothing is skipped until this share of the room is used.
 
 
-class Wear:
+class WriteThrottle:
+    """Admits writes within a daily budget, which is a token bucket, and within the queue's room."""
+
     def __init__(self, budget: int | None) -> None:
         """`budget` is in bytes per day."""
         self._burst = budget * _BURST if budget else math.inf
@@ -31,26 +33,23 @@ class Wear:
         return self._saved
 
     def spend(self, size: int) -> None:
-        """Demote spends without asking, but must not stop all other writes for days."""
+        """The debt is capped: Demote spends without asking, and must not stop writes for days."""
         self._saved = max(self._saved - size, -self._burst)
 
     def admit(self, chance: float, count: int, stride: int, room: float, limit: float) -> int:
-        """How many leading blocks of a run to write, with `room` of `limit` bytes left to queue."""
+        """Returns how many leading blocks to write, with `room` of `limit` bytes left to queue."""
         self._recent.append((chance, count * stride))
-        for reason, left, whole in (
-            ("budget", self.allowance, self._burst),
-            ("behind", room, limit),
-        ):
+        bounds = ("budget", self.allowance, self._burst), ("behind", room, limit)
+        for reason, left, whole in bounds:
             if whole < math.inf:
-                fitting = (
-                    max(0, int(left // stride)) if self._ranks(chance, 1 - left / whole) else 0
-                )
-                fitting = max(fitting, left >= whole)  # or a large block would never be written
+                fitting = int(left // stride) if self._is_worth(chance, 1 - left / whole) else 0
+                fitting = max(fitting, int(left >= whole))  # A huge block must get its turn too.
                 if fitting < count:
                     metrics.SKIPPED_WRITES.labels(reason).inc(count - fitting)
                     count = fitting
         return count
 
-    def _ranks(self, chance: float, pressure: float) -> bool:
+    def _is_worth(self, chance: float, pressure: float) -> bool:
+        """Whether the chance ranks high enough among recent puts, with this share of room used."""
         no_better = sum(size for other, size in self._recent if other <= chance)
         return no_better >= (pressure - _CALM) / (1 - _CALM) * sum(size for _, size in self._recent)

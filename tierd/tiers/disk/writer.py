@@ -1,4 +1,4 @@
-"""Write-behind: deals blocks out to the drives, and writes in an order that survives a crash.
+"""Write-behind to disk: spreads blocks over the drives, and writes in an order that survives a crash.
 
 Old rows leave the catalog before their space is overwritten, and new rows enter it after their
 bytes are synced. A block counts as on disk only after that.
@@ -22,26 +22,26 @@ from tierd.runtime.tasks import Signal, spawn_vital
 from tierd.runtime.workers import Turns
 from tierd.tiers.disk.catalog import BlockRow, NamespaceRow, PurgeTimes
 from tierd.tiers.disk.drives import AsyncDrive, Drives
-from tierd.tiers.disk.wear import Wear
+from tierd.tiers.disk.wear import WriteThrottle
 from tierd.tiers.residency import Residency
 
-_BATCH_BYTES = 64 << 20  # for each drive
+_BATCH_BYTES = 64 << 20  # A batch has at most this much for each drive.
 _BATCH_BLOCKS = 2048
 _JOB_BYTES = 4 << 20
-_STRIPE_BYTES = 1 << 20  # a job's size with several drives
-_YIELD_SECONDS = 0.05  # that a batch waits for reads to finish
-_PATIENCE_SECONDS = 1.0  # after which the other drives go on without a slow one
+_STRIPE_BYTES = 1 << 20  # With several drives, a job has at most this much.
+_YIELD_SECONDS = 0.05  # A batch waits this long for reads to finish.
+_PATIENCE_SECONDS = 1.0  # After this long, the other drives go on without a slow one.
 
 
 class CatalogState:
     """What one catalog holds, and what has yet to leave it."""
 
     def __init__(self, recorded: int = 0) -> None:
-        self.namespaces: dict[int, NamespaceId] = {}  # by salt
-        self.dead: set[int] = set()  # salts
-        self.emptied: set[Namespace] = set()  # dead too, unless they get a block first
-        self.stale_places: deque[NDArray[np.int64]] = deque()
-        self.recorded = recorded  # the time of the latest purge that the drive has, with all before
+        self.namespaces: dict[int, NamespaceId] = {}  # The keys are salts.
+        self.dead: set[int] = set()  # These are the salts of namespaces that must be removed.
+        self.emptied: set[Namespace] = set()  # These go too, unless they get a block first.
+        self.stale_places: deque[NDArray[np.int64]] = deque()  # These rows must be removed.
+        self.recorded = recorded  # The drive has recorded every purge up to this time.
 
     def add_stale(self, places: NDArray[np.int64]) -> None:
         if len(places):
@@ -86,6 +86,7 @@ class CatalogWriter:
         self._drives.work.fire()
 
     def removed(self, namespace: Namespace, places: Places) -> None:
+        """Notes that blocks have left these places, so that `settle` removes their rows."""
         for drive, mine in self._drives.by_drive(places):
             if drive.opened:
                 self.states[drive].add_stale(places.offsets[mine] - drive.base)
@@ -96,7 +97,7 @@ class CatalogWriter:
         self._drives.work.fire()
 
     def start_over(self, drive: AsyncDrive) -> None:
-        """For an empty catalog."""
+        """Forgets what the drive's catalog held, after an empty one has replaced it."""
         self.states[drive] = CatalogState(self.states[drive].recorded)
 
     async def commit(
@@ -108,14 +109,8 @@ class CatalogWriter:
             if not namespace.purged:
                 blocks += self._rows(namespace, handles, places.shifted(-drive.base))
                 self.states[drive].namespaces[namespace.salt] = namespace.id
-                namespaces[namespace] = NamespaceRow(
-                    namespace.salt,
-                    namespace.id,
-                    namespace.model,
-                    namespace.key_scheme,
-                    namespace.born,
-                    namespace.generation,
-                )
+                about = namespace.model, namespace.key_scheme, namespace.born, namespace.generation
+                namespaces[namespace] = NamespaceRow(namespace.salt, namespace.id, *about)
         await drive.writers.run(drive.blocking.commit, list(namespaces.values()), blocks)
 
     async def settle(self, drive: AsyncDrive) -> None:
@@ -133,7 +128,7 @@ class CatalogWriter:
             except BaseException:
                 stale.appendleft(np.array(places))
                 raise
-            await self._remove_namespaces(drive)  # a purge must not wait for a long sweep
+            await self._remove_namespaces(drive)  # A purge must not wait for all of these rows.
 
     async def _remove_namespaces(self, drive: AsyncDrive) -> None:
         state, latest = self.states[drive], self.purges.latest
@@ -146,7 +141,7 @@ class CatalogWriter:
             state.dead.difference_update(salts)
             for salt in salts:
                 state.namespaces.pop(salt, None)
-        if purges:  # only now: a drive that has a purge on record is trusted to have done it
+        if purges:  # This comes last: a drive that has recorded a purge is trusted to have done it.
             await drive.writers.run(drive.blocking.record_purges, purges)
             state.recorded = latest
         self.progress.fire()
@@ -183,7 +178,7 @@ class DiskWriter:
         self.queued: Mask = column(bool, index.length)  # It stays set while a block is written.
         self._skipped: Mask = index.new_column(bool)  # These were kept off the disk, to spare it.
         budget, skips = drives.settings.write_budget, drives.settings.when_behind == "skip"
-        self._wear = Wear(budget) if budget or skips else None
+        self._throttle = WriteThrottle(budget) if budget or skips else None
         self._drives, self._ram, self._index = drives, ram, index
         self._meter = Meter("write", Tier.DISK, guess=1e9)
         self._writing: dict[AsyncDrive, list[_Job]] = {}
@@ -208,10 +203,10 @@ class DiskWriter:
             drives.residency.drop(handles[in_ram & ~drives.loadable(handles)], "damaged")
         taken = drives.residency.here[handles] | self.queued[handles]
         handles = handles[in_ram & ~taken & distinct(handles)]
-        if self._wear and len(handles):
+        if self._throttle and len(handles):
             if not demanded:
-                handles = self._worth_writing(self._wear, namespace, handles)
-            self._wear.spend(len(handles) * namespace.stride)
+                handles = self._admitted(self._throttle, namespace, handles)
+            self._throttle.spend(len(handles) * namespace.stride)
             self._skipped[handles] = False
         if len(handles):
             self._ram.hold(handles)
@@ -238,7 +233,7 @@ class DiskWriter:
         return [drive for drive in self._drives.each if drive.health.writable and not drive.busy]
 
     def _leave_failed(self) -> None:
-        """A write only reads the arena, so its blocks need not wait for one that hangs."""
+        """Queues a failed drive's blocks again. That is safe since a hung write only reads RAM."""
         for drive in [drive for drive in self._writing if drive.health.error]:
             for namespace, handles, _ in reversed(self._writing.pop(drive)):
                 self.queue.put_back(namespace.tenant, (namespace, handles))
@@ -252,7 +247,7 @@ class DiskWriter:
         drive = max(space.capacity for space in self._drives.space.spaces)
         return namespace.stride <= min(drive, self._limit(namespace))
 
-    def _worth_writing(self, wear: Wear, namespace: Namespace, handles: Handles) -> Handles:
+    def _admitted(self, throttle: WriteThrottle, namespace: Namespace, handles: Handles) -> Handles:
         tenant, limit = namespace.tenant, math.inf
         if self._drives.settings.when_behind == "skip":
             limit = max(self._ram.shares.max_unwritten(tenant), namespace.stride)
@@ -260,7 +255,7 @@ class DiskWriter:
         is_orphan = self._skipped[self._index.parent[handles[0]]]
         chance = 0.0 if is_orphan else self._ram.policies[tenant].chance(handles)
         room = limit - self.unwritten[tenant]
-        count = wear.admit(chance, len(handles), namespace.stride, room, limit)
+        count = throttle.admit(chance, len(handles), namespace.stride, room, limit)
         self._skipped[handles[count:]] = True
         return handles[:count]
 
@@ -279,39 +274,34 @@ class DiskWriter:
                 drive.busy, self._writing[drive] = True, jobs
                 writes.append(spawn_vital(self._write_to(drive, jobs)))
         if writes:
-            await asyncio.wait(
-                writes, timeout=min(_PATIENCE_SECONDS, self._drives.settings.timeout)
-            )
-        else:  # eviction needs another turn, or reads hold every block
+            seconds = min(_PATIENCE_SECONDS, self._drives.settings.timeout)
+            await asyncio.wait(writes, timeout=seconds)
+        else:  # Eviction needs another turn, or reads hold every block.
             await asyncio.sleep(0.001)
 
     def _next_jobs(self) -> list[_Job]:
         jobs: list[_Job] = []
         # A batch evicts before it writes, so a small disk gets small batches and stays full.
-        space = self._drives.space
+        space, residency = self._drives.space, self._drives.residency
         room = sum(min(_BATCH_BYTES, space.spaces[at].capacity // 32) for at in space.usable)
-        job_bytes = min(
-            room // len(space.usable), _STRIPE_BYTES if space.usable[1:] else _JOB_BYTES
-        )
-        blocks = min(_BATCH_BLOCKS, self._index.max_blocks // 4)  # a hung disk keeps its batch
+        drives = len(space.usable)
+        job_bytes = min(room // drives, _STRIPE_BYTES if drives > 1 else _JOB_BYTES)
+        blocks = min(_BATCH_BLOCKS, self._index.max_blocks // 4)  # A hung disk keeps its batch.
         while self.queue and room > 0 and blocks > 0:
             namespace, handles = self.queue.take()
             if namespace.purged:
                 self._done(namespace, handles)
                 continue
-            most = min(room, job_bytes, self._limit(namespace) // 32)
+            most = min(room, job_bytes, tenant_room := self._limit(namespace) // 32)
             count = min(len(handles), blocks, max(1, most // namespace.stride))
-            if (target := self._drives.residency.reserve(namespace, count)) is None:
+            if (target := residency.reserve(namespace, count)) is None:
                 self.queue.put_back(namespace.tenant, (namespace, handles))
                 break
             jobs.append(_Job(namespace, handles[:count], target))
             room, blocks = room - target.size, blocks - count
             if count < len(handles):
                 self.queue.put_back(namespace.tenant, (namespace, handles[count:]))
-            if (
-                self._drives.residency.shares.reserved[namespace.tenant]
-                >= self._limit(namespace) // 32
-            ):
+            if residency.shares.reserved[namespace.tenant] >= tenant_room:
                 break
         return jobs
 
@@ -325,10 +315,9 @@ class DiskWriter:
         except Exception as error:
             drive.write_failed(error)
         if drive.health.error:
-            drive.failed_write = [
-                at for job in jobs for at in job.target.shifted(-drive.base).extents()
-            ]
+            drive.failed_write = []
             for namespace, _, target in jobs:
+                drive.failed_write += target.shifted(-drive.base).extents()
                 self.catalogs.removed(namespace, target)
                 self._drives.residency.cancel(namespace, target)
             self._leave_failed()
