@@ -48,12 +48,12 @@ def listed_blocks(server):
     return sum(len(field) == 16 for name in names for field in server.client.hkeys(name))
 
 
-async def hold(server, life, sequence, keys, peer_address=""):
+async def hold(server, incarnation, sequence, keys, peer_address=""):
     """Writes to the index as a node with these blocks in RAM would."""
     changes = np.zeros(len(keys), CHANGE)
     changes["field"], changes["held"] = fields(NamespaceId("default", "m", 64 * KI), keys), 1
-    changes["holder"] = life, 0, Tier.RAM
+    changes["holder"] = incarnation, 0, Tier.RAM
     parts = {part: changes[at].tobytes() for part, at in by_part(changes["field"]).items()}
     writes = [Write(part, sequence, parts.get(part, b"")) for part in range(PARTS)]
-    record = NodeRecord(f"node-{life}", "", peer_address, {}, [], 0, 0)
-    return set(await server.write(life, writes, record))
+    record = NodeRecord(f"node-{incarnation}", "", peer_address, {}, [], 0, 0)
+    return set(await server.write(incarnation, writes, record))

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any, TypeVar
 
@@ -36,7 +36,7 @@ _TIERS = ("ram", "disk", "peer", "shared")
 _RPCS = "put get lookup promote demote pin unpin purge report locate status".split()  # noqa: SIM905
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10)
 _BYTES = tuple(4096 * 4**step for step in range(10))
-_MEMORY_BYTES = 1 << 30  # older transfers fade
+_MEMORY_BYTES = 1 << 30  # A meter's speed follows about this many of the latest bytes.
 
 
 def _metric(
@@ -50,166 +50,139 @@ def _metric(
     return metric
 
 
-LOOKUP_BLOCKS = _metric(
-    Counter,
+_counter = partial(_metric, Counter)
+_gauge = partial(_metric, Gauge)
+_histogram = partial(_metric, Histogram)
+
+LOOKUP_BLOCKS = _counter(
     "lookup_blocks_total",
     'Blocks looked up, by the best tier that has them; "none" is a miss.',
     tier=(*_TIERS, "none"),
 )
-LOOKUP_MISSES = _metric(
-    Counter,
+LOOKUP_MISSES = _counter(
     "lookup_misses_total",
     "Blocks looked up and missed. A model is labelled other if 32 models with labels of their "
     "own have had a miss in the last 10 minutes.",
     reason=_MISS_REASONS,
     model=("other",),
 )
-SERVED_BLOCKS = _metric(
-    Counter,
+SERVED_BLOCKS = _counter(
     "served_blocks_total",
     "Blocks loaded. A promoted block's first get counts for the tier that it came from.",
     tier=_TIERS,
 )
-USED_BYTES = _metric(Gauge, "used_bytes", "Bytes of blocks held.", tier=("gpu", *_TIERS))
-CAPACITY_BYTES = _metric(
-    Gauge, "capacity_bytes", "The tier's size; 0 if it is off.", tier=("gpu", *_TIERS)
+USED_BYTES = _gauge("used_bytes", "Bytes of blocks held.", tier=("gpu", *_TIERS))
+CAPACITY_BYTES = _gauge("capacity_bytes", "The tier's size; 0 if it is off.", tier=("gpu", *_TIERS))
+CORRUPT_BLOCKS = _counter(
+    "corrupt_blocks_total", "Blocks found damaged or unreadable, and dropped.", tier=_TIERS
 )
-CORRUPT_BLOCKS = _metric(
-    Counter, "corrupt_blocks_total", "Blocks found damaged or unreadable, and dropped.", tier=_TIERS
-)
-TIER_FAILED = _metric(
-    Gauge,
+TIER_FAILED = _gauge(
     "tier_failed",
     "1 while the tier is marked failed. For peer, that means the fleet index.",
     tier=_TIERS,
 )
-CALL_SECONDS = _metric(Histogram, "call_seconds", "Time to answer a call.", _SECONDS, op=_RPCS)
-TRANSFER_SECONDS = _metric(
-    Histogram,
+CALL_SECONDS = _histogram("call_seconds", "Time to answer a call.", _SECONDS, op=_RPCS)
+TRANSFER_SECONDS = _histogram(
     "transfer_seconds",
     "Time to move one batch out of a tier (read) or into it (write).",
     _SECONDS,
     op=("read", "write"),
     tier=_TIERS,
 )
-TRANSFER_BYTES = _metric(
-    Histogram,
+TRANSFER_BYTES = _histogram(
     "transfer_bytes",
     "Size of each batch moved out of a tier (read) or into it (write).",
     _BYTES,
     op=("read", "write"),
     tier=_TIERS,
 )
-PROMOTIONS = _metric(
-    Counter,
+PROMOTIONS = _counter(
     "promoted_blocks_total",
     "Blocks promoted to RAM, by the tier that they came from.",
     tier=_TIERS[1:],
 )
-DEMOTIONS = _metric(
-    Counter,
+DEMOTIONS = _counter(
     "demoted_blocks_total",
     "Blocks that left RAM and stay on a lower tier.",
     reason=("full", "quota", "requested"),
 )
-EVICTIONS = _metric(
-    Counter,
+EVICTIONS = _counter(
     "evicted_blocks_total",
     "Blocks that left a tier, demoted or not.",
     tier=("ram", "disk", "shared"),
     reason=("full", "quota", "index_full", "requested", "purged", "damaged"),
 )
-REFUSALS = _metric(
-    Counter,
-    "refusals_total",
-    "Calls refused.",
-    reason=[kind.reason for kind in Refusal.__subclasses__()],
+REFUSALS = _counter(
+    "refusals_total", "Calls refused.", reason=[kind.reason for kind in Refusal.__subclasses__()]
 )
-QUEUE_DEPTH = _metric(
-    Gauge,
+QUEUE_DEPTH = _gauge(
     "queue_depth",
     "Jobs waiting or running.",
     queue=("calls", "copy", "gpu_copy", "disk_read", "disk_write", "shared_read", "shared_write"),
 )
-UNWRITTEN_BYTES = _metric(
-    Gauge,
+UNWRITTEN_BYTES = _gauge(
     "unwritten_bytes",
     "Bytes that were put and are not yet written to the tier.",
     tier=("disk", "shared"),
 )
-SKIPPED_WRITES = _metric(
-    Counter,
+SKIPPED_WRITES = _counter(
     "disk_skipped_blocks_total",
     "Blocks kept off the disk by disk.write_budget, or by disk.when_behind: skip.",
     reason=("budget", "behind"),
 )
-SHARED_DEFERRED = _metric(
-    Counter,
+SHARED_DEFERRED = _counter(
     "shared_deferred_blocks_total",
     "Blocks that the shared tier could not take in time. They are written later, from RAM or disk.",
 )
-FLEET_BACKLOG = _metric(
-    Gauge, "fleet_backlog_blocks", "Changes waiting to be sent to the fleet index."
-)
-FLEET_WRITES = _metric(Counter, "fleet_writes_total", "Changes sent to the fleet index.")
-FLEET_REBUILDS = _metric(
-    Counter,
+FLEET_BACKLOG = _gauge("fleet_backlog_blocks", "Changes waiting to be sent to the fleet index.")
+FLEET_WRITES = _counter("fleet_writes_total", "Changes sent to the fleet index.")
+FLEET_REBUILDS = _counter(
     "fleet_rebuilds_total",
     "Times that this node sent its whole list of blocks again, because the fleet index lost "
     "data or fell behind.",
 )
-PEER_ERRORS = _metric(
-    Counter,
+PEER_ERRORS = _counter(
     "peer_errors_total",
     "Connections to or from peers that failed.",
     reason=("connection", "timeout", "secret", "protocol"),
 )
-PEER_SENT_BYTES = _metric(Counter, "peer_sent_bytes_total", "Bytes of blocks sent to peers.")
-PINNED_BYTES = _metric(Gauge, "pinned_bytes", "RAM kept by pins.")
-HELD_BYTES = _metric(Gauge, "held_bytes", "RAM kept for promoted blocks until their get.")
-INDEX_BLOCKS = _metric(Gauge, "index_blocks", "Entries in the index.")
-INDEX_MAX_BLOCKS = _metric(Gauge, "index_max_blocks", "The most entries that the index may hold.")
-CLIENTS = _metric(Gauge, "clients", "Attached clients.")
-WINDOWS = _metric(
-    Gauge, "windows", "Windows of memory that clients have lent the daemon.", kind=("host", "cuda")
+PEER_SENT_BYTES = _counter("peer_sent_bytes_total", "Bytes of blocks sent to peers.")
+PINNED_BYTES = _gauge("pinned_bytes", "RAM kept by pins.")
+HELD_BYTES = _gauge("held_bytes", "RAM kept for promoted blocks until their get.")
+INDEX_BLOCKS = _gauge("index_blocks", "Entries in the index.")
+INDEX_MAX_BLOCKS = _gauge("index_max_blocks", "The most entries that the index may hold.")
+CLIENTS = _gauge("clients", "Attached clients.")
+WINDOWS = _gauge(
+    "windows", "Windows of memory that clients have lent the daemon.", kind=("host", "cuda")
 )
 FALLBACK_REASONS = ("export", "daemon", "pattern", "memory", "other")
-FALLBACK_WINDOWS = _metric(
-    Gauge,
+FALLBACK_WINDOWS = _gauge(
     "cuda_fallback_windows",
     "Windows of GPU clients that fell back from CUDA IPC to host memory.",
     reason=FALLBACK_REASONS,
 )
-PAGE_LOCKED_BYTES = _metric(
-    Gauge, "page_locked_bytes", "RAM that is page-locked, so GPUs reach it at full speed."
+PAGE_LOCKED_BYTES = _gauge(
+    "page_locked_bytes", "RAM that is page-locked, so GPUs reach it at full speed."
 )
-LOOP_LAG = _metric(
-    Histogram, "event_loop_lag_seconds", "How late the event loop ran a timer.", _SECONDS
-)
+LOOP_LAG = _histogram("event_loop_lag_seconds", "How late the event loop ran a timer.", _SECONDS)
 
-UNLISTED = "(unlisted)"  # every tenant that the settings do not list: callers choose those names
-TENANT_USED_BYTES = _metric(
-    Gauge, "tenant_used_bytes", "Bytes of a tenant's blocks.", tenant=[UNLISTED], tier=_TIERS[:2]
+UNLISTED = "(unlisted)"  # All tenants that the settings do not list share this label.
+TENANT_USED_BYTES = _gauge(
+    "tenant_used_bytes", "Bytes of a tenant's blocks.", tenant=[UNLISTED], tier=_TIERS[:2]
 )
-TENANT_QUOTA_BYTES = _metric(
-    Gauge,
-    "tenant_quota_bytes",
-    "A tenant's quota; 0 if it has none.",
-    tenant=[UNLISTED],
-    tier=_TIERS[:2],
+TENANT_QUOTA_BYTES = _gauge(
+    "tenant_quota_bytes", "A tenant's quota; 0 if it has none.", tenant=[UNLISTED], tier=_TIERS[:2]
 )
-TENANT_LOOKUP_BLOCKS = _metric(
-    Counter,
+TENANT_LOOKUP_BLOCKS = _counter(
     "tenant_lookup_blocks_total",
     "Blocks that a tenant looked up.",
     tenant=[UNLISTED],
     result=("hit", "miss"),
 )
-TENANT_REFUSALS = _metric(
-    Counter, "tenant_refusals_total", "A tenant's calls that were refused.", tenant=[UNLISTED]
+TENANT_REFUSALS = _counter(
+    "tenant_refusals_total", "A tenant's calls that were refused.", tenant=[UNLISTED]
 )
-RECORDED_REQUESTS = _metric(
-    Counter,
+RECORDED_REQUESTS = _counter(
     "recorded_requests_total",
     "Requests written to record.path, or dropped because the file is full, has failed or is "
     "too slow.",
@@ -217,12 +190,12 @@ RECORDED_REQUESTS = _metric(
 )
 
 _tenants: set[str] = set()
-_models: dict[str, float] = {}  # when each last had a miss; the stalest first
+_models: dict[str, float] = {}  # This has the time of each model's last miss, oldest first.
 
 
 @cache
 def series(counter: Counter, *labels: str) -> Counter:
-    """Like `counter.labels`, which takes longer than a short call can spare."""
+    """Caches `counter.labels`, which takes longer than a short call can spare."""
     return counter.labels(*labels)
 
 
@@ -277,7 +250,7 @@ class Meter:
         return self._seconds / self._bytes
 
     def estimate(self, size: int) -> float:
-        """Seconds until `size` more bytes would have arrived."""
+        """Returns the seconds until `size` more bytes would have arrived."""
         return (self.in_flight + size) * self.seconds_per_byte if size else 0.0
 
     def begin(self, size: int) -> float:
@@ -312,7 +285,7 @@ class Meter:
 class LoopLag:
     """Measures how late the event loop runs a timer."""
 
-    last_tick = math.inf  # When the loop last ran it, once it has started to.
+    last_tick = math.inf  # This is when the timer last ran, once it has started.
 
     async def watch(self) -> None:
         while True:

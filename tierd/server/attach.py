@@ -1,4 +1,8 @@
-"""The attach socket: takes windows, and is each client's lifeline. See attach.proto."""
+"""The attach socket, where clients say hello and lend windows. See attach.proto.
+
+A client keeps its connection open for as long as it runs. When that closes, the daemon lets go of
+the client's windows, holds and `gpu` entries.
+"""
 
 import asyncio
 import os
@@ -22,15 +26,15 @@ _HELLO_SECONDS = 30
 
 
 class AttachServer:
+    """Listens on the attach socket, and serves each client's connection in a task of its own."""
+
     def __init__(self, path: str, clients: Clients, windows: Windows, auth: Auth) -> None:
-        self._auth = auth
-        self._clients = clients
-        self._windows = windows
+        self._clients, self._windows, self._auth = clients, windows, auth
         self._connections: dict[socket.socket, asyncio.Task[None]] = {}
         self.listener = Listener(path, socket.SOCK_SEQPACKET, self._accept)
 
     async def stop(self) -> None:
-        """Each lifeline closes once its copies have drained."""
+        """Stops listening, and closes each client's connection once its copies have ended."""
         await self.listener.close()
         for connection in self._connections:
             with suppress(OSError):
@@ -70,7 +74,7 @@ class AttachServer:
                     return
                 await until_ready(connection)
         except (OSError, MemoryError):
-            pass  # The client died, never said hello or does not read. One that lives comes again.
+            pass  # The client died, never said hello or does not read. If alive, it attaches again.
         finally:
             if client:
                 await self._clients.detach(client)
@@ -92,14 +96,13 @@ class AttachServer:
             if len(fds) != 1:
                 raise Invalid("AddWindow must come with one memfd")
             client.check_room()
-            return pb.AttachResponse(
-                id=client.add(await self._windows.open(request.add_window, fds[0]))
-            )
+            opened = await self._windows.open(request.add_window, fds[0])
+            return pb.AttachResponse(id=client.add(opened))
         if request.HasField("release_window"):
-            if (window := client.windows.pop(request.release_window.window_id, None)) is None:
+            if (window := client.windows.pop(id := request.release_window.window_id, None)) is None:
                 raise NotAttached("unknown window")
             await window.close()
-            return pb.AttachResponse(id=request.release_window.window_id)  # never an empty packet
+            return pb.AttachResponse(id=id)  # An empty packet would read as a closed connection.
         raise Invalid("expected AddWindow or ReleaseWindow")
 
 

@@ -1,4 +1,4 @@
-"""The call socket: an attached client's short way to the handlers. See calls.proto."""
+"""The call socket, where attached clients reach the handlers without gRPC. See calls.proto."""
 
 import asyncio
 import logging
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 MAX_CLIENT_CONNECTIONS = 128
 MAX_UNOPENED = 1024
-_FRAME_SECONDS = 30  # for the first frame, and for any other once it has begun
-_SEND_SECONDS = 30  # for an answer that is larger than the socket's buffer
+_FRAME_SECONDS = 30  # The first frame must arrive in this time, and any other once it has begun.
+_SEND_SECONDS = 30  # An answer that is larger than the socket's buffer may take this long.
 _GRACE_SECONDS = 0.5
 _READ_BYTES = 64 << 10  # More would make each read map and unmap memory.
 _MAX_OPEN_BYTES = 256
@@ -39,7 +39,7 @@ class CallServer:
         self.service, self.clients = service, clients
         self.rings = Rings(copiers)
         self.connections: set[_Connection] = set()
-        self.unopened: dict[_Connection, None] = {}  # oldest first
+        self.unopened: dict[_Connection, None] = {}  # These have yet to name their client.
         self.listener = Listener(path, socket.SOCK_STREAM, self._accept)
 
     async def stop(self) -> None:
@@ -66,12 +66,12 @@ class _Connection:
         self._loop = asyncio.get_running_loop()
         self._frames = Frames()
         self._client: Attached | None = None
-        self._task: asyncio.Task[None] | None = None  # of the running call, like the next two
+        self._task: asyncio.Task[None] | None = None  # These three belong to the running call.
         self._call: Call | None = None
         self._ring: Ring | None = None
-        self._late_slots = 0  # how many frames of the last ring call may still be on their way
+        self._late_slots = 0  # This many frames of the last ring call may still arrive.
         self._closed = False
-        self._overdue: asyncio.TimerHandle | None = None  # while a frame is due
+        self._overdue: asyncio.TimerHandle | None = None  # It runs while a frame is due.
         self._expect_frame(True)
         self._loop.add_reader(self._fd, self._read)
 
@@ -201,12 +201,11 @@ class _Connection:
         if isinstance(message, PutRequest | GetRequest):
             if request.ring == message.HasField("span"):
                 raise Invalid("on the call socket, blocks need a span or a ring, and not both")
+            block_bytes = message.namespace.block_bytes
             if request.ring:
-                self._open_ring(client, call, message.namespace.block_bytes, seconds)
-            else:
-                self._report_progress(
-                    call, message.namespace.block_bytes, len(message.keys), seconds
-                )
+                self._open_ring(client, call, block_bytes, seconds)
+            elif len(message.keys) * block_bytes > wire.SPAN_BYTES:
+                self._report_progress(call, block_bytes, len(message.keys), seconds)
         elif request.ring:
             raise Invalid("only Put and Get take a ring")
         self._service.running[self._task] = self._call = call
@@ -229,7 +228,7 @@ class _Connection:
     def _open_ring(
         self, client: Attached, call: Call, block_bytes: int, seconds: float | None
     ) -> None:
-        """Each slot gets the client's whole timeout."""
+        """Gives the call a ring, whose every slot gets the client's whole timeout."""
         rings = self._server.rings
         ring = Ring(rings, self._socket, self._frames, client.window, block_bytes, self.close)
 
@@ -241,7 +240,7 @@ class _Connection:
     def _report_progress(
         self, call: Call, block_bytes: int, total: int, seconds: float | None
     ) -> None:
-        """Each SPAN_BYTES of a long span get the client's whole timeout."""
+        """Tells the client each time that SPAN_BYTES have moved, and renews the call's timeout."""
         told = 0
 
         def report(count: int) -> None:
@@ -251,8 +250,7 @@ class _Connection:
                 call.extend(deadline(seconds))
                 self._tell(pb.DaemonFrame(moved=count))
 
-        if total * block_bytes > wire.SPAN_BYTES:
-            call.on_progress = report
+        call.on_progress = report
 
     def _tell(self, message: pb.DaemonFrame) -> None:
         """Sends a short frame. A client with no room for one has stopped reading."""

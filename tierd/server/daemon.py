@@ -21,10 +21,10 @@ from tierd.server.build import Node
 from tierd.server.call_socket import CallServer
 from tierd.server.callers import Auth, Clients
 from tierd.server.http import HttpServer, Probes
-from tierd.server.inline import Budget
+from tierd.server.inline import InlineBudget
 from tierd.server.rpc import RpcServer
 from tierd.server.service import Service
-from tierd.server.sockets import Claim
+from tierd.server.sockets import SocketPath
 from tierd.server.status import bind_gauges
 from tierd.settings.memory import index_capacity
 from tierd.settings.schema import DEFAULT_HTTP, Settings
@@ -39,11 +39,11 @@ def run(settings: Settings) -> None:
     max_blocks = index_capacity(settings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with closing(Claim(settings.socket)) as claim:
-        probes = Probes(lambda: "; ".join(deaths) or claim.problem)
+    with closing(SocketPath(settings.socket)) as path:
+        probes = Probes(lambda: "; ".join(deaths) or path.problem)
         _serve_http(settings, probes)
-        # Not uvloop.run, which would cancel work that threads still depend on.
-        uvloop.new_event_loop().run_until_complete(_serve(settings, max_blocks, probes, claim))
+        # This avoids uvloop.run, which would cancel work that threads still depend on.
+        uvloop.new_event_loop().run_until_complete(_serve(settings, max_blocks, probes, path))
 
 
 def _serve_http(settings: Settings, probes: Probes) -> None:
@@ -56,13 +56,11 @@ def _serve_http(settings: Settings, probes: Probes) -> None:
                 raise StartError(problem) from None
             log.warning("%s; set http to serve metrics and probes", problem)
         else:
-            log.info(
-                "metrics at http://%s/metrics",
-                settings.http._replace(port=server.server_address[1]),
-            )
+            address = settings.http._replace(port=server.server_address[1])
+            log.info("metrics at http://%s/metrics", address)
 
 
-async def _serve(settings: Settings, max_blocks: int, probes: Probes, claim: Claim) -> None:
+async def _serve(settings: Settings, max_blocks: int, probes: Probes, path: SocketPath) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -79,25 +77,23 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes, claim: Cla
     copier = Copier(arena.address, threads, bool(settings.tenants))
     windows = Windows(copier, arena.size)
     service = Service(node, clients, windows, auth)
-    rpc, tcp = RpcServer(service, Budget(node.index)), settings.grpc
+    rpc, tcp = RpcServer(service, InlineBudget(node.index)), settings.grpc
     await node.join_fleet(tcp and tcp._replace(port=rpc.listen("grpc", str(tcp))))
     attach = AttachServer(f"{settings.socket}{wire.ATTACH_SUFFIX}", clients, windows, auth)
-    call_socket = CallServer(
-        f"{settings.socket}{wire.CALLS_SUFFIX}", service, clients, copier.workers
-    )
+    calls = CallServer(f"{settings.socket}{wire.CALLS_SUFFIX}", service, clients, copier.workers)
     rpc.listen("socket", unix_address := f"unix://{quote(str(settings.socket))}")
-    claim.open_to_all()
+    path.open_to_all()
     binders: dict[str, Callable[[], Awaitable[None]]] = {
         "": partial(rpc.listen_again, unix_address),
         wire.ATTACH_SUFFIX: attach.listener.bind_again,
-        wire.CALLS_SUFFIX: call_socket.listener.bind_again,
+        wire.CALLS_SUFFIX: calls.listener.bind_again,
     }
     bind_gauges(node, clients)
     metrics.QUEUE_DEPTH.labels("calls").set_function(service.running.__len__)
     metrics.QUEUE_DEPTH.labels("copy").set_function(lambda: copier.workers.pending)
     gc.freeze()  # Otherwise every full collection would walk the index's list of keys.
     await rpc.start()
-    keeping = spawn_vital(claim.keep(binders))
+    keeping = spawn_vital(path.keep(binders))
     probes.ready = True
     recovered = sum(tier.residency.blocks for tier in node.tiers.local)
     log.info(
@@ -108,7 +104,7 @@ async def _serve(settings: Settings, max_blocks: int, probes: Probes, claim: Cla
     await stop.wait()
     probes.ready = False
     keeping.cancel()
-    await asyncio.gather(rpc.stop(), call_socket.stop(), node.leave_fleet())
+    await asyncio.gather(rpc.stop(), calls.stop(), node.leave_fleet())
     await attach.stop()
     await node.flush()
     log.info("stopped")

@@ -1,4 +1,4 @@
-"""/metrics, /healthz and /readyz, on a thread of their own so that they answer during start-up."""
+"""Serves /metrics, /healthz and /readyz from threads, so that they answer during start-up too."""
 
 import logging
 import mmap
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _DEAD_SECONDS = 30
 _MAX_CONNECTIONS = 64
 _RETRY_SECONDS = 0.1
-_THREAD_BYTES = 16 << 20  # a stack, and room to run
+_THREAD_BYTES = 16 << 20  # A new thread needs this much, for its stack and to run.
 
 
 class Probes:
@@ -39,6 +39,8 @@ class Probes:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one HTTP request."""
+
     server: "HttpServer"
     timeout = 5
 
@@ -66,6 +68,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class HttpServer(socketserver.ThreadingTCPServer):
+    """Serves a limited number of connections, each on a thread, from the moment it is made."""
+
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = _MAX_CONNECTIONS

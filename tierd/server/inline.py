@@ -13,16 +13,16 @@ from tierd.v1 import wire
 
 MAX_RUNNING_BYTES = 2 * wire.MAX_INLINE_BYTES
 MAX_UPLOADS = 2
-STALL_SECONDS = 3.0  # less than a client's default timeout
+STALL_SECONDS = 3.0  # This is less than a client's default timeout.
 HURRIED_SECONDS = 0.5
 
 
-class Budget:
+class InlineBudget:
     """Counts the inline bytes of calls, from their start until their answer has been sent."""
 
     def __init__(self, index: NodeIndex) -> None:
         self._index = index
-        self._running = Counter[int]()  # by tenant
+        self._running = Counter[int]()  # The keys are tenants' numbers.
 
     def take(self, tenant: str, size: int) -> Callable[[], None]:
         """Raises if there is no room, or returns the function that gives the room back."""
@@ -60,7 +60,7 @@ class Uploads:
                 self._pass_place_on()
 
     async def _take_place(self, sender: Hashable) -> bool:
-        """False if the places are stalled."""
+        """Waits for a place. Returns False if none has come free for STALL_SECONDS."""
         if self._places_taken < MAX_UPLOADS:
             self._places_taken, self._last_taken = self._places_taken + 1, time.monotonic()
             return True

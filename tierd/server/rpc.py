@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 from tierd.core.errors import Invalid, OverLimit, Refusal, StartError
 from tierd.runtime.tasks import spawn
 from tierd.server.callers import Identity
-from tierd.server.inline import Budget, Uploads
+from tierd.server.inline import InlineBudget, Uploads
 from tierd.server.service import MAX_CALLS, Method, Service, count_refusal
 from tierd.store.call import Call
 from tierd.v1 import block_store_pb2 as pb
@@ -24,7 +24,7 @@ from tierd.v1.rpcs import Request, Response
 _GRACE_SECONDS = 0.5
 _MAX_LATER_SERVERS = 16  # Each keeps the connections that came before its socket was removed.
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),  # or a second daemon would silently share the port
+    ("grpc.so_reuseport", 0),  # Otherwise a second daemon would silently share the port.
     ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
     # Probing would widen every stream's flow control window, and let waiting uploads in early.
     ("grpc.http2.bdp_probe", 0),
@@ -39,7 +39,7 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(
 class RpcServer:
     """The gRPC server, on the Unix socket and on TCP."""
 
-    def __init__(self, service: Service, budget: Budget) -> None:
+    def __init__(self, service: Service, budget: InlineBudget) -> None:
         self._service, self._budget, self._uploads = service, budget, Uploads()
         self._health = health.aio.HealthServicer()
         self._server = self._new_server()
@@ -73,9 +73,8 @@ class RpcServer:
         server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
         handlers = {name: self._handler(method) for name, method in self._service.methods.items()}
         handlers[rpcs.WATCH.name] = grpc.unary_stream_rpc_method_handler(self._watch)
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(wire.SERVICE, handlers)]
-        )
+        block_store = grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
+        server.add_generic_rpc_handlers([block_store])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         names = (wire.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, server)
@@ -89,7 +88,7 @@ class RpcServer:
             return await self._answer(method, None, context)
 
         if method.rpc.name == rpcs.PUT.name:
-            # On the wire it is a unary call still. This way gRPC reads the message when asked to.
+            # It is still unary on the wire, but this way gRPC reads the message only when asked.
             return grpc.stream_unary_rpc_method_handler(upload)
         return grpc.unary_unary_rpc_method_handler(unary)
 
@@ -134,14 +133,13 @@ class RpcServer:
         return call, task
 
     async def _watch(self, data: bytes, context: ServicerContext) -> None:
+        service = self._service
         try:
             identity = self._identify(context)
-            call, request = self._service.open(rpcs.WATCH, data, identity, context.time_remaining())
-            async with aclosing(self._service.watch(call, request)) as responses:
+            call, request = service.open(rpcs.WATCH, data, identity, context.time_remaining())
+            async with aclosing(service.watch(call, request)) as responses:
                 async for response in responses:
-                    self._service.auth.identify(
-                        identity.tenant, identity.token
-                    )  # It may be revoked.
+                    service.auth.identify(identity.tenant, identity.token)  # It may be revoked.
                     await context.write(response.SerializeToString())
         except Refusal as refusal:
             _refuse(context, refusal)
@@ -161,7 +159,7 @@ def _listen(server: grpc.aio.Server, setting: str, address: str) -> int:
 
 
 def _inline_bytes(request: Message) -> int:
-    """0 for a request that is too large as well: its handler refuses it at once, and says why."""
+    """Counts a call's inline bytes. One that is too large counts 0, and its handler refuses it."""
     if not isinstance(request, pb.PutRequest | pb.GetRequest) or request.HasField("span"):
         return 0
     size = len(request.keys) * request.namespace.block_bytes
@@ -169,7 +167,7 @@ def _inline_bytes(request: Message) -> int:
 
 
 def _refuse(context: ServicerContext, refusal: Refusal) -> None:
-    """Tracebacks, also that of `context.abort`, would keep the message until a full collection."""
+    """Avoids `context.abort`, since any traceback keeps the message until a full collection."""
     refusal.__traceback__ = refusal.__context__ = None
     count_refusal(refusal)
     context.set_code(grpc.StatusCode[refusal.code])

@@ -26,8 +26,8 @@ _CHECK_SECONDS = 1.0
 _LOG_SECONDS = 60
 
 
-class Claim:
-    """This daemon's hold on the socket's path. Each socket is known by its suffix."""
+class SocketPath:
+    """The socket's path, locked for this daemon. Its three sockets are known by their suffixes."""
 
     def __init__(self, path: Path) -> None:
         if (length := len(os.fsencode(path))) > MAX_PATH_BYTES:
@@ -35,7 +35,7 @@ class Claim:
                 f"socket has {length} characters, but Unix socket paths end at 107, which leaves "
                 f"{MAX_PATH_BYTES} beside the suffix {wire.ATTACH_SUFFIX}: choose a shorter path"
             )
-        self.problem = ""  # why new clients cannot connect
+        self.problem = ""  # This says why new clients cannot connect, if they cannot.
         self._path = path
         self._lock: int | None = None
         self._folder: os.stat_result | None = None
@@ -85,7 +85,7 @@ class Claim:
             for each in map(self._file, suffixes):
                 if each.exists() and not each.is_socket():
                     raise StartError(f"socket: {each} exists and is not a socket")
-                each.unlink(missing_ok=True)  # left by a crash
+                each.unlink(missing_ok=True)  # A crash may have left it behind.
             self._folder = self._path.parent.stat()
         except BlockingIOError:
             raise StartError(f"another tierd is running on the socket {self._path}") from None
@@ -113,7 +113,7 @@ class Claim:
 
 
 def _identity(file: Path | int) -> tuple[int, ...] | None:
-    """The inode and the device, or None if the file is gone."""
+    """Returns the inode and the device, or None if the file is gone."""
     try:
         return os.stat(file)[1:3]
     except OSError:

@@ -217,8 +217,8 @@ def test_many_holders_of_one_prompt_take_bounded_room_and_commands(fleet):
     async def publish():
         await (server := IndexServer(fleet.index.url, lease=600, timeout=10)).open()
         await hold(server, 1, 1, shared + own)
-        for life in range(2, 60):
-            assert await hold(server, life, 1, shared) == {Written.DONE}
+        for incarnation in range(2, 60):
+            assert await hold(server, incarnation, 1, shared) == {Written.DONE}
         assert await hold(server, 59, 1, own) == {Written.DONE}  # a repeat, which does nothing
         assert await hold(server, 59, 3, own) == {Written.LOST}
 
@@ -242,10 +242,10 @@ def test_holder_that_was_crowded_out_is_listed_again_when_it_uses_the_chain(flee
 
     async def come_and_go():
         await (server := IndexServer(fleet.index.url, lease=600, timeout=10)).open()
-        for life in range(1, 17):
-            await hold(server, life, 1, KEYS[:4])
-        for life in range(1, 17):
-            await server.retire(life)
+        for incarnation in range(1, 17):
+            await hold(server, incarnation, 1, KEYS[:4])
+        for incarnation in range(1, 17):
+            await server.retire(incarnation)
 
     asyncio.run(come_and_go())
     eventually(lambda: listed_blocks(fleet.index) == 8)

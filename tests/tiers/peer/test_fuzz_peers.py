@@ -154,16 +154,16 @@ class StandInPeer:
 
 
 def test_reader_takes_only_the_right_bytes_from_any_answer(fleet):
-    daemon, lives = fleet.node("a"), count(1)
+    daemon, incarnations = fleet.node("a"), count(1)
     peer = StandInPeer(fleet, blocks := blocks_of(daemon))
 
-    async def announce(life, keys):
+    async def announce(incarnation, keys):
         await (server := IndexServer(fleet.index.url, lease=600, timeout=10)).open()
-        await hold(server, life, 1, keys, peer.address)
+        await hold(server, incarnation, 1, keys, peer.address)
 
     def load(mangle):
-        keys, peer.mangle = chain(life := next(lives), 3), mangle
-        asyncio.run(announce(life, keys))  # as a new node, since one that fails is left alone
+        keys, peer.mangle = chain(incarnation := next(incarnations), 3), mangle
+        asyncio.run(announce(incarnation, keys))  # It is a new node: one that fails is left alone.
         return get(blocks, keys)
 
     @settings(fuzz, max_examples=150)

@@ -65,7 +65,7 @@ class FleetPurges(PurgeRecorder):
         self._read, self.caught_up = 0, False
 
     def acted(self) -> bool:
-        """The index lists nothing here that is known to be purged. Says whether that is news."""
+        """Notes that the index lists no purged block of this node. Says if `acted_on` changed."""
         before, self.acted_on = self.acted_on, self._read
         return before != self.acted_on
 
@@ -90,19 +90,20 @@ class FleetPurges(PurgeRecorder):
         self.caught_up = len(news) < PURGES_PAGE
 
     async def finish(self, tenant: str, waiter: Waiter) -> int:
-        """Nodes that have not acted in time will do so when they next reach the index or a peer."""
+        """Waits for the other nodes to act on the purge, and returns how many have not.
+
+        Those will do so when they next reach the index or a peer.
+        """
         deadline = min(waiter.deadline, time.monotonic() + self._timeout)
-        read, behind = self._read, 1
+        read, behind, server = self._read, 1, self._link.server
 
         async def poll() -> None:
             nonlocal behind
             with suppress(OSError):
-                while (
-                    behind := await self._link.server.nodes_behind(read)
-                ) and time.monotonic() < deadline:
+                while (behind := await server.nodes_behind(read)) and time.monotonic() < deadline:
                     await asyncio.sleep(_POLL_SECONDS)
 
-        await wait_until(spawn(poll()), deadline)  # the Valkey client can swallow a cancellation
+        await wait_until(spawn(poll()), deadline)  # The Valkey client can swallow a cancellation.
         return behind
 
 
@@ -132,39 +133,43 @@ class Fleet:
         """Learns of the purges that this node missed, but a hung index does not hold it up."""
         self._running = spawn_vital(self._run())
         deadline, health = time.monotonic() + _START_SECONDS, self.link.health
-        while not ((self.link.life and self.purges.settled) or health.error):
+        while not ((self.link.incarnation and self.purges.settled) or health.error):
             if not await wait_for_any(deadline, self.purges.progress, health.changed):
                 return
 
     async def holders(
         self, ids: Sequence[NamespaceId], keys: Sequence[bytes], deadline: float
     ) -> list[Holder]:
-        """Takes two round trips for up to 4,096 keys, whatever the fleet's size."""
+        """Says which other nodes hold the chain.
+
+        It takes two round trips for up to 4,096 keys, whatever the fleet's size.
+        """
         link, keys = self.link, keys[: wire.MAX_KEYS // len(ids)]
         if keys and link.answers:
             with suppress(OSError):
                 asked = np.concatenate([fields(id, keys) for id in ids])
                 runs = (await link.holdings(asked, deadline)).runs(len(ids))
-                lives = list({run.life for run in runs})
-                records = await link.ask(link.server.records(lives), deadline)
-                return [_holder(run, records[run.life], ids) for run in runs if run.life in records]
+                incarnations = list({run.incarnation for run in runs})
+                records = await link.ask(link.server.records(incarnations), deadline)
+                alive = [run for run in runs if run.incarnation in records]
+                return [_holder(run, records[run.incarnation], ids) for run in alive]
         return []
 
     async def leave(self) -> None:
-        """So that nobody is sent here, without waiting for the lease to end."""
-        self._leaving = True  # not by cancelling, which the Valkey client can swallow
+        """Leaves the index, so that nobody is sent here while the lease runs out."""
+        self._leaving = True  # This is a flag since the Valkey client can swallow a cancellation.
         self.changes.urgent.fire()
         await wait_until(self._running, time.monotonic() + _LEAVE_SECONDS)
-        if self._running.done() and self.link.life and self.link.health.readable:
+        if self._running.done() and self.link.incarnation and self.link.health.readable:
             with suppress(OSError):
-                await self.link.server.retire(self.link.life)
+                await self.link.server.retire(self.link.incarnation)
 
     async def _run(self) -> None:
         link = self.link
         while not self._leaving:
             try:
                 await link.server.open()
-                self.purges.start_over()  # a replica that took over may lack the latest
+                self.purges.start_over()  # A replica that took over may lack the latest purges.
                 while not self._leaving:
                     has_more = await self._tick()
                     if link.health.error:
@@ -172,7 +177,7 @@ class Fleet:
                     if not has_more:
                         tick = time.monotonic() + _TICK_SECONDS
                         await wait_for_any(tick, self.purges.work, self.changes.urgent)
-            except Exception as error:  # an odd reply too: this task must never end
+            except Exception as error:  # This task must never end, even after an odd reply.
                 cause = str(error) or f"no answer in {self.settings.timeout:g}s"
                 link.health.fail(f"cannot use the fleet index {link.name}: {cause}", False)
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -25,15 +25,13 @@ from tierd.index.node import Namespace, NodeIndex
 from tierd.runtime import metrics
 from tierd.runtime.tasks import Signal
 
-MAX_BACKLOG = 262_144  # keys; past that the node starts over
-_BATCH_KEYS = 4096
-_REPEAT_LEASES = 6
-
-# A namespace, with an engine's pod or, for the node's own tiers, None.
-Group = tuple[NamespaceId, str | None]
 log = logging.getLogger(__name__)
 
+MAX_BACKLOG = 262_144  # With more keys than this waiting, the node starts over.
+_BATCH_KEYS = 4096
+_REPEAT_LEASES = 6
 _BEATS_PER_LEASE = 5
+Group = tuple[NamespaceId, str | None]  # The second is an engine's pod, or None for the tiers.
 
 
 class Changes:
@@ -45,13 +43,11 @@ class Changes:
         """`ranks` gives the fastest of this node's tiers that can load each block now."""
         self.urgent = Signal()  # It fires for what should not wait for the next batch.
         self.backlog = 0
-        self.overflowed = True  # then nothing is noted until `restart`
-        self._said_at = column(np.uint32, index.length)  # monotonic seconds
+        self.overflowed = True  # While this is set, nothing is noted. `restart` clears it.
+        self._said_at = column(np.uint32, index.length)  # This is in monotonic seconds.
         self._repeat_seconds = _REPEAT_LEASES * lease
-        self._index = index
-        self._engines = engines
-        self._ranks = ranks
-        self._purges = 0  # that have keys yet to note
+        self._index, self._engines, self._ranks = index, engines, ranks
+        self._purges = 0  # This counts the purges that have yet to note all their keys.
         self._noted: dict[Group, set[bytes]] = {}
         self._snapshot: Iterator[tuple[Group, list[bytes]]] | None = None
 
@@ -77,7 +73,7 @@ class Changes:
                 self._overflow()
 
     def used(self, id: NamespaceId, handles: Handles) -> None:
-        """Says so again now and then, since a crowded block lists only its latest holders."""
+        """Publishes used blocks again at times, since an entry lists only its latest holders."""
         old = self._said_at[handles] < time.monotonic() - self._repeat_seconds
         self.note(id, self._index.keys(handles[old & self._index.is_stored(handles)]))
 
@@ -92,16 +88,16 @@ class Changes:
         self.urgent.fire()
 
     def restart(self) -> None:
-        """Everything is to be said again."""
+        """Drops the backlog, and starts to list every block of this node again."""
         self._noted, self.backlog, self.overflowed = {}, 0, False
         self._snapshot = self._everything()
 
-    def take(self, life: int) -> NDArray[Any]:
-        """A batch. New changes go first, so that a rebuild does not delay them."""
+    def take(self, incarnation: int) -> NDArray[Any]:
+        """Returns the next batch. New changes go first, so that a rebuild does not delay them."""
         batches, most = [np.empty(0, CHANGE)], _BATCH_KEYS
         while most > 0 and (next_up := self._next(most)):
-            batches.append(self._describe(life, *next_up))
-            most -= len(batches[-1]) + 16  # a group has a fixed cost
+            batches.append(self._describe(incarnation, *next_up))
+            most -= len(batches[-1]) + 16  # Each group has a fixed cost.
         return np.concatenate(batches)
 
     def _overflow(self) -> None:
@@ -112,7 +108,7 @@ class Changes:
             noted = self._noted.pop(group := next(iter(self._noted)))
             keys = [noted.pop() for _ in range(min(most, len(noted)))]
             if noted:
-                self._noted[group] = noted  # at the back, so that namespaces take turns
+                self._noted[group] = noted  # It goes to the back, so that namespaces take turns.
             self.backlog -= len(keys)
             return group, keys
         if self._snapshot and (found := next(self._snapshot, None)):
@@ -130,10 +126,10 @@ class Changes:
             for keys in namespace.scan():
                 yield (namespace.id, None), keys
 
-    def _describe(self, life: int, group: Group, keys: list[bytes]) -> NDArray[Any]:
+    def _describe(self, incarnation: int, group: Group, keys: list[bytes]) -> NDArray[Any]:
         (id, pod), changes = group, np.empty(len(keys), CHANGE)
         holders = changes["holder"]
-        changes["field"], holders["life"] = fields(id, keys), life
+        changes["field"], holders["incarnation"] = fields(id, keys), incarnation
         if pod is None:
             handles = self._index.find(id, keys)
             self._said_at[handles] = time.monotonic()
@@ -162,7 +158,7 @@ class Publisher:
 
     def _reset(self) -> None:
         self._sequences = [0] * PARTS
-        self._unsure: list[Write] = []
+        self._unsure: list[Write] = []  # These were sent, and may not have been applied.
         self._sweeping: set[int] = set()
         self._beat_at = -math.inf
         self._said_pods: object = None
@@ -172,15 +168,15 @@ class Publisher:
         return self._lost or self._changes.overflowed
 
     async def start_over(self, identity: str) -> None:
-        """Takes a new life, and says everything again under it. Raises OSError."""
-        link, life = self._link, 1 + secrets.randbelow((1 << 32) - 1)
-        if link.life:
+        """Takes a new incarnation, and publishes every block again under it. Raises OSError."""
+        link, incarnation = self._link, 1 + secrets.randbelow((1 << 32) - 1)
+        if link.incarnation:
             cause = "has lost this node's entries" if self._lost else "has too much to catch up on"
             log.info("the fleet index %s, so they are listed again", cause)
-            await link.server.retire(link.life)
-        await link.server.begin(life, identity)
-        metrics.FLEET_REBUILDS.inc(bool(link.life))
-        link.life, self._lost = life, False
+            await link.server.retire(link.incarnation)
+        await link.server.begin(incarnation, identity)
+        metrics.FLEET_REBUILDS.inc(bool(link.incarnation))
+        link.incarnation, self._lost = incarnation, False
         self._reset()
         self._changes.restart()
 
@@ -195,10 +191,8 @@ class Publisher:
         self._unsure = self._unsure or self._next_writes(beat)
         was_all = self._changes.all_taken and not is_repeat
         pods = record.attached, record.owners
-        is_news = beat or pods != self._said_pods
-        results = await self._link.server.write(
-            self._link.life, self._unsure, record if is_news else None, heard
-        )
+        link, news = self._link, record if beat or pods != self._said_pods else None
+        results = await link.server.write(link.incarnation, self._unsure, news, heard)
         writes, self._unsure, self._said_pods = self._unsure, [], pods
         if beat and not is_repeat:
             self._beat_at = now
@@ -207,7 +201,7 @@ class Publisher:
         return was_all
 
     def _next_writes(self, beat: bool) -> list[Write]:
-        changes = self._changes.take(self._link.life)
+        changes = self._changes.take(self._link.incarnation)
         metrics.FLEET_WRITES.inc(len(changes))
         parts = {part: changes[at].tobytes() for part, at in by_part(changes["field"]).items()}
         # Part 0 lies beside the purges, so a loss there must show at once.

@@ -1,4 +1,4 @@
--- Raises generations, then returns those that rose after `since`: scope, generation and time.
+-- Raises generations, then returns the scope, generation and time of each that rose after `since`.
 local generations, log = KEYS[1], KEYS[2]
 local since, page, most = ARGV[1], ARGV[2], tonumber(ARGV[3])
 
@@ -8,7 +8,7 @@ for at = 4, #ARGV, 3 do
   if is_purge or number > old then
     -- A new purge must raise it even if its node's clock is behind.
     redis.call('HSET', generations, scope, string.format('%d', math.max(number, old + 1)))
-    -- The server's time, not a counter, so that a reader's place survives the loss of the log.
+    -- The score is a time and not a counter, so that a reader's place survives the log's loss.
     local time, newest = redis.call('TIME'), redis.call('ZRANGE', log, -1, -1, 'WITHSCORES')
     local now = math.max(time[1] * 1000000 + time[2], (newest[2] or 0) + 1)
     redis.call('ZADD', log, string.format('%d', now), scope)

@@ -1,29 +1,31 @@
 -- Applies one node's changes to one part, renews its lease there, and sweeps out a little of what
 -- dead nodes left. layout.py describes the bytes. Returns LOST, SWEEPING or DONE.
 local blocks, leases = KEYS[1], KEYS[2]
-local life, sequence, keep_ms, changes = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
+local incarnation, changes = ARGV[1], ARGV[4]
+local sequence, keep_ms = tonumber(ARGV[2]), tonumber(ARGV[3])
 local LOST, DONE, SWEEPING = -1, 0, 1
 local FIELD, HOLDER, GPU, MOST = 16, 9, 1, 16
 
 -- Writes are numbered. A gap means that the server was emptied, or went back to an older copy.
-local last = tonumber(redis.call('HGET', blocks, life) or 0)
-if sequence > last + 1 or (last > 0 and not redis.call('ZSCORE', leases, life)) then
+local last = tonumber(redis.call('HGET', blocks, incarnation) or 0)
+if sequence > last + 1 or (last > 0 and not redis.call('ZSCORE', leases, incarnation)) then
   return LOST
 elseif sequence <= last then
-  sequence, changes = last, '' -- a repeat, which only renews the lease
+  sequence, changes = last, '' -- This is a repeat, which only renews the lease.
 end
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-redis.call('HSET', blocks, life, sequence)
-redis.call('ZADD', leases, now + keep_ms, life)
+redis.call('HSET', blocks, incarnation, sequence)
+redis.call('ZADD', leases, now + keep_ms, incarnation)
 for _, key in ipairs(KEYS) do
   if redis.call('PTTL', key) < keep_ms then redis.call('PEXPIRE', key, keep_ms) end
 end
 
-local alive = {[life] = true}
+local alive = {[incarnation] = true}
 
--- Without dead holders and the one that `new` replaces. If `held`, with `new` at the end.
+-- Stores a block's entry without dead holders, and without the holder that `new` replaces.
+-- If `held`, it adds `new` at the end.
 local function rewrite(field, old, new, held)
   local flags, kept, alike = old:byte(1), {}, {}
   local on_gpu = new and new:byte(HOLDER) == GPU
@@ -32,7 +34,8 @@ local function rewrite(field, old, new, held)
     local whose = holder:sub(1, 4)
     if alive[whose] == nil then alive[whose] = redis.call('ZSCORE', leases, whose) ~= false end
     local same_kind = new and (holder:byte(HOLDER) == GPU) == on_gpu
-    if alive[whose] and not (same_kind and whose == life and (holder == new or not on_gpu)) then
+    local is_replaced = same_kind and whose == incarnation and (holder == new or not on_gpu)
+    if alive[whose] and not is_replaced then
       kept[#kept + 1] = holder
       if same_kind then alike[#alike + 1] = #kept end
     end
@@ -68,13 +71,14 @@ local dead = redis.call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, 1000)
 if #dead > 0 then
   redis.call('ZREM', leases, unpack(dead))
   redis.call('HDEL', blocks, unpack(dead))
-  alive = {[life] = true}
-  passes = cursor == '0' and 1 or 2 -- a pass that has begun misses some of theirs
+  alive = {[incarnation] = true}
+  passes = cursor == '0' and 1 or 2 -- A pass that has begun misses some of their entries.
 elseif passes == 0 then
   return DONE
 end
 
--- Twice as many as were written, so that it keeps up, and a steady share of the server's time.
+-- The sweep visits twice as many entries as were written, so that it keeps up. It visits 256 more
+-- every 100 ms, which takes a steady share of the server's time.
 local count = 2 * #changes / (FIELD + HOLDER + 1)
 if math.abs(now - swept) >= 100 then count, swept = count + 256, now end
 if count > 0 then

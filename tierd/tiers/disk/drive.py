@@ -59,9 +59,8 @@ def _lock_folder(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise StartError(
-            f"disk.path {path} is locked by another tierd: give each its own"
-        ) from None
+        problem = f"disk.path {path} is locked by another tierd: give each its own"
+        raise StartError(problem) from None
     marker = path / "FORMAT"
     found = marker.read_text(errors="replace").strip() if marker.exists() else ""
     if not found:
@@ -117,9 +116,7 @@ class DataFiles:
             if not self.direct:
                 os.posix_fadvise(self._fds[number], offset, length, os.POSIX_FADV_DONTNEED)
 
-    def write(
-        self, places: Iterable[Extent], memory: memoryview, extents: Iterable[Extent]
-    ) -> None:
+    def write(self, places: Extents, memory: memoryview, extents: Extents) -> None:
         for place, start, length in pair(places, extents):
             number, offset = divmod(place, 1 << OFFSET_BITS)
             self._written.add(number)

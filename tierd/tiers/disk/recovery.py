@@ -76,11 +76,11 @@ class Recovery:
 
         A drive that was away may have an older namespace of the same name. The later one wins.
         """
-        opened = self._drives.opened
-        purges = PurgeTimes(entry for drive in opened for entry in drive.blocking.purges.entries())
+        drives = self._drives.opened
+        purges = PurgeTimes(entry for drive in drives for entry in drive.blocking.purges.entries())
         self._catalogs.purges = purges
         latest: dict[NamespaceId, NamespaceRow] = {}
-        for drive, rows in zip(opened, await asyncio.gather(*map(self._open_catalog, opened))):
+        for drive, rows in zip(drives, await asyncio.gather(*map(self._open_catalog, drives))):
             state, own = self._catalogs.states[drive], drive.blocking.purges
             state.recorded = purges.latest if own.entries() == purges.entries() else -1
             for row in rows:
@@ -189,8 +189,8 @@ class Recovery:
             await asyncio.sleep(0)
 
     async def _evict_excess(self) -> None:
-        residency, opened = self._residency, self._drives.opened
-        self._set_spaces({drive: Space(drive.blocking.capacity, []) for drive in opened})
+        residency, drives = self._residency, self._drives.opened
+        self._set_spaces({drive: Space(drive.blocking.capacity, []) for drive in drives})
         for tenant in range(len(residency.policies)):
             while excess := residency.shares.over_quota(tenant, 0):
                 residency.evict(excess, sys.maxsize, "quota", tenant)

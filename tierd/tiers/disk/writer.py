@@ -1,4 +1,4 @@
-"""Write-behind to disk: spreads blocks over the drives, and writes in an order that survives a crash.
+"""Write-behind to disk: spreads blocks over the drives, in an order that survives a crash.
 
 Old rows leave the catalog before their space is overwritten, and new rows enter it after their
 bytes are synced. A block counts as on disk only after that.

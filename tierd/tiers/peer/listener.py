@@ -34,22 +34,14 @@ from tierd.runtime.tasks import spawn, until_ready
 from tierd.runtime.workers import TENANT, Workers
 from tierd.settings.schema import ClusterSettings
 from tierd.tiers.hierarchy import Hierarchy
-from tierd.tiers.peer.protocol import (
-    IDLE_SECONDS,
-    MAX_READ_BYTES,
-    Channel,
-    Handshake,
-    ProtocolError,
-    Segments,
-    count_error,
-    read_seconds,
-)
+from tierd.tiers.peer import protocol
+from tierd.tiers.peer.protocol import Channel, Handshake, ProtocolError, Segments
 from tierd.v1.peer_pb2 import PeerRequest, PeerResponse
 
 log = logging.getLogger(__name__)
 
 MAX_PEER_CONNECTIONS = 4096
-_MAX_STRANGERS = 256  # connections that have yet to prove themselves; the oldest gives way
+_MAX_UNPROVEN = 256  # With more connections still in their handshake, the oldest is closed.
 _POLL_SECONDS = 0.002
 
 
@@ -68,12 +60,11 @@ class PeerListener:
         self._timeout, self._handshake, self._purges = settings.timeout, handshake, purges
         self._lender, self._arena = Lender(tiers, index), tiers.ram.arena.view
         self._senders = Workers("peer-send", 16)
-        self._strangers: dict[Channel, None] = {}
+        self._unproven: dict[Channel, None] = {}
         self._connections = 0
         self._listener = _listen(settings.listen)
-        self.address = settings.advertise or settings.listen._replace(
-            port=self._listener.getsockname()[1]
-        )
+        port = self._listener.getsockname()[1]
+        self.address = settings.advertise or settings.listen._replace(port=port)
         if self.address.is_wildcard:
             self.address = self.address._replace(host=socket.gethostname())
             log.warning("peers will dial %s: set cluster.advertise if they cannot", self.address)
@@ -84,15 +75,15 @@ class PeerListener:
             try:
                 channel = Channel(self._listener.accept()[0])
             except OSError:
-                await asyncio.sleep(0.05)  # the caller gave up, or descriptors ran out
+                await asyncio.sleep(0.05)  # The caller gave up, or descriptors ran out.
                 continue
             if self._connections >= MAX_PEER_CONNECTIONS:
                 channel.close()
                 continue
             self._connections += 1
-            self._strangers[channel] = None
-            if len(self._strangers) > _MAX_STRANGERS:
-                del self._strangers[oldest := next(iter(self._strangers))]
+            self._unproven[channel] = None
+            if len(self._unproven) > _MAX_UNPROVEN:
+                del self._unproven[oldest := next(iter(self._unproven))]
                 oldest.abort()
             spawn(self._serve(channel))
 
@@ -100,14 +91,14 @@ class PeerListener:
         try:
             with channel.within(self._timeout):
                 await self._handshake.as_listener(channel)
-            self._strangers.pop(channel, None)
+            self._unproven.pop(channel, None)
             while request := await _next_request(channel):
                 await self._answer(channel, request)
         except OSError as error:
-            count_error(error)
+            protocol.count_error(error)
             log.debug("a peer's connection failed: %s", error)
         finally:
-            self._strangers.pop(channel, None)
+            self._unproven.pop(channel, None)
             self._connections -= 1
             channel.close()
 
@@ -115,7 +106,8 @@ class PeerListener:
         id, keys, theirs = _check(request)
         generation = self._purges.confirm(id, theirs)
         response = PeerResponse(generation=generation._asdict())
-        with channel.within(read_seconds(self._timeout, len(keys) * id.block_bytes * request.read)):
+        size = len(keys) * id.block_bytes if request.read else 0
+        with channel.within(protocol.read_seconds(self._timeout, size)):
             if not request.read:
                 response.present = self._lender.has(id, keys).tobytes()
                 await channel.send(response)
@@ -145,10 +137,10 @@ def _listen(address: Address) -> socket.socket:
 
 async def _next_request(channel: Channel) -> PeerRequest | None:
     try:
-        with channel.within(2 * IDLE_SECONDS):
+        with channel.within(2 * protocol.IDLE_SECONDS):
             return await channel.receive(PeerRequest)
     except (ConnectionError, TimeoutError):
-        return None  # it has no more
+        return None  # The caller has closed the connection, or left it idle.
 
 
 def _check(request: PeerRequest) -> tuple[NamespaceId, list[bytes], tuple[int, int]]:
@@ -157,8 +149,8 @@ def _check(request: PeerRequest) -> tuple[NamespaceId, list[bytes], tuple[int, i
         keys = checked_keys(request.keys)
     except Invalid as error:
         raise ProtocolError(str(error)) from None
-    generation = request.generation.tenant, request.generation.namespace
-    too_large = request.read and len(keys) > max(1, MAX_READ_BYTES // id.block_bytes)
+    generation = protocol.generation_in(request)
+    too_large = request.read and len(keys) > max(1, protocol.MAX_READ_BYTES // id.block_bytes)
     if too_large or max(generation) > MAX_GENERATION:
         raise ProtocolError("the request is over a limit")
     return id, keys, generation
@@ -168,7 +160,7 @@ class Loan(NamedTuple):
     """The blocks of one read that are ready to be sent."""
 
     present: Mask
-    parents: list[bytes]  # of the present blocks
+    parents: list[bytes]  # This and `places` cover only the blocks that are present.
     places: Places
 
 
@@ -177,7 +169,7 @@ class Lender:
 
     def __init__(self, tiers: Hierarchy, index: NodeIndex) -> None:
         self._tiers, self._index = tiers, index
-        self._lent = Counter[tuple[int, bool]]()  # bytes, by tenant and whether the disk is needed
+        self._lent = Counter[tuple[int, bool]]()  # This counts the bytes on loan in each account.
 
     def has(self, id: NamespaceId, keys: Sequence[bytes]) -> Mask:
         fits = padded(id.block_bytes) <= self._tiers.ram.limit(id.tenant)
@@ -188,14 +180,14 @@ class Lender:
     async def lend(
         self, id: NamespaceId, keys: Sequence[bytes], deadline: float
     ) -> AsyncIterator[Loan]:
-        """Waits for room while it holds nothing. At the deadline it lends nothing."""
+        """Holds the blocks in RAM. It holds none while it waits for room, or after the deadline."""
         while True:
             with ExitStack() as holds:
                 loan = await self._borrow(id, keys, holds)
                 if loan.present.all() or (loan.present | ~self.has(id, keys)).all():
                     yield loan
                     return
-            # Each try fires RAM's signal as it ends, so two that waited on it would never rest.
+            # This polls, since a try fires RAM's signal as it ends: two waiters would never sleep.
             await asyncio.sleep(_POLL_SECONDS)
             if time.monotonic() > deadline:
                 yield _nothing(id, keys)
@@ -208,7 +200,7 @@ class Lender:
             return _nothing(id, keys)
         ranks = tiers.local_ranks(handles := namespace.find(keys))
         handles = handles[there := ranks != 0]
-        # Apart, so that reads from a hung disk leave room for those from RAM.
+        # Reads that need the disk have their own account, so a hung disk cannot stall the others.
         account = namespace.tenant, bool((ranks > RAM_RANK).any())
         size, lent = len(handles) * namespace.stride, self._lent[account]
         if lent and lent + size > tiers.ram.shares.assured[namespace.tenant] // 8:

@@ -1,8 +1,8 @@
 """How two nodes talk: the connection, the handshake, and blocks on the wire. See peer.proto.
 
 Frames pass on the event loop, and blocks on a thread. A deadline shuts the socket down, which also
-wakes a thread that is blocked on it. So whoever lends a thread memory always gets an end to wait
-for. Every failure is an OSError.
+wakes a thread that is blocked on it. A thread's use of the arena therefore always ends in time.
+Every failure is an OSError.
 """
 
 import asyncio
@@ -25,18 +25,19 @@ from tierd.runtime.secret import Secret, load_and_follow
 from tierd.runtime.tasks import until_ready
 from tierd.runtime.workers import Workers
 from tierd.settings.schema import ClusterSettings
-from tierd.v1.peer_pb2 import PeerHello
+from tierd.v1.frames import frame
+from tierd.v1.peer_pb2 import PeerHello, PeerRequest, PeerResponse
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 MAX_FRAME_BYTES = 2 << 20
-IDLE_SECONDS = 5.0  # A caller closes an idle connection then. The listener waits twice as long.
+MAX_READ_BYTES = 16 << 20  # One request reads at most this much, unless it is for a single block.
+IDLE_SECONDS = 5.0  # A caller closes an idle connection after this. A listener waits twice as long.
 _VERSION = 1
 _NONCE_BYTES = 32
 _HELLO_BYTES = 1024
 _PEM_START, _PEM_END = "-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----"
-MAX_READ_BYTES = 16 << 20  # in one request, unless it is for a single block
 _SEGMENT_BYTES = 1 << 20
 
 
@@ -59,7 +60,7 @@ class Channel:
         async with asyncio.timeout(seconds):
             try:
                 found = await loop.getaddrinfo(*address, type=socket.SOCK_STREAM)
-            except (UnicodeError, RuntimeError) as failure:  # a malformed name, or no thread
+            except (UnicodeError, RuntimeError) as failure:  # The name is bad, or no thread starts.
                 raise OSError(str(failure)) from None
             for family, *_, target in found:
                 channel = cls(socket.socket(family))
@@ -78,6 +79,7 @@ class Channel:
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
+        """Aborts the connection, and raises TimeoutError, if the body takes longer than this."""
         timer = asyncio.get_running_loop().call_later(seconds, self.abort)
         try:
             yield
@@ -93,8 +95,7 @@ class Channel:
         await self._when_ready(False, self.socket.do_handshake)
 
     async def send(self, message: Message) -> None:
-        data = message.SerializeToString()
-        rest = memoryview(len(data).to_bytes(4, "little") + data)
+        rest = memoryview(frame(message))
         while rest:
             rest = rest[await self._when_ready(True, self.socket.send, rest) :]
 
@@ -134,7 +135,7 @@ class Channel:
     def abort(self) -> None:
         """Ends whatever waits on the connection, with an error."""
         self.aborted = True
-        with suppress(OSError):  # SSLSocket's own shutdown would carry on in plain text
+        with suppress(OSError):  # SSLSocket's own shutdown would carry on in plain text.
             socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
 
@@ -174,7 +175,7 @@ class Handshake:
             await channel.start_tls(self._tls.caller, server_side=False)
         nonce = secrets.token_bytes(_NONCE_BYTES)
         transcript = (await _hello(channel)).nonce + nonce
-        if isinstance(channel.socket, ssl.SSLSocket):  # so that the proof cannot be relayed
+        if isinstance(channel.socket, ssl.SSLSocket):  # This way the proof cannot be relayed.
             transcript += channel.socket.getpeercert(binary_form=True) or b""
         proof = self._proof(b"caller", transcript)
         await channel.send(PeerHello(version=_VERSION, nonce=nonce, proof=proof))
@@ -196,7 +197,7 @@ async def _hello(channel: Channel) -> PeerHello:
 
 
 class _Tls:
-    """Pods' addresses change, so a certificate's names are not checked; its signer is."""
+    """The TLS contexts. They check a certificate's signer, not its names: pods' addresses vary."""
 
     def __init__(self, settings: ClusterSettings) -> None:
         cert = settings.tls_cert_file
@@ -221,7 +222,7 @@ class _Tls:
 class Segments:
     """The blocks of one read, which go straight from one node's arena to the other's.
 
-    Sending and receiving block. Each segment is hashed right beside its own send or receive, while
+    `send` and `receive` block. They hash each segment just after it is sent or received, while
     it is still in the processor's cache.
     """
 
@@ -235,16 +236,13 @@ class Segments:
     ) -> None:
         self._seed, self._count = namespace_seed(id, sum(generation)), len(keys)
         step = max(1, _SEGMENT_BYTES // id.block_bytes)
+        parts = [slice(at, at + step) for at in range(0, len(keys), step)]
         if step == 1:
             extents = places.each_payload(id.block_bytes)
         else:
-            extents = [
-                places[at : at + step].payload(id.block_bytes) for at in range(0, len(keys), step)
-            ]
-        self._segments = [
-            (part := slice(at, at + step), b"".join((*keys[part], *parents[part])), its)
-            for at, its in zip(range(0, len(keys), step), extents)
-        ]
+            extents = [places[part].payload(id.block_bytes) for part in parts]
+        names = [b"".join((*keys[part], *parents[part])) for part in parts]
+        self._segments = list(zip(parts, names, extents))
 
     def send(self, connection: socket.socket, arena: memoryview) -> None:
         for _, names, extents in self._segments:
@@ -272,11 +270,15 @@ def _fill(connection: socket.socket, rest: memoryview) -> None:
         rest = rest[count:]
 
 
+def generation_in(message: PeerRequest | PeerResponse) -> Generation:
+    return Generation(message.generation.tenant, message.generation.namespace)
+
+
 def count_error(error: OSError) -> None:
     reasons = {WrongSecret: "secret", TimeoutError: "timeout", ProtocolError: "protocol"}
     metrics.PEER_ERRORS.labels(reasons.get(type(error), "connection")).inc()
 
 
 def read_seconds(timeout: float, size: int) -> float:
-    """A very large block gets more time."""
+    """Returns the time that a read may take. A block over MAX_READ_BYTES gets more."""
     return timeout * max(1, size / MAX_READ_BYTES)

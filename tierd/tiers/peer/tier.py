@@ -15,16 +15,7 @@ from itertools import compress
 
 import numpy as np
 
-from tierd.core.blocks import (
-    MAX_GENERATION,
-    Generation,
-    Handles,
-    Mask,
-    NamespaceId,
-    Places,
-    Tier,
-    unique,
-)
+from tierd.core.blocks import MAX_GENERATION, Handles, Mask, NamespaceId, Places, Tier, unique
 from tierd.core.units import Address, parse_address
 from tierd.index.fleet.layout import fields
 from tierd.index.fleet.member import Fleet
@@ -39,30 +30,20 @@ from tierd.runtime.tasks import Patience, answer_by, spawn_vital
 from tierd.runtime.workers import Workers
 from tierd.settings.schema import ClusterSettings
 from tierd.tiers.base import Locations, RemoteTier, TierStatus
-from tierd.tiers.peer.protocol import (
-    IDLE_SECONDS,
-    MAX_READ_BYTES,
-    Channel,
-    Handshake,
-    ProtocolError,
-    Segments,
-    count_error,
-    read_seconds,
-)
+from tierd.tiers.peer import protocol
+from tierd.tiers.peer.protocol import Channel, Handshake, ProtocolError, Segments, generation_in
 from tierd.tiers.ram.tier import RamTier
 from tierd.v1.peer_pb2 import PeerRequest, PeerResponse
 
 log = logging.getLogger(__name__)
 
-_REST_SECONDS = 3.0  # after a failure
-_LOG_SECONDS = 60.0
-_READS_AT_ONCE = 4
-_ASKS_AT_ONCE = 4
-
-_CANDIDATES = 32
-_ASKED_PEERS = 4  # about each ASK_KEYS of a namespace
-_MAX_FINDS = 512
+_REST_SECONDS = 3.0  # A peer is left alone for this long after a failure.
 _FORGET_SECONDS = 60
+_LOG_SECONDS = 60.0
+_REQUESTS_AT_ONCE = 4  # One peer gets this many reads at once, and as many questions.
+_CANDIDATES = 32
+_ASKED_PEERS = 4  # At most this many peers are asked about each ASK_KEYS keys.
+_MAX_FINDS = 512
 
 
 class Peer:
@@ -72,14 +53,10 @@ class Peer:
         self.address = address
         self.asks = Patience(settings.lookup_timeout)
         self.last_use = time.monotonic()
-        self.suspect = False  # its last request failed
-        self._handshake = handshake
-        self._timeout = settings.timeout
-        self._turns = {
-            False: asyncio.Semaphore(_ASKS_AT_ONCE),
-            True: asyncio.Semaphore(_READS_AT_ONCE),
-        }
-        self._idle: deque[tuple[float, Channel]] = deque()  # oldest first
+        self.suspect = False  # This is set while its last request has failed.
+        self._handshake, self._timeout = handshake, settings.timeout
+        self._turns = {reading: asyncio.Semaphore(_REQUESTS_AT_ONCE) for reading in (False, True)}
+        self._idle: deque[tuple[float, Channel]] = deque()  # The longest idle comes first.
         self._failed_at = self._logged_at = -math.inf
 
     @property
@@ -92,7 +69,7 @@ class Peer:
 
     @asynccontextmanager
     async def connection(self, reading: bool, seconds: float) -> AsyncIterator[Channel]:
-        """For one request, of at most `seconds` once its turn has come. Raises OSError."""
+        """Lends a connection for one request, which may then take `seconds`. Raises OSError."""
         async with self._turns[reading]:
             if self.resting:
                 raise OSError("it failed a moment ago")
@@ -118,7 +95,7 @@ class Peer:
                 if channel:
                     channel.close()
 
-    def close_idle(self, seconds: float = IDLE_SECONDS) -> None:
+    def close_idle(self, seconds: float = protocol.IDLE_SECONDS) -> None:
         while self._idle and self._idle[0][0] <= time.monotonic() - seconds:
             self._idle.popleft()[1].close()
 
@@ -126,17 +103,17 @@ class Peer:
         self._failed_at = self.last_use = time.monotonic()
         self.suspect = True
         self.close_idle(0)
-        count_error(error)
+        protocol.count_error(error)
         if self._failed_at > self._logged_at + _LOG_SECONDS:
             self._logged_at = self._failed_at
             log.warning("cannot use the peer at %s: %s", self.address, str(error) or "no answer")
 
 
 class PeerTier(RemoteTier):
-    """The other nodes of the fleet. A block's location is the life of a node that has it."""
+    """The other nodes of the fleet. A block's location is the incarnation of a node that has it."""
 
     name, is_other_nodes = Tier.PEER, True
-    read_bytes = MAX_READ_BYTES  # Each request has a fixed cost on both nodes.
+    read_bytes = protocol.MAX_READ_BYTES  # Each request has a fixed cost on both nodes.
 
     def __init__(
         self,
@@ -155,7 +132,7 @@ class PeerTier(RemoteTier):
         self._settings, self._link, self._handshake = fleet.settings, fleet.link, handshake
         self._node, self._index, self._log, self._arena = node, index, log, ram.arena.view
         self._readers = Workers("peer-read", 16 if handshake else 0)
-        self._peers: dict[int, Peer] = {}  # The keys are lives.
+        self._peers: dict[int, Peer] = {}  # The keys are incarnations.
         self._finds = 0
 
     async def start(self) -> None:
@@ -173,7 +150,7 @@ class PeerTier(RemoteTier):
     async def find(
         self, id: NamespaceId, keys: Sequence[bytes], deadline: float, to_first_miss: bool = False
     ) -> Locations:
-        """The first late answer ends the search."""
+        """Asks the fleet index, and then the peers that it names. A late answer ends the search."""
         found = np.zeros(len(keys), np.uint32)
         if keys and self.answers and self._finds < _MAX_FINDS:
             self._finds += 1
@@ -188,22 +165,22 @@ class PeerTier(RemoteTier):
         return found
 
     async def read(self, namespace: Namespace, handles: Handles, target: Places) -> Mask:
-        intact, lives = np.zeros(len(handles), bool), self.locations[handles]
+        intact, incarnations = np.zeros(len(handles), bool), self.locations[handles]
         with self.meter.moving(target.size):
-            for life in unique(lives).tolist():
-                if peer := self._peers.get(life):
+            for incarnation in unique(incarnations).tolist():
+                if peer := self._peers.get(incarnation):
                     with suppress(OSError):
-                        its = lives == life
+                        its = incarnations == incarnation
                         intact[its] = await self._read(peer, namespace, handles[its], target[its])
         return intact
 
     async def _close_idle(self) -> None:
         while True:
             await asyncio.sleep(1)
-            for life, peer in list(self._peers.items()):
+            for incarnation, peer in list(self._peers.items()):
                 peer.close_idle()
                 if time.monotonic() > peer.last_use + _FORGET_SECONDS:
-                    del self._peers[life]
+                    del self._peers[incarnation]
 
     async def _find(
         self, id: NamespaceId, keys: Sequence[bytes], found: Locations, deadline: float
@@ -212,53 +189,54 @@ class PeerTier(RemoteTier):
         holdings = await link.holdings(fields(id, keys), deadline)
         while len(asked) < _ASKED_PEERS:
             missing = found == 0
-            lives = [life for life in holdings.stores(missing) if life not in asked]
-            if not (life := await self._first_usable(lives[:_CANDIDATES], deadline)):
+            nodes = [each for each in holdings.stores(missing) if each not in asked]
+            if not (node := await self._first_usable(nodes[:_CANDIDATES], deadline)):
                 return
-            asked.add(life)
-            question = self._has(self._peers[life], id, list(compress(keys, missing)))
-            found[missing] = await answer_by(question, link.limit(deadline)) * np.uint32(life)
+            asked.add(node)
+            question = self._has(self._peers[node], id, list(compress(keys, missing)))
+            found[missing] = await answer_by(question, link.limit(deadline)) * np.uint32(node)
 
-    async def _first_usable(self, lives: list[int], deadline: float) -> int:
-        if not (lives and self._handshake):
+    async def _first_usable(self, incarnations: list[int], deadline: float) -> int:
+        """Returns the first that is worth asking, which is then in `_peers`, or else 0."""
+        if not (incarnations and self._handshake):
             return 0
-        if (best := self._peers.get(lives[0])) and best.is_usable and not best.suspect:
-            return lives[0]
+        if (best := self._peers.get(incarnations[0])) and best.is_usable and not best.suspect:
+            return incarnations[0]
         # The index knows where a new peer is, and whether one that failed is still alive.
-        records = await self._link.ask(self._link.server.records(lives), deadline)
-        for life, record in records.items():
-            with suppress(ValueError):  # it serves no peers
-                if life not in self._peers:
+        records = await self._link.ask(self._link.server.records(incarnations), deadline)
+        for incarnation, record in records.items():
+            with suppress(ValueError):  # That node serves no peers, so it has no address.
+                if incarnation not in self._peers:
                     address = parse_address(record.peer_address)
-                    self._peers[life] = Peer(address, self._handshake, self._settings)
-                if self._peers[life].is_usable:
-                    return life
+                    self._peers[incarnation] = Peer(address, self._handshake, self._settings)
+                if self._peers[incarnation].is_usable:
+                    return incarnation
         return 0
 
     async def _has(self, peer: Peer, id: NamespaceId, keys: list[bytes]) -> Mask:
         with suppress(OSError), peer.asks.one():
             async with peer.connection(False, self._settings.timeout) as channel:
                 response, present = await self._request(channel, id, keys, read=False)
-                return present & (_generation(response) == self._log.generation_of(id))
+                return present & (generation_in(response) == self._log.generation_of(id))
         return np.zeros(len(keys), bool)
 
     async def _read(
         self, peer: Peer, namespace: Namespace, handles: Handles, target: Places
     ) -> Mask:
         id, keys = namespace.id, self._index.keys(handles)
-        seconds = read_seconds(self._settings.timeout, target.size)
+        seconds = protocol.read_seconds(self._settings.timeout, target.size)
         async with peer.connection(True, seconds) as channel:
             response, present = await self._request(channel, id, keys, read=True)
             keys, parents = list(compress(keys, present)), list(response.parents)
             if len(parents) != len(keys):
                 raise ProtocolError("it sent the wrong number of parents")
-            segments = Segments(id, _generation(response), keys, parents, target[present])
+            segments = Segments(id, generation_in(response), keys, parents, target[present])
             intact = await channel.on_thread(self._readers, segments.receive, self._arena)
         metrics.CORRUPT_BLOCKS.labels("peer").inc(int((~intact).sum()))
         # A get's keys need not be a chain, so the parents come from the peer.
         known = namespace.find(parents) * intact
         self._index.link(handles[present][known != 0], known[known != 0])
-        present[present] = intact & (_generation(response) == namespace.generation)
+        present[present] = intact & (generation_in(response) == namespace.generation)
         return present
 
     async def _request(
@@ -267,11 +245,7 @@ class PeerTier(RemoteTier):
         generation = self._log.generation_of(id)._asdict()
         await channel.send(PeerRequest(**id._asdict(), generation=generation, keys=keys, read=read))
         response = await channel.receive(PeerResponse)
-        if len(response.present) != len(keys) or max(_generation(response)) > MAX_GENERATION:
+        if len(response.present) != len(keys) or max(generation_in(response)) > MAX_GENERATION:
             raise ProtocolError("its response does not fit the request")
-        self._log.confirm(id, _generation(response))
+        self._log.confirm(id, generation_in(response))
         return response, np.frombuffer(response.present, np.uint8) != 0
-
-
-def _generation(response: PeerResponse) -> Generation:
-    return Generation(response.generation.tenant, response.generation.namespace)

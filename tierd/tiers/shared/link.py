@@ -34,12 +34,12 @@ class Link:
         self.backend = load_backend(settings.url, settings.size)
 
     def answers_within(self, seconds: float) -> bool:
-        """Whether a call should wait for it: no running question has taken longer than this."""
+        """Whether the backend is worth asking: no running question has taken longer than this."""
         looks = self.calls["look"]
         return self.health.readable and len(looks) <= _MAX_ASKS and looks.longest <= seconds
 
     async def call(self, kind: Kind, work: Awaitable[T]) -> T:
-        """Marks the tier failed, and raises OSError, whatever the backend raises."""
+        """Awaits a call to the backend. Any exception marks the tier failed and becomes OSError."""
         try:
             with self.calls[kind].one():
                 return await work
@@ -59,12 +59,13 @@ class Link:
             self.health.recover()
 
     async def has(self, objects: Objects, keys: Sequence[bytes]) -> Mask:
-        """Raises OSError. An object that was cut short does not count."""
+        """Says which blocks are there, not counting objects that were cut short. Raises OSError."""
         sizes = await self.call("look", self.backend.sizes(objects.names(keys)))
         whole: Mask = np.array(sizes, np.int64) >= objects.id.block_bytes + TRAILER_BYTES
         return whole
 
     async def watch(self) -> None:
+        """Marks the tier failed while any call has taken longer than shared.timeout."""
         timeout = self.settings.timeout
         while True:
             await asyncio.sleep(timeout / 10)
@@ -73,6 +74,7 @@ class Link:
                 self.health.fail(f"{self.name} has not answered for {timeout:g}s", readable)
 
     async def probe(self) -> None:
+        """While the tier is marked failed, tries to open it and to write to it."""
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
             if self.health.error and not (self.calls["look"] or self.calls["read"]):

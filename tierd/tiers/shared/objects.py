@@ -18,8 +18,8 @@ from tierd.core.blocks import (
     tenant_scope,
 )
 
-_MAGIC = b"tierd\0\0\1"  # the last byte is the format's version
-_TRAILER = struct.Struct("<8sQ65p")  # magic, checksum, parent
+_MAGIC = b"tierd\0\0\1"  # The last byte is the format's version.
+_TRAILER = struct.Struct("<8sQ65p")  # It has the magic, the checksum and the parent's key.
 TRAILER_BYTES = _TRAILER.size
 
 
@@ -42,7 +42,7 @@ class Objects:
     def buffers(
         self, key: bytes, parent: bytes, block: list[Extent], arena: memoryview
     ) -> list[memoryview]:
-        """The whole object."""
+        """Returns the whole object: the block's bytes in the arena, and then the trailer."""
         fixed = _TRAILER.pack(_MAGIC, checksum(self._seed, key, arena, block), parent)
         about = json.dumps(self.id._asdict() | {"key": key.hex()}).encode()
         return [*views(arena, block), memoryview(fixed + about + b"\n")]
@@ -50,7 +50,7 @@ class Objects:
     def parent(
         self, key: bytes, trailer: bytes | bytearray, memory: memoryview, block: Sequence[Extent]
     ) -> bytes | None:
-        """The block's parent, which may be empty. None if these are not the block's bytes."""
+        """Checks a block, and returns its parent's key, which may be empty, or None on damage."""
         magic, expected, parent = _TRAILER.unpack(trailer)
         intact = magic == _MAGIC and checksum(self._seed, key, memory, block) == expected
         return parent if intact else None

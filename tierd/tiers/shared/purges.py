@@ -43,7 +43,7 @@ class SharedPurges(PurgeRecorder):
         return 0
 
     async def current(self, ids: Sequence[NamespaceId]) -> list[Generation | None]:
-        """Each namespace's generation, or None while its purge is pending. Raises OSError."""
+        """Returns each namespace's generation, or None if a purge is pending. Raises OSError."""
         asked = [scope for id in ids for scope in scopes(id)]
         numbers = await self._link.call("look", self._link.backend.generations(asked))
         self._log.learn(zip(asked, numbers))
@@ -67,9 +67,8 @@ class SharedPurges(PurgeRecorder):
                 while self.pending and link.health.writable:
                     await self._record(next(iter(self.pending.values())))
                 while self._lacking and link.health.writable:
-                    await link.call(
-                        "write", link.backend.raise_generation(*self._lacking.popitem())
-                    )
+                    scope, number = self._lacking.popitem()
+                    await link.call("write", link.backend.raise_generation(scope, number))
                 if link.health.readable:
                     await self.refresh()
             if not (self.pending and link.health.writable):
@@ -89,7 +88,7 @@ class SharedPurges(PurgeRecorder):
         self.recorded(purge)
 
     async def _delete(self, tenant: str, prefix: str) -> None:
-        """Whatever this misses is never used again, so eviction takes it in its turn."""
+        """Deletes an old generation's objects. Any that it misses are evicted in time."""
         with suppress(Exception):
             await self._link.backend.delete_prefix(prefix)
         self._deleting.remove(tenant)

@@ -70,11 +70,27 @@ class SharedTier(RemoteTier, WritableTier):
     async def find(
         self, id: NamespaceId, keys: Sequence[bytes], deadline: float, to_first_miss: bool = False
     ) -> Locations:
-        """It goes on for as long as some answer comes within each shared.lookup_timeout."""
+        """Keeps asking for as long as some answer comes within each shared.lookup_timeout."""
         found, silence = np.zeros(len(keys), bool), self._link.settings.lookup_timeout
-        if len(keys) and self._link.answers_within(silence):
-            starts, progress = list(range(0, len(keys), _ASK_KEYS))[::-1], Signal()
-            asking = spawn(self._ask(id, keys, starts, found, to_first_miss, progress))
+        starts, progress = list(range(0, len(keys), _ASK_KEYS))[::-1], Signal()
+
+        async def ask_in_turn(objects: Objects) -> None:
+            with suppress(OSError):
+                while starts:
+                    part = slice(start := starts.pop(), start + _ASK_KEYS)
+                    found[part] = await self._link.has(objects, keys[part])
+                    if to_first_miss and not found[part].all():
+                        starts.clear()
+                    progress.fire()
+
+        async def ask() -> None:
+            with suppress(OSError):
+                if generation := (await self.purges.current([id]))[0]:
+                    askers = range(min(len(starts), _ASKS_AT_ONCE))
+                    await asyncio.gather(*(ask_in_turn(Objects(id, generation)) for _ in askers))
+
+        if starts and self._link.answers_within(silence):
+            asking = spawn(ask())
             asking.add_done_callback(lambda _: progress.fire())
             while not asking.done():
                 limit = min(deadline, time.monotonic() + silence)
@@ -132,13 +148,12 @@ class SharedTier(RemoteTier, WritableTier):
         return None
 
     async def _measure(self) -> None:
+        link = self._link
         while True:
             await asyncio.sleep(1)
             if self.health.readable:
                 with suppress(OSError):
-                    self._used_bytes = await self._link.call(
-                        "look", self._link.backend.used_bytes()
-                    )
+                    self._used_bytes = await link.call("look", link.backend.used_bytes())
                     await self._ask_newest_stamp()
 
     async def _ask_newest_stamp(self) -> None:
@@ -149,31 +164,8 @@ class SharedTier(RemoteTier, WritableTier):
             stamps.go_on_from(newest if newest < _MAX_STAMP else 0)
             stamps.may_be_behind, self._stamp_asked_at = False, time.monotonic()
 
-    async def _ask(
-        self,
-        id: NamespaceId,
-        keys: Sequence[bytes],
-        starts: list[int],
-        found: Mask,
-        to_first_miss: bool,
-        progress: Signal,
-    ) -> None:
-        async def ask_in_turn(objects: Objects) -> None:
-            with suppress(OSError):
-                while starts:
-                    part = slice(start := starts.pop(), start + _ASK_KEYS)
-                    found[part] = await self._link.has(objects, keys[part])
-                    if to_first_miss and not found[part].all():
-                        starts.clear()
-                    progress.fire()
-
-        with suppress(OSError):
-            if generation := (await self.purges.current([id]))[0]:
-                askers = range(min(len(starts), _ASKS_AT_ONCE))
-                await asyncio.gather(*(ask_in_turn(Objects(id, generation)) for _ in askers))
-
     async def _read(self, objects: Objects, key: bytes, block: list[Extent]) -> bytes | None:
-        """The block's parent, or None for a miss."""
+        """Reads one block into the arena. Returns its parent's key, or None for a miss."""
         backend, trailer = self._link.backend, bytearray(TRAILER_BYTES)
         (name,) = objects.names([key])
         buffers = [*views(self._arena, block), memoryview(trailer)]

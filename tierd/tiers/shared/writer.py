@@ -50,7 +50,7 @@ class Stamps:
         self.touches: deque[tuple[Namespace, list[bytes], int]] = deque(maxlen=_MAX_TOUCHES)
         self._index = index
         self.may_be_behind = True  # It is set until the backend has told its newest stamp.
-        self._origin = 0  # The stamps' clock, less the monotonic one.
+        self._origin = 0  # This is how far the stamps' clock is ahead of the monotonic one.
 
     def go_on_from(self, stamp: int) -> int:
         """Moves the stamps' clock up to `stamp` if it is behind. Returns the clock."""
@@ -83,7 +83,7 @@ class Stamps:
 
 
 class _Run(NamedTuple):
-    """Queued blocks."""
+    """Blocks of one namespace that were queued together, and what holds them meanwhile."""
 
     namespace: Namespace
     handles: Handles
@@ -129,7 +129,7 @@ class SharedWriter:
             self._work.fire()
 
     def save(self, namespace: Namespace, chain: Handles) -> None:
-        """Blocks that the backend turns out to have cost only a question."""
+        """Queues the blocks. Those that the backend turns out to have are not uploaded again."""
         chain = chain[self._index.is_stored(chain)]
         if len(chain) and namespace.stride <= self._link.settings.size // 4:
             chain = chain[distinct(chain)]
@@ -158,11 +158,11 @@ class SharedWriter:
             if self._behind and self._health.writable:
                 self._behind, self._catching_up = False, True
                 for namespace in list(self._index.namespaces.values()):
-                    await self._make_up(namespace)
+                    await self._queue_owed(namespace)
                 self._catching_up = False
                 self.wrote.fire()
 
-    async def _make_up(self, namespace: Namespace) -> None:
+    async def _queue_owed(self, namespace: Namespace) -> None:
         step = self._batch_blocks(namespace)
         for keys in namespace.scan():
             handles = namespace.find(keys)
@@ -183,9 +183,8 @@ class SharedWriter:
             return False
         if len(handles):
             self._is_queued[handles] = True
-            self.queue.append(
-                run := _Run(namespace, handles, self._ram if is_first else self._index)
-            )
+            run = _Run(namespace, handles, self._ram if is_first else self._index)
+            self.queue.append(run)
             run.holder.hold(handles)
             self._count(run, 1)
             self._work.fire()
@@ -206,11 +205,8 @@ class SharedWriter:
         self.wrote.fire()
 
     def _batch_blocks(self, namespace: Namespace) -> int:
-        size = min(
-            _BATCH_BYTES,
-            self._ram.shares.assured[namespace.tenant] // 8,
-            self._link.settings.size // 16,
-        )
+        in_ram = self._ram.shares.assured[namespace.tenant] // 8
+        size = min(_BATCH_BYTES, in_ram, self._link.settings.size // 16)
         return max(1, min(size // namespace.stride, _BATCH_BLOCKS, self._max_queued))
 
     async def _touch(self) -> None:
@@ -220,12 +216,11 @@ class SharedWriter:
                 names = Objects(namespace.id, namespace.generation).names(keys)
                 stamps = list(zip(names, range(top, 0, -1)))
                 for start in range(0, len(stamps), _TOUCH_KEYS):
-                    await self._link.call(
-                        "write", self._link.backend.touch(stamps[start : start + _TOUCH_KEYS])
-                    )
+                    batch = stamps[start : start + _TOUCH_KEYS]
+                    await self._link.call("write", self._link.backend.touch(batch))
 
     async def _write_next(self) -> bool:
-        """False if the next batch had nothing left to write."""
+        """Writes one batch from the queue. Returns False if none of its blocks was left."""
         namespace, runs = self.queue[0].namespace, []
         room = self._batch_blocks(namespace)
         while room and self.queue and self.queue[0].namespace is namespace:
@@ -255,10 +250,8 @@ class SharedWriter:
         there = await link.has(objects, self._index.keys(handles))
         if there.any():
             names = objects.names(self._index.keys(handles[there]))
-            await link.call(
-                "write",
-                link.backend.touch(list(zip(names, self.stamps.of[handles[there]].tolist()))),
-            )
+            stamps = list(zip(names, self.stamps.of[handles[there]].tolist()))
+            await link.call("write", link.backend.touch(stamps))
             self._written(handles[there])
         with ExitStack() as holds:
             handles = handles[~there]
@@ -278,9 +271,8 @@ class SharedWriter:
             lambda: [objects.buffers(*each, arena) for each in zip(keys, parents, blocks)]
         )
         names, stamps = objects.names(keys), self.stamps.of[handles].tolist()
-        evicted = await link.call(
-            "write", link.backend.write(list(map(Object, names, buffers, stamps)))
-        )
+        batch = list(map(Object, names, buffers, stamps))
+        evicted = await link.call("write", link.backend.write(batch))
         metrics.EVICTIONS.labels("shared", "full").inc(evicted)
         self.stamps.may_be_behind |= bool(evicted)
         if namespace.purged:  # The purge came during the upload, and may have missed these.
