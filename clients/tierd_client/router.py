@@ -71,10 +71,7 @@ def stored_models(client: Client, name: str | None = None) -> list[StoredModel]:
         if parts := SHARD_NAME.fullmatch(found.name):
             model = models.setdefault(parts["model"], StoredModel(found.model))
             model.last_use = max(model.last_use, each.last_use)
-            model.namespaces.append(
-                client.namespace(
-                    found.name, found.block_bytes, model=found.model, key_scheme=found.key_scheme
-                )
-            )
+            labels = {"model": found.model, "key_scheme": found.key_scheme}
+            model.namespaces.append(client.namespace(found.name, found.block_bytes, **labels))
     chosen = [model for model in models.values() if name in (None, model.name)]
     return sorted(chosen, key=lambda model: -model.last_use)

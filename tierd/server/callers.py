@@ -43,10 +43,8 @@ class Auth:
         identity = Identity(checked_tenant(tenant), token)
         if self._tenants:
             # Digests have one length, so comparing them does not give away the token's.
-            digest, own = (
-                sha256(token.strip().encode()).digest(),
-                self._tenants.get(identity.tenant),
-            )
+            digest = sha256(token.strip().encode()).digest()
+            own = self._tenants.get(identity.tenant)
             if self._admin and self._admin.matches(digest):
                 identity = identity._replace(admin=True)
             elif not (own and own.matches(digest)):

@@ -33,7 +33,7 @@ from tierd.runtime import metrics
 from tierd.runtime.tasks import Signal, pause, spawn_vital
 from tierd.store.call import Call, Keys
 from tierd.store.uses import Step, Usage
-from tierd.tiers.base import LowerTier, RemoteTier
+from tierd.tiers.base import RemoteTier
 from tierd.tiers.hierarchy import Hierarchy
 from tierd.transfer.windows import FEW_KEYS, Copies, Copy, Endpoint
 
@@ -87,7 +87,7 @@ class Getter:
             asyncio.get_running_loop().call_soon(self._use_and_release, call, namespace, handles)
         else:
             self._use(call, step, namespace, handles)
-        return Run(self._index, self._tiers, self._reads, call, namespace, handles)
+        return Run(self._reads, call, namespace, handles)
 
     async def _find_run(
         self, call: Call, id: NamespaceId, keys: Keys
@@ -157,19 +157,10 @@ class Getter:
 class Run:
     """The blocks of one call up to its first miss, as they become ready in RAM."""
 
-    def __init__(
-        self,
-        index: NodeIndex,
-        tiers: Hierarchy,
-        reads: "Reads",
-        call: Call,
-        namespace: Namespace,
-        handles: Handles,
-    ) -> None:
+    def __init__(self, reads: "Reads", call: Call, namespace: Namespace, handles: Handles) -> None:
         """Takes over the caller's hold on the index entries of `handles`."""
-        self.namespace = namespace
-        self._index, self._tiers, self._ram, self._reads = index, tiers, tiers.ram, reads
-        self._call, self._handles = call, handles
+        self.namespace, self._handles = namespace, handles
+        self._reads, self._ram, self._call = reads, reads.ram, call
         self._ahead: deque[Handles] = deque()  # These are held in RAM, or on their way there.
         self._rest = handles
 
@@ -190,14 +181,13 @@ class Run:
             if ahead:
                 await self._reads.wait_for(ahead[0], self._call)
                 return self._take_arrived()
-            room = self._ram.freed, self._reads.ended, *self._tiers.health_changes
-            if not (len(self._rest) and await self._call.wait(*room)):
+            if not (len(self._rest) and await self._reads.wait_for_room(self._call)):
                 break
         return self._rest[:0]
 
     def close(self) -> None:
         self._end()
-        self._index.release(self._handles)
+        self._reads.index.release(self._handles)
 
     def _end(self) -> None:
         self._rest = self._rest[:0]
@@ -221,8 +211,8 @@ class Reads:
     """The reads that fill RAM from lower tiers. Calls that want the same block share its read."""
 
     def __init__(self, index: NodeIndex, tiers: Hierarchy) -> None:
-        self.ended = Signal()
-        self._index, self._tiers, self._ram = index, tiers, tiers.ram
+        self._ended = Signal()
+        self.index, self._tiers, self.ram = index, tiers, tiers.ram
         self._source = column(np.uint8, index.length)  # The rank of the tier that is reading it.
         self._bytes = Counter[tuple[int, int]]()  # The RAM that reads take, by rank and tenant.
 
@@ -235,12 +225,12 @@ class Reads:
         sizes = (tier.read_bytes for tier in tiers.remote if tier.locations[rest[-1:]].any())
         step = max(1, min(next(sizes, _READ_BYTES) // stride, limit // 4))
         while len(rest) and (not ahead or sum(map(len, ahead)) + step <= limit):
-            count, rank = leading(self._ram.here[rest[: max(most, step)]]), RAM_RANK
+            count, rank = leading(self.ram.here[rest[: max(most, step)]]), RAM_RANK
             if count < min(step, len(rest)):
                 ranks = tiers.ranks(rest[:step])
                 if rank := ranks.item(count):  # A piece reads from only one tier.
                     count = leading((ranks == RAM_RANK) | (ranks == rank))
-            if not count or namespace.purged or stride > self._ram.shares.limits[namespace.tenant]:
+            if not count or namespace.purged or stride > self.ram.shares.limits[namespace.tenant]:
                 return rest[:0]
             if not self._start(namespace, rest[:count], rank):
                 break
@@ -251,53 +241,51 @@ class Reads:
 
     async def wait_for(self, piece: Handles, call: Call) -> None:
         """Waits until reads or puts have brought the piece to RAM, or no more of it is coming."""
-        while (arrived := leading(self._ram.here[piece])) < len(piece):
+        while (arrived := leading(self.ram.here[piece])) < len(piece):
             tier = self._tiers.lower.get(self._source.item(piece[arrived]))
             if not (tier and tier.health.readable):
                 return
-            if not await call.wait(self.ended, self._ram.freed, tier.health.changed):
+            if not await call.wait(self._ended, self.ram.freed, tier.health.changed):
                 return
+
+    def wait_for_room(self, call: Call) -> Awaitable[bool]:
+        return call.wait(self.ram.freed, self._ended, *self._tiers.health_changes)
 
     def _max_bytes(self, namespace: Namespace) -> int:
         """A quarter of the tenant's RAM is all that a hung tier can take."""
-        return self._ram.shares.assured[namespace.tenant] // 4
+        return self.ram.shares.assured[namespace.tenant] // 4
 
     def _start(self, namespace: Namespace, piece: Handles, rank: int) -> bool:
         """Holds a piece in RAM, and starts to read what is not there. False if there is no room."""
-        cold = piece[~self._ram.here[piece] & (self._source[piece] == 0)]
+        cold = piece[~self.ram.here[piece] & (self._source[piece] == 0)]
         if not len(cold):
-            self._ram.hold(piece)
+            self.ram.hold(piece)
             return True
         cold, reading = without_repeats(cold), self._bytes[rank, namespace.tenant]
         if reading and reading + len(cold) * namespace.stride > self._max_bytes(namespace):
             return False
-        self._ram.hold(piece)
-        if (places := self._ram.reserve(namespace, len(cold))) is None:
-            self._ram.release(piece, wake=False)
+        self.ram.hold(piece)
+        if (places := self.ram.reserve(namespace, len(cold))) is None:
+            self.ram.release(piece, wake=False)
             return False
         self._bytes[rank, namespace.tenant] += places.size
         self._source[cold], tier = rank, self._tiers.lower[rank]
-        self._index.hold(cold)
-        spawn_vital(self._admit(tier, namespace, cold, places, tier.read(namespace, cold, places)))
+        self.index.hold(cold)
+        spawn_vital(self._admit(rank, namespace, cold, places, tier.read(namespace, cold, places)))
         return True
 
     async def _admit(
-        self,
-        tier: LowerTier,
-        namespace: Namespace,
-        cold: Handles,
-        places: Places,
-        read: Awaitable[Mask],
+        self, rank: int, namespace: Namespace, cold: Handles, places: Places, read: Awaitable[Mask]
     ) -> None:
         """This task owns the holds and the space, so a read can outlive a call that gives up."""
-        intact = await read
-        self._bytes[tier.rank, namespace.tenant] -= places.size
+        intact, tier = await read, self._tiers.lower[rank]
+        self._bytes[rank, namespace.tenant] -= places.size
         self._source[cold] = 0
         if isinstance(tier, RemoteTier):
             tier.locations[cold[~intact]] = 0
-        self._ram.cancel(namespace, places[~intact])
-        new = self._ram.admit(namespace, cold[intact], places[intact], wanted=True)
-        self._ram.origin[new] = tier.name
-        self._index.release(cold)
-        self.ended.fire()
+        self.ram.cancel(namespace, places[~intact])
+        new = self.ram.admit(namespace, cold[intact], places[intact], wanted=True)
+        self.ram.origin[new] = tier.name
+        self.index.release(cold)
+        self._ended.fire()
         metrics.series(metrics.PROMOTIONS, tier.name.label).inc(len(new))

@@ -1,11 +1,14 @@
-"""Purge: removes namespaces from this node, and logs that, so that they never come back.
+"""Removes whole namespaces: purged ones, and stale ones past the limit on namespaces.
 
 `tierd.index.purges` has the log, which takes a purge to the durable tiers and to other nodes.
 """
 
 import asyncio
+import time
 from collections.abc import Collection, Set
 from dataclasses import dataclass
+from heapq import nsmallest
+from operator import attrgetter
 
 import numpy as np
 
@@ -13,13 +16,14 @@ from tierd.core.blocks import NamespaceId
 from tierd.index.engines import Engines
 from tierd.index.events import Change, Event, Events
 from tierd.index.fleet.publisher import Changes
-from tierd.index.node import Namespace, NodeIndex
+from tierd.index.node import MAX_NAMESPACES, Namespace, NodeIndex
 from tierd.index.purges import PurgeLog
 from tierd.runtime.tasks import Signal, pause, spawn_vital
 from tierd.store.call import Call
 from tierd.tiers.hierarchy import Hierarchy
 
 _RETRY_SECONDS = 0.02  # Each retry scans the index, so it must not follow every release of a hold.
+_STALE_RETRY_SECONDS = 0.1
 
 
 @dataclass
@@ -98,3 +102,43 @@ class Purger:
         sweep.done = True
         self._swept.fire()
         tiers.ram.freed.fire()  # Calls that wait for room in these namespaces then give up.
+
+
+class StaleNamespaces:
+    """Evicts the namespaces that were used longest ago, so that a new model can always store.
+
+    A namespace goes only after a newer one has stored something, so a refused call destroys
+    nothing. Each tenant that is over its part of the limit gets one task.
+    """
+
+    def __init__(self, index: NodeIndex, tiers: Hierarchy) -> None:
+        self._index, self._tiers = index, tiers
+        self._running: set[int] = set()  # The tenants that have a task.
+
+    def evict_some(self, tenant: int) -> None:
+        """Starts to bring the tenant back to its part of the limit."""
+        if tenant not in self._running:
+            self._running.add(tenant)
+            spawn_vital(self._run(tenant))
+
+    async def _run(self, tenant: int) -> None:
+        while stale := self._stale(tenant):
+            started, dropped = time.monotonic(), False
+            for namespace, handles in self._index.scan(stale):
+                if namespace.used_at < started:  # Otherwise it has come back into use.
+                    uses = namespace.uses
+                    self._tiers.drop(handles, "index_full")
+                    dropped |= namespace.uses < uses
+                await pause()
+            if not dropped:  # What is left is being written or read.
+                await asyncio.sleep(_STALE_RETRY_SECONDS)
+        self._running.remove(tenant)
+
+    def _stale(self, tenant: int) -> list[Namespace]:
+        """The tenant's namespaces beyond its most recent ones, unless they have pins."""
+        own = [each for each in self._index.namespaces.values() if each.tenant == tenant]
+        own = [each for each in own if any(each.blocks.values())]
+        excess = len(own) - self._index.per_tenant(MAX_NAMESPACES)
+        pinned = self._tiers.ram.pins.namespaces
+        oldest = nsmallest(excess, own, key=attrgetter("used_at"))
+        return [each for each in oldest if each not in pinned]

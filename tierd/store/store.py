@@ -10,10 +10,9 @@ from tierd.store.demote import Demoter
 from tierd.store.get import Getter
 from tierd.store.lookup import Locator, Lookups
 from tierd.store.promote import Promoter
-from tierd.store.purge import Purger
+from tierd.store.purge import Purger, StaleNamespaces
 from tierd.store.put import Putter
 from tierd.store.reports import Reports
-from tierd.store.stale import StaleNamespaces
 from tierd.store.uses import Usage
 from tierd.store.watch import Watches
 from tierd.tiers.hierarchy import Hierarchy

@@ -117,13 +117,9 @@ class TierdStorage(HiCacheStorage):
         name, sizes = str(host_pool_name), span_sizes(host_pool)
         size = self._chunk_pages(name, sum(sizes))
         names = pool_names(self._config, self._model_id, name, host_pool, sizes)
+        namespace = partial(self._client.namespace, model=self._monitor.model)
         single, whole = (
-            self._client.namespace(
-                each,
-                block_bytes(sizes, pages),
-                model=self._monitor.model,
-                key_scheme=self._scheme(pages),
-            )
+            namespace(each, block_bytes(sizes, pages), key_scheme=self._scheme(pages))
             for each, pages in zip(names, (1, size))
         )
         if name in self._pools:

@@ -46,12 +46,8 @@ class _Storage(NamedTuple):
     def paged(self, tensors: list[torch.Tensor], count: int) -> PagedCache:
         """Views each [1, heads, tokens, width] as [blocks, heads, block tokens, width]."""
         size = self.block_tokens
-        return self.windows.over(
-            [
-                each[0, :, : count * size].unflatten(1, (count, size)).transpose(0, 1)
-                for each in tensors
-            ]
-        )
+        prefixes = [each[0, :, : count * size].unflatten(1, (count, size)) for each in tensors]
+        return self.windows.over([each.transpose(0, 1) for each in prefixes])
 
     def store(self, tokens: Any, tensors: list[torch.Tensor], salt: Salt, stored: int = 0) -> int:
         """Stores the full blocks after the first `stored` tokens. Returns the tokens kept."""

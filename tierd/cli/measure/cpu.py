@@ -149,10 +149,8 @@ def disk(setup: Setup) -> Iterator[Row]:
 
         def read_share(thread: int) -> None:
             for at in range(thread * _DISK_BLOCK, setup.size, _DISK_THREADS * _DISK_BLOCK):
-                check(
-                    os.preadv(file.fileno(), [buffer[at : at + _DISK_BLOCK]], at) == _DISK_BLOCK,
-                    "read",
-                )
+                count = os.preadv(file.fileno(), [buffer[at : at + _DISK_BLOCK]], at)
+                check(count == _DISK_BLOCK, "read")
 
         def get(per_call: int) -> float:
             check(data.blocks.demote(data.keys) == len(data.keys), "demote")
