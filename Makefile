@@ -5,13 +5,15 @@ KILLS ?= 1000
 SEED ?= 1
 OUT ?= gpu-proof
 
-.PHONY: test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs surface
+.PHONY: venv test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs surface
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[transformers,cuda,valkey,s3,dev]'
 	touch $@
+
+venv: $(VENV)/.installed
 
 demo: $(VENV)/.installed
 	$(BIN)/tierd demo

@@ -9,7 +9,7 @@ from prometheus_client.metrics_core import Metric
 from tierd.core.units import format_size
 from tierd.index import events, node, purges
 from tierd.runtime import metrics, secret
-from tierd.server import attach, call_socket, callers, http, inline, service, sockets
+from tierd.server import attach, call_socket, callers, http, rpc, service, sockets
 from tierd.settings import fields, load, memory, tenants
 from tierd.settings.schema import SETTINGS
 from tierd.store import call, lookup
@@ -118,7 +118,7 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Calls at once": service.MAX_CALLS,
             "Calls running with `no_wait`": service.MAX_BACKGROUND_CALLS,
             "Inline bytes in calls whose answer is not yet sent †": format_size(
-                inline.MAX_RUNNING_BYTES
+                rpc.MAX_RUNNING_BYTES
             ),
             "Namespaces, counting those that are pinned or being evicted †": (
                 node.MAX_NAMESPACES_AT_ONCE
@@ -155,10 +155,10 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
                 node.MAX_NAMESPACES
             ),
             "A call's wait before it answers with what it has": f"{call.MAX_WAIT:g} s",
-            "gRPC `Put` messages that arrive at once; more wait": inline.MAX_UPLOADS,
-            "A stall of those messages, before waiting ones start": f"{inline.STALL_SECONDS:g} s",
+            "gRPC `Put` messages that arrive at once; more wait": rpc.MAX_UPLOADS,
+            "A stall of those messages, before waiting ones start": f"{rpc.STALL_SECONDS:g} s",
             "Time that each of these then has to arrive, before it is refused": (
-                f"{inline.HURRIED_SECONDS:g} s"
+                f"{rpc.HURRIED_SECONDS:g} s"
             ),
             "A transfer's wait for a slot, before it pauses": f"{ring.MAX_IDLE_SECONDS:g} s",
             "Call socket connections that have not yet named their client; the oldest is closed": (

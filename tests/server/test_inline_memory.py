@@ -10,7 +10,7 @@ import pytest
 from tests.support.daemon import eventually
 from tests.support.data import KI, MI, chain, get, put
 from tests.support.raw import Raw
-from tierd.server.inline import MAX_RUNNING_BYTES, MAX_UPLOADS, STALL_SECONDS
+from tierd.server.rpc import MAX_RUNNING_BYTES, MAX_UPLOADS, STALL_SECONDS
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import wire
 

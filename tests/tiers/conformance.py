@@ -1,7 +1,8 @@
 """What every tier must do, checked through a real daemon.
 
 To run it on a tier, subclass the class that fits, and give it a `rig` fixture that returns a `Rig`.
-Each test has a namespace of its own, so one daemon may serve them all. RAM must be 8 MiB.
+Each test has a namespace of its own, so one daemon may serve them all. That daemon must have 8 MiB
+of RAM and no other lower tier, and a writable tier must have 32 MiB.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +140,13 @@ class WritableConformance(LowerConformance):
         tiers = blocks.lookup(KEYS + chain("flood", 48)).tiers
         assert set(tiers) == {"ram", rig.name}
         assert get(blocks, KEYS + chain("flood", 48)) == 53
+
+    def test_full_tier_evicts_and_takes_new_blocks(self, rig, blocks):
+        for number in range(10):
+            rig.store(blocks, newest := chain(number, 16))
+        assert get(blocks, newest) == 16 and get(blocks, chain(0, 16)) < 16
+        tier = rig.daemon.client().status().tiers[-1]
+        assert tier.used_bytes <= tier.capacity_bytes == 32 << 20
 
     def test_clean_stop_leaves_nothing_unwritten(self, rig, blocks):
         assert blocks.put(KEYS, content(blocks, KEYS)) == 5

@@ -38,7 +38,8 @@ class SharedRig(Rig):
 
     def __init__(self, volume):
         self.volume = volume
-        super().__init__(volume.node(FaultyDaemon, ram_size=RAM_SIZE, shared_timeout="1s"))
+        settings = {"ram_size": RAM_SIZE, "shared_size": "32Mi", "shared_timeout": "1s"}
+        super().__init__(volume.node(FaultyDaemon, **settings))
 
     def damage(self, blocks, key):
         block = content(blocks, [key])
@@ -81,7 +82,7 @@ class TestDisk(WritableConformance):
     @pytest.fixture(scope="class")
     @classmethod
     def rig(cls, start_class_daemon):
-        settings = {"ram_size": RAM_SIZE, "disk_size": "128Mi", "disk_timeout": "1s"}
+        settings = {"ram_size": RAM_SIZE, "disk_size": "32Mi", "disk_timeout": "1s"}
         return DiskRig(start_class_daemon(kind=FaultyDaemon, **settings))
 
 

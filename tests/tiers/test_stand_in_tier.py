@@ -1,7 +1,8 @@
 """Two stand-in tiers, which a real daemon serves gets from with no change to tierd's source.
 
-Run as a script, this file is the `tierd` command with one more tier in `Node.lower_tiers`. The
-tiers also show the least that a local and a remote tier must do.
+Run as a script, this file is the `tierd` command with more tiers in `Node.lower_tiers`. They also
+show the least that a local and a remote tier must do. Their hardware fails only when a test unplugs
+it, so unlike real tiers they neither catch errors nor watch for hangs.
 """
 
 import asyncio
@@ -11,7 +12,8 @@ import shutil
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -28,19 +30,28 @@ from tests.tiers.conformance import (
     flip_a_byte,
 )
 from tierd.cli.main import main
-from tierd.core.blocks import NamespaceId, Tier, checksum, pair, scopes, without_repeats
+from tierd.core.blocks import (
+    NamespaceId,
+    Tier,
+    checksum,
+    namespace_seed,
+    pair,
+    scopes,
+    without_repeats,
+)
 from tierd.core.columns import column
 from tierd.index.purges import PurgeRecorder
 from tierd.policy.lru import Lru
 from tierd.runtime.health import Health
 from tierd.runtime.metrics import Meter
-from tierd.runtime.tasks import Signal, spawn_vital
+from tierd.runtime.tasks import Signal, answer_by, spawn_vital
 from tierd.runtime.workers import Workers
 from tierd.server.build import Node
 from tierd.tiers.base import LocalTier, RemoteTier, TierStatus, WritableTier
 from tierd.tiers.residency import Residency, Space
+from tierd.v1 import block_store_pb2 as pb
 
-FAR_BYTES = 64 << 20
+FAR_BYTES = 32 << 20
 
 
 async def follow_the_plug(health, folder):
@@ -68,10 +79,12 @@ class FarMemory(LocalTier, WritableTier):
     def __init__(self, node, folder):
         self.health, self.meter = Health(self.name), Meter("read", self.name, guess=4e9)
         self.purges = NothingToRecord(self.title, self.health)
-        space, quotas = Space(FAR_BYTES, [(0, FAR_BYTES)]), [None] * len(node.settings.tenants)
+        space = Space(FAR_BYTES, [(0, FAR_BYTES)])
+        quotas = [each.disk_quota for each in node.settings.tenants]
         self.residency = Residency(self.name, space, Lru, quotas, node.index, node.events)
-        self.held_bytes, self.wrote = Counter(), Signal()
-        self._ram, self._folder, self._threads = node.tiers.ram, folder, Workers("far", 2)
+        self.ram_held, self.wrote = Counter(), Signal()
+        self._index, self._ram, self._arena = node.index, node.tiers.ram, node.tiers.ram.arena.view
+        self._folder, self._threads = folder, Workers("far", 2)
         self._queued = column(bool, node.index.length)
         self._checksums = column(np.uint64, node.index.length)
 
@@ -87,14 +100,15 @@ class FarMemory(LocalTier, WritableTier):
 
     def read(self, namespace, handles, target):
         self.residency.hold(handles)
-        return self._read(handles, self.residency.places(namespace, handles), target)
+        return self._read(namespace, handles, target)
 
     def save(self, namespace, chain, demanded=False):
         new = chain[self._ram.here[chain] & ~self.residency.here[chain] & ~self._queued[chain]]
-        if self.health.writable and len(new := without_repeats(new)):
+        fits = namespace.stride <= self.residency.limit(namespace.id.tenant)
+        if self.health.writable and fits and len(new := without_repeats(new)):
             self._ram.hold(new)
             self._queued[new] = True
-            self.held_bytes[namespace.tenant] += len(new) * namespace.stride
+            self.ram_held[namespace.tenant] += len(new) * namespace.stride
             spawn_vital(self._write(namespace, new))
 
     def owes(self, handles):
@@ -105,52 +119,59 @@ class FarMemory(LocalTier, WritableTier):
 
     @property
     def is_settled(self):
-        return not self.held_bytes.total()
+        return not self.ram_held.total()
 
     def status(self):
         used, blocks = self.residency.used_bytes, self.residency.blocks
-        unwritten = sum(list(self.held_bytes.values()))
+        unwritten = sum(list(self.ram_held.values()))
         return TierStatus(FAR_BYTES, used, blocks, unwritten, self.health.error, self.title)
 
-    async def _read(self, handles, source, target):
+    async def _read(self, namespace, handles, target):
+        source = self.residency.places(namespace, handles)
         with self.meter.moving(target.size):
-            sums = await self._threads.run(copy, self._memory, source, self._ram.arena.view, target)
+            sums = await self._copy(namespace, handles, self._memory, source, self._arena, target)
         intact = sums == self._checksums[handles]
         self.residency.release(handles)
         self.residency.drop(handles[~intact], "damaged")
         return intact
 
     async def _write(self, namespace, handles):
-        while (target := self.residency.reserve(namespace, len(handles))) is None:
-            await self.residency.freed.wait()
-        source, arena = self._ram.places(namespace, handles), self._ram.arena.view
-        self._checksums[handles] = await self._threads.run(
-            copy, arena, source, self._memory, target
-        )
-        self.residency.admit(namespace, handles, target)
-        self._queued[handles] = False
-        self.held_bytes[namespace.tenant] -= target.size
-        self._ram.release(handles)
-        self.wrote.fire()
+        for block in np.split(handles, len(handles)):  # One at a time always fits.
+            while (target := self.residency.reserve(namespace, 1)) is None:
+                await self.residency.freed.wait()
+            source = self._ram.places(namespace, block)
+            sums = await self._copy(namespace, block, self._arena, source, self._memory, target)
+            self._checksums[block] = sums
+            self.residency.admit(namespace, block, target)  # It ignores a purged namespace.
+            self._queued[block] = False
+            self.ram_held[namespace.tenant] -= target.size
+            self._ram.release(block)
+            self.wrote.fire()
 
+    def _copy(self, namespace, handles, old, source, new, target):
+        """Returns a future of the blocks' checksums as they arrived."""
+        size, keys = namespace.block_bytes, self._index.keys(handles)
 
-def copy(source_memory, source, target_memory, target):
-    """Returns the checksums of the blocks as they arrived."""
-    for start, to, length in pair(source.extents(), target.extents()):
-        target_memory[to : to + length] = source_memory[start : start + length]
-    return np.array([checksum(0, b"", target_memory, each) for each in target.each()], np.uint64)
+        def copy():
+            for start, to, length in pair(source.payload(size), target.payload(size)):
+                np.copyto(np.asarray(new[to : to + length]), old[start : start + length])
+            seed = namespace_seed(namespace.id, namespace.salt)
+            blocks = zip(keys, target.each_payload(size))
+            return np.array([checksum(seed, key, new, at) for key, at in blocks], np.uint64)
+
+        return self._threads.run(copy)
 
 
 def archived(folder, id, key):
     return folder.joinpath("archive", *scopes(id), key.hex())
 
 
-def archive_sum(key, block):
-    return checksum(0, key, memoryview(block), [(0, len(block))]).to_bytes(8)
+def archive_sum(id, key, block):
+    return checksum(namespace_seed(id, 0), key, memoryview(block), [(0, len(block))]).to_bytes(8)
 
 
 class ArchivePurges(PurgeRecorder):
-    """Records a purge by deleting its folder. Only one node reads this archive."""
+    """Records a purge by deleting its folder. That is enough only because one node reads it."""
 
     async def run(self, folder, thread):
         while True:
@@ -181,10 +202,12 @@ class Archive(RemoteTier):
 
     async def find(self, id, keys, deadline, to_first_miss=False):
         files = [archived(self._folder, id, key) for key in keys]
-        found = await self._thread.run(lambda: np.array([each.exists() for each in files]))
-        self._log.confirm(id)
-        is_usable = self.answers and not self.purges.is_behind(id.tenant)
-        return found.astype(np.uint32) * is_usable
+        with suppress(OSError):
+            found = await answer_by(self._thread.run(list, map(Path.exists, files)), deadline)
+            self._log.confirm(id)
+            if self.can_answer and not self.purges.is_behind(id.tenant):
+                return np.array(found, np.uint32)
+        return np.zeros(len(keys), np.uint32)
 
     async def read(self, namespace, handles, target):
         blocks = zip(self._index.keys(handles), target.each_payload(namespace.block_bytes))
@@ -197,7 +220,7 @@ class Archive(RemoteTier):
     def _read(self, id, key, extents):
         file = archived(self._folder, id, key)
         data = file.read_bytes() if file.exists() else b""
-        if data[id.block_bytes :] != archive_sum(key, data[: id.block_bytes]):
+        if data[id.block_bytes :] != archive_sum(id, key, data[: id.block_bytes]):
             file.unlink(missing_ok=True)
             return False
         for start, to, length in pair([(0, id.block_bytes)], extents):
@@ -232,14 +255,19 @@ class ArchiveRig(StandInRig):
     def store(self, blocks, keys):
         for key in keys:
             (file := self.file(blocks, key)).parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes((block := content(blocks, [key])) + archive_sum(key, block))
+            file.write_bytes(
+                (block := content(blocks, [key])) + archive_sum(id_of(blocks), key, block)
+            )
 
     def damage(self, blocks, key):
         flip_a_byte(self.file(blocks, key), content(blocks, [key]))
 
     def file(self, blocks, key):
-        id = NamespaceId("default", blocks.name, blocks.block_bytes)
-        return archived(self.daemon.folder, id, key)
+        return archived(self.daemon.folder, id_of(blocks), key)
+
+
+def id_of(blocks):
+    return NamespaceId("default", blocks.name, blocks.block_bytes)
 
 
 class TestFarMemory(WritableConformance):
@@ -281,6 +309,33 @@ def test_new_tiers_work_beside_the_real_disk_in_their_order(start_daemon):
     assert rig.daemon.metric("corrupt_blocks_total") == 0
     assert blocks.purge() == 5
     assert [tier.blocks for tier in client.status().tiers] == [0] * 5
+
+
+def test_watchers_see_tiers_of_one_name_as_one(start_daemon):
+    rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
+    blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
+    events = client.watch()
+    assert next(events).kind == pb.WatchResponse.KIND_SYNCED
+    rig.store(blocks, KEYS[:1])
+    rig.damage(blocks, KEYS[0])
+    assert [get(blocks, KEYS[:1]) for _ in range(2)] == [0, 1]  # The disk still has it.
+    blocks.purge()
+    before_purge = takewhile(lambda event: event.kind != event.KIND_PURGED, events)
+    on_disk = [event.kind for event in before_purge if event.tier == pb.TIER_DISK and event.keys]
+    assert on_disk == [pb.WatchResponse.KIND_STORED]
+
+
+def test_recovery_of_one_tier_does_not_hide_the_failure_of_its_namesake(start_daemon):
+    rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
+
+    def failed():
+        return [bool(tier.error) for tier in rig.daemon.client().status().tiers[2:]]
+
+    shutil.rmtree(rig.daemon.disk_path)
+    with rig.broken():
+        eventually(lambda: failed() == [True, True])
+    eventually(lambda: failed() == [False, True])
+    assert rig.daemon.metric("tier_failed", tier="disk") == 1
 
 
 if __name__ == "__main__":

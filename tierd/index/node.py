@@ -37,7 +37,7 @@ from tierd.core.blocks import (
     unique,
 )
 from tierd.core.columns import column
-from tierd.core.errors import OverLimit
+from tierd.core.errors import OverLimit, StartError
 from tierd.runtime.tasks import Signal
 from tierd.v1 import wire
 
@@ -76,7 +76,11 @@ class Holds(ABC):
 
 
 class Namespace:
-    """A namespace until its purge. After that, the name gets a new object with a new salt."""
+    """A namespace until its purge. After that, the name gets a new object with a new salt.
+
+    The salt is a random number that goes into the disk's checksums, so that blocks from before a
+    purge can never pass for later ones.
+    """
 
     def __init__(self, index: "NodeIndex", id: NamespaceId, number: int, salt: int) -> None:
         self._index = index
@@ -99,6 +103,7 @@ class Namespace:
 
     @property
     def is_empty(self) -> bool:
+        """Whether it has no entries, so that only open calls keep it."""
         return self.uses == self.calls
 
     def find(self, keys: Sequence[bytes]) -> Handles:
@@ -147,8 +152,13 @@ class NodeIndex(Holds):
 
     @contextmanager
     def open(self, id: NamespaceId, salt: int | None = None) -> Iterator[Namespace]:
-        """The namespace, created if need be. It lasts while it is open or has entries."""
+        """The namespace, created if need be. It lasts while it is open or has entries.
+
+        Only the disk's recovery gives a `salt`, the one with which it stored the blocks.
+        """
         known = self.namespaces.get(id)
+        if known and salt not in (None, known.salt):  # The blocks would all fail their checksums.
+            raise StartError("a tier opened a namespace before the disk had recovered it")
         namespace = known or self._create(id, salt)
         namespace.uses += 1
         namespace.calls += 1

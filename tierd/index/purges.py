@@ -43,14 +43,19 @@ class Purge(NamedTuple):
 class PurgeRecorder:
     """Records the log's purges in one place, and replays what that place knows at start.
 
-    By default, purges queue in `pending`. The subclass waits on `work`, writes each one, and
-    calls `recorded`. To replay, it passes the generations that it finds to `PurgeLog.learn`.
+    A place that is empty after a restart has nothing to record, and overrides `record` to say so.
+    Any other new place should set `is_shared`, store each purge's generation, pass the generations
+    that it finds to `PurgeLog.learn`, and implement `ask_generation`. The disk differs: it has no
+    generations on a lone node, so it records purges by time, and needs `outdated` too.
+
+    Purges queue in `pending`. The recorder waits on `work`, stores each one, and calls `recorded`.
+    A place that is left out of the settings during a purge never hears of it.
     """
 
-    is_shared = False  # Whether other nodes see what it records.
+    is_shared = False  # Whether it records generations, which other nodes may then read.
 
     def __init__(self, title: str, health: Health) -> None:
-        """`title` is what error messages call the place, after "the"."""
+        """`title` goes into errors, as in "the fleet index has not recorded that"."""
         self.title, self.health = title, health
         self.pending: dict[str, Purge] = {}  # The keys are the scopes.
         self.work = Signal()

@@ -72,7 +72,8 @@ class Use:
 class Policy(Protocol):
     """Follows one tenant's blocks on one tier, and picks which of them to evict.
 
-    Handles come in the order of their chain, head first, and without repeats.
+    Handles come in the order of their chain, head first, and without repeats. Only RAM's policy is
+    given calls to `learn` and `chance`.
     """
 
     def learn(self, use: Use, handles: Handles) -> None:

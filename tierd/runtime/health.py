@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 from tierd.core.blocks import Tier
@@ -12,6 +13,7 @@ from tierd.runtime.tasks import Signal
 log = logging.getLogger(__name__)
 
 _LOG_SECONDS = 60
+_failed = defaultdict[Tier, set["Health"]](set)  # Tiers of one name share a metric.
 
 
 class Health:
@@ -46,6 +48,7 @@ class Health:
         self.readable_changes += readable != self.readable
         self.error, self.readable, self.writable = error, readable, writable
         if self._tier:
-            metrics.TIER_FAILED.labels(self._tier.label).set(bool(error))
+            (_failed[self._tier].add if error else _failed[self._tier].discard)(self)
+            metrics.TIER_FAILED.labels(self._tier.label).set(bool(_failed[self._tier]))
         self._on_change()
         self.changed.fire()

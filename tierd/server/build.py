@@ -1,12 +1,11 @@
-"""Builds a node from the settings. Outside their own packages, only this file names lower tiers."""
+"""Builds a node from the settings. No other file outside their packages imports lower tiers."""
 
 import time
 
 from tierd.core.units import Address
 from tierd.index.engines import Engines
 from tierd.index.events import Events
-from tierd.index.fleet.member import Fleet
-from tierd.index.fleet.publisher import Changes
+from tierd.index.fleet.member import Changes, Fleet
 from tierd.index.identity import NodeIdentity
 from tierd.index.node import NodeIndex
 from tierd.index.purges import PurgeLog

@@ -21,8 +21,7 @@ from tierd.server.build import Node
 from tierd.server.call_socket import CallServer
 from tierd.server.callers import Auth, Clients
 from tierd.server.http import HttpServer, Probes
-from tierd.server.inline import InlineBudget
-from tierd.server.rpc import RpcServer
+from tierd.server.rpc import InlineBudget, RpcServer
 from tierd.server.service import Service
 from tierd.server.sockets import SocketPath
 from tierd.server.status import bind_gauges

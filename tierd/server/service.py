@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, cast
+from typing import Any, Generic, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -32,6 +32,10 @@ from tierd.v1.rpcs import Request, Response, Rpc
 MAX_CALLS = 4096
 MAX_BACKGROUND_CALLS = 1024
 
+# These requests may name more namespaces, in `also`.
+_Query = pb.LookupRequest | pb.LocateRequest | pb.ReportRequest | pb.PurgeRequest
+_Move = pb.PromoteRequest | pb.DemoteRequest | pb.PinRequest | pb.UnpinRequest
+
 
 @dataclass
 class Method(Generic[Request, Response]):
@@ -42,15 +46,6 @@ class Method(Generic[Request, Response]):
 
     def __post_init__(self) -> None:
         self.timer = metrics.CALL_SECONDS.labels(self.rpc.name.lower())
-
-
-class _NamesNamespaces(Protocol):
-    """A request for the same keys in one or more namespaces."""
-
-    @property
-    def namespace(self) -> pb.Namespace: ...
-    @property
-    def also(self) -> Sequence[pb.Namespace]: ...
 
 
 class Service:
@@ -253,7 +248,7 @@ def _namespaces(call: Call, given: Sequence[pb.Namespace]) -> list[NamespaceId]:
     return list(dict.fromkeys(_namespace(call, each) for each in given))
 
 
-def _group(call: Call, request: _NamesNamespaces) -> list[NamespaceId]:
+def _group(call: Call, request: _Query | _Move) -> list[NamespaceId]:
     return _namespaces(call, [request.namespace, *request.also])
 
 

@@ -45,7 +45,8 @@ class Demoter:
                     await self._leave_ram(call, namespace, handles)
             async for id, (_, handles) in paced(zip(ids, batches), len(keys)):
                 below = await self._on_remote(call, id, keys, ~index.is_stored(handles))
-                below |= index.is_stored(handles) & self._is_safe(handles)
+                safe = self._tiers.is_safe(handles) & ~self._owed(handles)
+                below |= index.is_stored(handles) & safe
                 demoted &= below & ~self._ram.here[handles]
         return int(demoted.sum())
 
@@ -54,10 +55,10 @@ class Demoter:
         progress = ram.freed, *(tier.wrote for tier in tiers.writable), *tiers.health_changes
         while True:
             ram.prefetches.end(handles)
-            safe = self._is_safe(handles)
+            safe = tiers.is_safe(handles) & ~(owed := self._owed(handles))
             ram.drop(handles[safe], "requested")
             in_use = safe & ram.here[handles] & ~ram.pins.has(handles)
-            unwritten = self._owed(handles) & self._index.is_stored(handles)
+            unwritten = owed & self._index.is_stored(handles)
             if not tiers.first_writable or namespace.purged or not (in_use | unwritten).any():
                 return
             if not await call.wait(*progress):
@@ -78,6 +79,3 @@ class Demoter:
         for tier in self._tiers.writable:
             owed |= tier.owes(handles) & tier.health.writable
         return owed
-
-    def _is_safe(self, handles: Handles) -> Mask:
-        return self._tiers.is_safe(handles) & ~self._owed(handles)

@@ -219,17 +219,17 @@ class Reads:
     async def start_ahead(
         self, namespace: Namespace, rest: Handles, ahead: deque[Handles], most: int
     ) -> Handles:
-        """Moves to `ahead` the pieces that can be held without waiting. Returns what is left."""
+        """Moves to `ahead` the pieces that can be held without waiting. Returns what is left.
+
+        It keeps `limit` blocks ahead of the copy, in reads of `step` blocks. The tier that has the
+        run's last block decides the size of a read, if it is a remote one.
+        """
         stride, tiers = namespace.stride, self._tiers
         limit = min(min(_AHEAD_BYTES, self._max_bytes(namespace)) // stride, _AHEAD_BLOCKS)
         sizes = (tier.read_bytes for tier in tiers.remote if tier.locations[rest[-1:]].any())
         step = max(1, min(next(sizes, _READ_BYTES) // stride, limit // 4))
         while len(rest) and (not ahead or sum(map(len, ahead)) + step <= limit):
-            count, rank = leading(self.ram.here[rest[: max(most, step)]]), RAM_RANK
-            if count < min(step, len(rest)):
-                ranks = tiers.ranks(rest[:step])
-                if rank := ranks.item(count):  # A piece reads from only one tier.
-                    count = leading((ranks == RAM_RANK) | (ranks == rank))
+            count, rank = self._next_piece(rest, step, most)
             if not count or namespace.purged or stride > self.ram.shares.limits[namespace.tenant]:
                 return rest[:0]
             if not self._start(namespace, rest[:count], rank):
@@ -250,6 +250,16 @@ class Reads:
 
     def wait_for_room(self, call: Call) -> Awaitable[bool]:
         return call.wait(self.ram.freed, self._ended, *self._tiers.health_changes)
+
+    def _next_piece(self, rest: Handles, step: int, most: int) -> tuple[int, int]:
+        """How many blocks the next piece has, and the rank of the one tier that it reads from.
+
+        It is either up to `most` blocks that are all in RAM, or up to `step` of which some are not.
+        """
+        if (count := leading(self.ram.here[rest[: max(most, step)]])) >= min(step, len(rest)):
+            return count, RAM_RANK
+        rank = (ranks := self._tiers.ranks(rest[:step])).item(count)
+        return leading((ranks == RAM_RANK) | (ranks == rank)) if rank else count, rank
 
     def _max_bytes(self, namespace: Namespace) -> int:
         """A quarter of the tenant's RAM is all that a hung tier can take."""

@@ -93,12 +93,12 @@ class Lookups:
         """Fills a row's misses from the remote tiers."""
         namespace = self._index.namespaces.get(id)
         for tier in self._tiers.remote:
-            if other_nodes or not tier.is_other_nodes:
+            if other_nodes or not tier.is_peer:
                 missing = wanted & (row == 0)
                 there = await tier.find(id, list(compress(keys, missing)), call.deadline) != 0
                 if namespace and namespace.purged:  # An answer can bring news of a purge.
                     row[:] = 0
-                    there &= not tier.is_other_nodes  # Some nodes may have answered before it.
+                    there &= not tier.is_peer  # Some nodes may have answered before it.
                 row[missing] = there * tier.rank
 
     def _combine(self, ids: Ids, rows: Ranks) -> Found:

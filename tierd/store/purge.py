@@ -15,7 +15,7 @@ import numpy as np
 from tierd.core.blocks import NamespaceId
 from tierd.index.engines import Engines
 from tierd.index.events import Change, Event, Events
-from tierd.index.fleet.publisher import Changes
+from tierd.index.fleet.member import Changes
 from tierd.index.node import MAX_NAMESPACES, Namespace, NodeIndex
 from tierd.index.purges import PurgeLog
 from tierd.runtime.tasks import Signal, pause, spawn_vital

@@ -176,7 +176,8 @@ class Putter:
             if copies.running:  # The time went on the last piece, whose end moves the deadline.
                 await copies.wait(0)
                 continue
-            if behind and (tier := self._tiers.first_writable):
+            if behind and (tiers := self._tiers.throttling):
+                tier = max(tiers, key=lambda each: each.ram_held[namespace.tenant])
                 raise WritesBehind(
                     f"the {tier.title} is behind: half of RAM is waiting to be written"
                 )
@@ -184,10 +185,8 @@ class Putter:
 
     def _headroom(self, tenant: int) -> float:
         """How many more bytes may wait to be written to the lower tiers."""
-        if not ((first := self._tiers.first_writable) and first.makes_puts_wait):
-            return math.inf
-        held = [tier.held_bytes[tenant] for tier in self._tiers.writable]
-        unwritten = sum(held) + self._copying[tenant]
+        held = [tier.ram_held[tenant] for tier in self._tiers.throttling]
+        unwritten = sum(held) + self._copying[tenant] if held else 0
         return self._ram.shares.max_unwritten(tenant) - unwritten if unwritten else math.inf
 
 

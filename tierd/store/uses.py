@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enum import IntEnum
 
 from tierd.core.blocks import Fingerprints, Handles, Mask, NamespaceId, every, without_repeats
-from tierd.index.fleet.publisher import Changes
+from tierd.index.fleet.member import Changes
 from tierd.index.node import Namespace, NodeIndex
 from tierd.policy.base import Use
 from tierd.store.call import Call
@@ -56,9 +56,7 @@ class OpenRequests:
     """
 
     def __init__(self) -> None:
-        self.on_closed: Callable[[Request], None] = lambda _: (
-            None
-        )  # They close in order of arrival.
+        self.on_closed: Callable[[Request], None] = lambda _: None  # The oldest closes first.
         self._open: OrderedDict[Request, None] = OrderedDict()
         self._named: dict[tuple[_By, int], Request] = {}
         self._blocks = 0

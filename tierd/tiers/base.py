@@ -4,10 +4,19 @@ A lower tier is a `LocalTier` or a `RemoteTier`, and most are also a `WritableTi
 write a package beside this file, build it in `tierd.server.build`, and run the suite in
 tests/tiers/conformance.py on it. "Adding a tier" in docs/architecture.md has the steps.
 
-Every method runs on the event loop and must not block it: move bytes on `Workers` of the tier's
-own, so that a tier that hangs stalls no other. No method is ever cancelled, and none may raise
-once the tier has started. A tier that meets an error marks its `health` failed, answers with
-misses, and probes until it works again.
+Tiers do not cascade. Each writable tier copies every put straight from RAM, a get fills only RAM,
+and a block that a tier evicts moves nowhere.
+
+Every method runs on the event loop and must not block it. Move bytes on `Workers` of the tier's
+own, with a call that releases the GIL, so that a tier that hangs stalls no other. No method is ever
+cancelled, and none may raise once the tier has started. A tier that meets an error marks its
+`health` failed, answers with misses, and probes until it works again. It must also watch for hangs
+(see `Workers.longest_job`), since calls wait for its reads until it is marked unreadable. There is
+no `stop`: the process just exits, after `flush`.
+
+A tier keeps what it knows about blocks in arrays indexed by handle. Use `column` for a value that
+matters only while the block is stored or held, and `NodeIndex.new_column` for one that must be
+reset when the handle is reused. Any batch of handles may have repeats, and 0 for unknown keys.
 """
 
 from abc import ABC, abstractmethod
@@ -62,14 +71,15 @@ class LowerTier(ABC):
 
     @abstractmethod
     def read(self, namespace: Namespace, handles: Handles, target: Places) -> Awaitable[Mask]:
-        """Reads distinct blocks to `target` in RAM's arena, and says which arrived intact.
+        """Reads distinct blocks to `target` in `ram.arena.view`, and says which arrived intact.
 
-        The tier must check the bytes: a damaged block is a miss, and the tier forgets it. Once the
-        result is there, the tier may not touch `target` again.
+        Check the bytes with a `checksum` that covers the namespace and the key. A damaged block is
+        a miss: forget it, and count it in `metrics.CORRUPT_BLOCKS`. Once the result is there, the
+        tier may not touch `target` again, unless it has passed a hung read to `ram.abandon`.
 
-        The caller holds the index entries, and has called `has` in this same turn of the loop.
-        This may be an `async def`, whose body starts in a later turn. A tier that evicts should
-        be a plain `def` instead, which holds the blocks at once and returns a coroutine.
+        The caller holds the index entries, and has called `has` in this same turn of the loop. The
+        body of an `async def` starts in a later turn, when a tier that evicts may have lost the
+        blocks. Such a tier needs a plain `def`, which holds them and then returns a coroutine.
         """
 
     @abstractmethod
@@ -82,15 +92,18 @@ class LocalTier(LowerTier):
 
     Its `residency` allots its space, applies quotas, evicts, and tells watchers of each change.
     The store drops blocks through it, as when they are purged or the index is full.
+
+    A new local tier must start empty, because only the disk can rebuild the index at start. A tier
+    whose blocks outlive the daemon should be a `RemoteTier`, which needs no recovery.
     """
 
     residency: Residency
 
 
 class RemoteTier(LowerTier):
-    """A tier that other nodes change too, so each call asks it afresh."""
+    """A tier whose blocks the index does not know, so each call asks it by key."""
 
-    is_other_nodes = False  # If so, Locate names those nodes instead of this tier.
+    is_peer = False  # Locate leaves a peer tier out, since it lists those nodes by name.
     read_bytes = 8 << 20  # The most that one `read` should be given.
 
     def __init__(self, index: NodeIndex) -> None:
@@ -98,7 +111,7 @@ class RemoteTier(LowerTier):
         self.locations: Locations = index.new_column(np.uint32)
 
     @property
-    def answers(self) -> bool:
+    def can_answer(self) -> bool:
         """Whether `find` is worth calling now."""
         return self.health.readable
 
@@ -108,8 +121,11 @@ class RemoteTier(LowerTier):
     ) -> Locations:
         """Asks which keys it has. Keys with no answer by the monotonic `deadline` are misses.
 
-        Only blocks of the namespace's current generation count, and a tier that reports any must
-        have called `PurgeLog.confirm`. With `to_first_miss`, it may skip the keys after a miss.
+        Store blocks under their namespace's generation, and report only those of the current one.
+        Before reporting any, pass the generations that the tier has to `PurgeLog.confirm`, which
+        returns the current one. Without that call, lookups would hit but gets would miss.
+
+        With `to_first_miss`, it may skip the keys after a miss.
         """
 
     def has(self, handles: Handles) -> Mask:
@@ -117,23 +133,24 @@ class RemoteTier(LowerTier):
         return found
 
     def used(self, namespace: Namespace, chain: Handles) -> None:
-        """Hears that a chain was reused, from whichever tier, so that it can evict it later."""
+        """Hears that a chain was reused, from whichever tier, so that it keeps the chain longer."""
 
 
 class WritableTier(LowerTier):
     """A tier that gets a copy of every block, in the background, after the put has answered."""
 
-    title: str  # What error messages call it, after "the".
-    # How many bytes of RAM it holds until they are written, by tenant number.
-    held_bytes: Sequence[int] | Mapping[int, int]
-    makes_puts_wait = True  # If not, it skips blocks when it falls behind.
+    title: str  # It goes into errors, as in "the shared tier is behind".
+    ram_held: Sequence[int] | Mapping[int, int]  # The bytes of RAM that it holds, by tenant number.
     wrote: Signal  # It fires whenever `owes` or `is_settled` may have changed.
 
     @abstractmethod
     def save(self, namespace: Namespace, chain: Handles, demanded: bool = False) -> None:
-        """Queues those of the blocks that it lacks. It must hold what it queues.
+        """Queues those of the blocks that it lacks, and holds them in RAM until they are written.
 
-        Handles may repeat. A tier may skip blocks to spare itself, unless they are `demanded`.
+        Some may be on a lower local tier only: skip those, or use `Hierarchy.borrow`. Skip a block
+        that could never fit, and write the rest in batches that do. A tier may also skip blocks to
+        spare itself, unless they are `demanded`. Write no block of a namespace that is `purged`.
+        Copy only `Places.payload`, or clear the padding, which may have another tenant's bytes.
         """
 
     @abstractmethod
@@ -142,12 +159,17 @@ class WritableTier(LowerTier):
 
     @abstractmethod
     def is_safe(self, handles: Handles) -> Mask:
-        """Which blocks it has written, so that RAM can drop them."""
+        """Which blocks it has written, so that a demote can drop them from RAM."""
 
     @property
     @abstractmethod
     def is_settled(self) -> bool:
         """Whether the daemon could exit now, and leave nothing unwritten."""
+
+    @property
+    def makes_puts_wait(self) -> bool:
+        """Whether puts should wait while it holds too much RAM. If not, it must skip blocks."""
+        return True
 
     def catch_up(self) -> None:
         """Hears that a purge has freed room, which blocks that are only in RAM may now have."""

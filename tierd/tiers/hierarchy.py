@@ -28,7 +28,7 @@ class Hierarchy:
         self.set_lower([])
 
     def set_lower(self, tiers: Sequence[LowerTier]) -> None:
-        """Comes after the constructor, because some tiers borrow blocks through this object."""
+        """Ranks the lower tiers. They cannot come with the constructor: some need this object."""
         self.lower = dict(enumerate(tiers, start=RAM_RANK + 1))  # The keys are the ranks.
         for rank, tier in self.lower.items():
             tier.rank = rank
@@ -36,18 +36,25 @@ class Hierarchy:
         self.remote = [tier for tier in tiers if isinstance(tier, RemoteTier)]
         self.writable = [tier for tier in tiers if isinstance(tier, WritableTier)]
         self.residencies = [self.ram, *(tier.residency for tier in self.local)]
+        for each in self.residencies:
+            each.namesakes = [it for it in self.residencies if it.tier is each.tier and it != each]
         self.health_changes = [tier.health.changed for tier in tiers]
         # A table for `bytes.translate`, from ranks to the API's numbers for the tiers.
         self.names = bytes([Tier.NONE, Tier.RAM, *(tier.name for tier in tiers)]).ljust(256, b"\0")
 
     @property
     def can_ask_remote(self) -> bool:
-        return any(tier.answers for tier in self.remote)
+        return any(tier.can_answer for tier in self.remote)
 
     @property
     def first_writable(self) -> WritableTier | None:
-        """The highest tier that takes writes now. Puts wait for it when it falls behind."""
+        """The highest tier that takes writes now."""
         return next((tier for tier in self.writable if tier.health.writable), None)
+
+    @property
+    def throttling(self) -> list[WritableTier]:
+        """The tiers that puts wait for, once those together hold half of a tenant's RAM."""
+        return [tier for tier in self.writable if tier.health.writable and tier.makes_puts_wait]
 
     def speeds(self) -> tuple[float, float]:
         """The seconds that it takes to load a byte from RAM, and from the slowest local tier."""

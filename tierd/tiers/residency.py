@@ -223,6 +223,8 @@ class Residency(Holds):
         self.freed = Signal()  # It fires when `reserve` may have room that it lacked before.
         facts = Facts(index.parent, index.stride, self.holds, len(quotas) + 1, index.fingerprint)
         self.policies = [policy(facts, tenant) for tenant in range(facts.policies)]
+        self.namesakes: list[Residency] = []  # Watchers see tiers of one name as a single tier.
+        # This hears of places whose blocks have gone, before the space is given out again.
         self.on_vacated: Callable[[Namespace, Places], None] = lambda *_: None
         self.on_dropped: Callable[[Handles, str], None] = lambda *_: None
         # This may end some of a tenant's holds when all its blocks are held, and says if it did.
@@ -230,8 +232,8 @@ class Residency(Holds):
         self._index, self._events = index, events
         self._offset = column(np.int64, index.length)
         self._splits: dict[int, list[Extent]] = {}
-        # This marks the blocks that this tier evicted, and those that it stored below such a one.
-        self._cut_off: Mask = index.new_column(bool)
+        # This marks the blocks that this tier evicted, and their descendants that came later.
+        self._stranded: Mask = index.new_column(bool)
         self._late_reads: dict[int, asyncio.Future[Any]] = {}  # The keys are offsets.
         self._largest = 0  # The size of the largest block so far.
 
@@ -278,12 +280,15 @@ class Residency(Holds):
         if not every(here := self.here[handles]):
             handles = handles[here]
         if len(handles):
-            self._cut_off[handles] = False
+            self._stranded[handles] = False
             for tenant, mine in self._index.by_tenant(without_repeats(handles)):
                 self.policies[tenant].use(mine)
 
     def reserve(self, namespace: Namespace, count: int) -> Places | None:
-        """Returns places for `count` blocks. After None, wait for `freed` and ask again."""
+        """Returns places for `count` blocks. After None, wait for `freed` and ask again.
+
+        Never ask for more than the tenant's `limit`: that room would never come.
+        """
         size = count * namespace.stride
         if not self._make_room(namespace.tenant, size):
             return None
@@ -309,8 +314,9 @@ class Residency(Holds):
     ) -> Handles:
         """Makes distinct blocks visible at their reserved places, and returns the new ones.
 
-        A chain that outgrows the tier must not go on to evict its own head. So unless they are
-        `wanted` now, blocks past one that the tier evicted are the first to go.
+        A chain that is longer than the tier must not evict its own head. So if the tier has evicted
+        the block before these, they are stranded, which makes them the next to go. A get passes
+        `wanted`, since it is about to use them.
         """
         new = np.zeros(len(handles), bool) if namespace.purged else ~self.here[handles]
         if not every(new):
@@ -318,7 +324,7 @@ class Residency(Holds):
             handles, places = handles[new], places[new]
         if len(handles):
             parent = self._index.parent.item(handles.item(0))
-            self._cut_off[handles] = stranded = not wanted and self._cut_off.item(parent)
+            self._stranded[handles] = stranded = not wanted and self._stranded.item(parent)
             self.here[handles] = True
             self._index.copies[handles] += _ONE_COPY
             self._place(handles, places)
@@ -335,7 +341,7 @@ class Residency(Holds):
     def evict(self, size: int, count: int, reason: str, tenant: int) -> Handles | None:
         """Drops what the tenant's policy picks. None if all its blocks are held."""
         if (victims := self.policies[tenant].evict(size, count)) is not None:
-            self._cut_off[victims] = True
+            self._stranded[victims] = True
             self._forget(victims, reason)
         return victims
 
@@ -410,4 +416,6 @@ class Residency(Holds):
         namespace.blocks[self] += step
         self.freed.fire()
         if self._events.watchers and not namespace.purged:
+            for other in self.namesakes:
+                handles = handles[~other.here[handles]]
             self._events.publish(Event(change, namespace.id, self.tier, self._index.keys(handles)))

@@ -170,7 +170,7 @@ class Link:
         self._asking = 0
 
     @property
-    def answers(self) -> bool:
+    def can_answer(self) -> bool:
         """Whether a call should wait for the index."""
         is_up = bool(self.incarnation) and self.health.readable
         return is_up and self._patience.lasts and self._asking < _MAX_ASKS

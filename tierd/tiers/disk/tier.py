@@ -48,8 +48,7 @@ class DiskTier(LocalTier, WritableTier):
         self._writer = writer = DiskWriter(drives, ram, index)
         self.residency, self.health, self.meter = drives.residency, drives.health, drives.meter
         self.purges = DiskPurges(drives, writer.catalogs, index, log, keeps_generations)
-        self.held_bytes, self.wrote = writer.unwritten, writer.catalogs.progress
-        self.makes_puts_wait = settings.when_behind != "skip"
+        self.ram_held, self.wrote = writer.unwritten, writer.catalogs.progress
         metrics.QUEUE_DEPTH.labels("disk_read").set_function(lambda: drives.pending_reads)
         metrics.QUEUE_DEPTH.labels("disk_write").set_function(
             lambda: len(writer.queue) + sum(drive.writers.pending for drive in drives.each)
@@ -85,6 +84,10 @@ class DiskTier(LocalTier, WritableTier):
     @property
     def is_settled(self) -> bool:
         return self._writer.is_settled
+
+    @property
+    def makes_puts_wait(self) -> bool:
+        return self._settings.when_behind != "skip"
 
     def catch_up(self) -> None:
         if self.health.writable:

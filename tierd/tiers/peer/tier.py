@@ -112,7 +112,7 @@ class Peer:
 class PeerTier(RemoteTier):
     """The other nodes of the fleet. A block's location is the incarnation of a node that has it."""
 
-    name, is_other_nodes = Tier.PEER, True
+    name, is_peer = Tier.PEER, True
     read_bytes = protocol.MAX_READ_BYTES  # Each request has a fixed cost on both nodes.
 
     def __init__(
@@ -144,15 +144,15 @@ class PeerTier(RemoteTier):
         return TierStatus(error=self._link.health.error, detail=f"index {self._link.name}{serving}")
 
     @property
-    def answers(self) -> bool:
-        return bool(self._handshake) and self._link.answers
+    def can_answer(self) -> bool:
+        return bool(self._handshake) and self._link.can_answer
 
     async def find(
         self, id: NamespaceId, keys: Sequence[bytes], deadline: float, to_first_miss: bool = False
     ) -> Locations:
         """Asks the fleet index, and then the peers that it names. A late answer ends the search."""
         found = np.zeros(len(keys), np.uint32)
-        if keys and self.answers and self._finds < _MAX_FINDS:
+        if keys and self.can_answer and self._finds < _MAX_FINDS:
             self._finds += 1
             try:
                 for start in range(0, len(keys), ASK_KEYS):

@@ -52,7 +52,7 @@ class SharedTier(RemoteTier, WritableTier):
         self.health, self.meter = link.health, Meter("read", Tier.SHARED, guess=0.5e9)
         self.purges = SharedPurges(link, log, index)
         self._writer = SharedWriter(link, self.purges, self.locations, self._hashers, tiers, index)
-        self.held_bytes, self.wrote = self._writer.held_bytes, self._writer.wrote
+        self.ram_held, self.wrote = self._writer.ram_held, self._writer.wrote
         metrics.QUEUE_DEPTH.labels("shared_read").set_function(link.calls["read"].__len__)
         metrics.QUEUE_DEPTH.labels("shared_write").set_function(self._writer.queue.__len__)
 
@@ -126,14 +126,13 @@ class SharedTier(RemoteTier, WritableTier):
     def is_settled(self) -> bool:
         return self._writer.is_settled
 
+    @property
+    def makes_puts_wait(self) -> bool:
+        return self._writer.is_first or any(self._writer.ram_held.values())
+
     def status(self) -> TierStatus:
-        return TierStatus(
-            capacity_bytes=self._link.settings.size,
-            used_bytes=self._used_bytes,
-            unwritten_bytes=self._writer.unwritten_bytes,
-            error=self.health.error,
-            detail=self._link.name,
-        )
+        size, unwritten = self._link.settings.size, self._writer.unwritten_bytes
+        return TierStatus(size, self._used_bytes, 0, unwritten, self.health.error, self._link.name)
 
     async def _open(self) -> StartError | None:
         try:

@@ -106,7 +106,7 @@ class SharedWriter:
         self.queue: deque[_Run] = deque()
         self.owed: Mask = index.new_column(bool)  # These are yet to be written, queued or not.
         self.unwritten_bytes = 0
-        self.held_bytes = Counter[int]()
+        self.ram_held = Counter[int]()
         self.wrote = Signal()
         self._link, self._health, self._purges = link, link.health, purges
         self._locations, self._hashers = locations, hashers
@@ -121,6 +121,11 @@ class SharedWriter:
     @property
     def is_settled(self) -> bool:
         return not (self._queued or self._behind or self._catching_up)
+
+    @property
+    def is_first(self) -> bool:
+        """Whether no tier above takes writes, so that blocks must stay in RAM until uploaded."""
+        return bool((first := self._tiers.first_writable) and first.health is self._health)
 
     def used(self, namespace: Namespace, chain: Handles) -> None:
         if self._health.writable:
@@ -175,9 +180,7 @@ class SharedWriter:
             await asyncio.sleep(0)
 
     def _enqueue(self, namespace: Namespace, handles: Handles) -> bool:
-        first = self._tiers.first_writable
-        is_first = bool(first and first.health is self._health)
-        handles = handles[~self._is_queued[handles]]
+        is_first, handles = self.is_first, handles[~self._is_queued[handles]]
         if not self._health.writable or (not is_first and self._queued > self._max_queued):
             self._behind = True
             return False
@@ -194,7 +197,7 @@ class SharedWriter:
         size = sign * len(run.handles) * run.namespace.stride
         self._queued += sign * len(run.handles)
         self.unwritten_bytes += size
-        self.held_bytes[run.namespace.tenant] += size * (run.holder is self._ram)
+        self.ram_held[run.namespace.tenant] += size * (run.holder is self._ram)
 
     def _done(self, run: _Run) -> None:
         owed = self.owed[run.handles] & self._index.is_stored(run.handles)
