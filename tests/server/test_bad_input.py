@@ -113,7 +113,7 @@ def test_bad_first_attach_message_is_answered_and_ends_the_connection(raw, messa
     assert connection.recv(1) == b""
 
 
-def test_bad_window_is_refused_leaks_no_descriptor_and_keeps_the_lifeline(start_daemon):
+def test_bad_window_is_refused_leaks_no_descriptor_and_keeps_the_connection(start_daemon):
     daemon = start_daemon()
     with Raw(daemon) as raw, open(os.devnull) as no_memfd:
         (connection, _), good = raw.attach(), raw.memfd(4096)

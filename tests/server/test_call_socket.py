@@ -126,7 +126,7 @@ def test_connection_needs_a_live_client_and_ends_with_it(roomy_daemon):
         (stranger := raw.dial(opened=False)).sendall(packed(open="guess"))
         assert stranger.next().refusal.reason == "not_attached" and stranger.next() is None
         opened = raw.dial()
-        raw.lifeline.close()
+        raw.attachment.close()
         assert opened.next() is None
 
 

@@ -19,9 +19,9 @@ class RawCalls(Raw):
     def __init__(self, daemon, window_bytes, tenant="default", token=""):
         super().__init__(daemon, tenant)
         self.token, self._calls_path = token, f"{daemon.settings['socket']}{wire.CALLS_SUFFIX}"
-        self.lifeline, fd = self.connect(), self.memfd(window_bytes)
-        self.id = ask(self.lifeline, hello={"tenant": tenant, "token": token}).id
-        self.window_id = ask(self.lifeline, [fd], add_window={"size": window_bytes}).id
+        self.attachment, fd = self.connect(), self.memfd(window_bytes)
+        self.id = ask(self.attachment, hello={"tenant": tenant, "token": token}).id
+        self.window_id = ask(self.attachment, [fd], add_window={"size": window_bytes}).id
         self.mapping = mmap.mmap(fd, wire.CONTROL_BYTES + window_bytes)
         self.memory = memoryview(self.mapping)[wire.CONTROL_BYTES :]
 

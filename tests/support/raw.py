@@ -46,7 +46,7 @@ class Raw(ExitStack):
         return connection
 
     def attach(self):
-        """A lifeline, and its client's id."""
+        """A connection to the attach socket, and the id that it was given."""
         connection = self.connect()
         return connection, ask(connection, hello={"tenant": self.tenant}).id
 
