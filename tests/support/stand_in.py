@@ -1,9 +1,9 @@
 """A stand-in for bad hardware: patches system calls, then runs the real `tierd` command.
 
-The file $STAND_IN_FOLDER/fault names the fault of the moment. A call that hangs creates the file
-`hanging` beside it, and goes on once the fault has changed. A drive's fault may go on with a space
-and the name of the only folder that has it. If the file `clock` is there at the start, the wall
-clock is off by the seconds that it holds.
+The file $STAND_IN_FOLDER/fault names the faults of the moment, joined by `+`. A call that hangs
+creates the file `hanging` beside it, and goes on once its fault has ended. A drive's fault may go
+on with a space and the name of the only folder that has it. If the file `clock` is there at the
+start, the wall clock is off by the seconds that it holds.
 """
 
 import ctypes
@@ -24,27 +24,29 @@ from tierd.tiers.ram.holds import PrefetchHolds
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
 
 
-def fault(file=None):
-    name, _, folder = (FOLDER / "fault").read_text().partition(" ")
-    if folder and isinstance(file, int):
-        file = os.readlink(f"/proc/self/fd/{file}")
-    return name if not folder or (file and Path(file).parent.name == folder) else ""
+def faults(file=None):
+    for fault in (FOLDER / "fault").read_text().split("+"):
+        name, _, folder = fault.partition(" ")
+        if folder and isinstance(file, int):
+            file = os.readlink(f"/proc/self/fd/{file}")
+        if not folder or (file and Path(file).parent.name == folder):
+            yield name
 
 
 def hang_while(name, file=None):
-    if fault(file) == name:
+    if name in faults(file):
         (FOLDER / "hanging").touch()
-    while fault(file) == name:
+    while name in faults(file):
         time.sleep(0.005)
 
 
 def fail_if(name, code, file=None):
-    if fault(file) == name:
+    if name in faults(file):
         raise OSError(code, os.strerror(code))
 
 
 def odd_error_if(name, file=None):
-    if fault(file) == name:
+    if name in faults(file):
         raise ValueError("nobody expected this")
 
 
@@ -60,7 +62,7 @@ def expire(holds, real):
 def delay(fd):
     odd_error_if("odd_disk", fd)
     hang_while("hung", fd)
-    if fault(fd) == "slow":
+    if "slow" in faults(fd):
         time.sleep(0.2)
 
 
@@ -75,9 +77,9 @@ def pwritev(real, fd, buffers, offset):
     fail_if("write_error", errno.EIO, fd)
     fail_if("full", errno.ENOSPC, fd)
     fail_if("read_only", errno.EROFS, fd)
-    if fault(fd) == "short_write":
+    if "short_write" in faults(fd):
         return real(fd, [buffers[0][:4096]], offset)
-    if fault(fd) == "torn_write":  # claims all, and writes one page
+    if "torn_write" in faults(fd):  # claims all, and writes one page
         real(fd, [buffers[0][:4096]], offset)
         return len(buffers[0])
     return real(fd, buffers, offset)
@@ -103,7 +105,7 @@ class Environment:
         return getattr(self.real, name)
 
     def begin(self, write=False):
-        if write and fault() == self.fault:
+        if write and self.fault in faults():
             raise lmdb.Error("mdb_txn_commit: MDB_PROBLEM: Unexpected problem")
         return self.real.begin(write=write)
 

@@ -321,8 +321,23 @@ def test_watchers_see_tiers_of_one_name_as_one(start_daemon):
     assert [get(blocks, KEYS[:1]) for _ in range(2)] == [0, 1]  # The disk still has it.
     blocks.purge()
     before_purge = takewhile(lambda event: event.kind != event.KIND_PURGED, events)
-    on_disk = [event.kind for event in before_purge if event.tier == pb.TIER_DISK and event.keys]
+    on_disk = [event.kind for event in before_purge if event.tier == pb.TIER_DISK]
     assert on_disk == [pb.WatchResponse.KIND_STORED]
+
+
+def test_watchers_hear_of_a_loss_when_the_namesake_cannot_load_its_copy(start_daemon):
+    rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
+    blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
+    events = client.watch()
+    assert next(events).kind == pb.WatchResponse.KIND_SYNCED
+    rig.store(blocks, KEYS[:1])
+    flip_a_byte(rig.daemon.disk_path / "blocks-0000", content(blocks, KEYS[:1]))
+    with rig.broken():
+        assert get(blocks, KEYS[:1]) == 0
+    blocks.purge()
+    before_purge = takewhile(lambda event: event.kind != event.KIND_PURGED, events)
+    on_disk = [event.kind for event in before_purge if event.tier == pb.TIER_DISK]
+    assert on_disk == [pb.WatchResponse.KIND_STORED, pb.WatchResponse.KIND_REMOVED]
 
 
 def test_recovery_of_one_tier_does_not_hide_the_failure_of_its_namesake(start_daemon):

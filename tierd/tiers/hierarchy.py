@@ -36,8 +36,9 @@ class Hierarchy:
         self.remote = [tier for tier in tiers if isinstance(tier, RemoteTier)]
         self.writable = [tier for tier in tiers if isinstance(tier, WritableTier)]
         self.residencies = [self.ram, *(tier.residency for tier in self.local)]
-        for each in self.residencies:
-            each.namesakes = [it for it in self.residencies if it.tier is each.tier and it != each]
+        for each in self.local:
+            others = [tier for tier in self.local if tier.name is each.name and tier is not each]
+            each.residency.namesakes = [tier.has for tier in others]
         self.health_changes = [tier.health.changed for tier in tiers]
         # A table for `bytes.translate`, from ranks to the API's numbers for the tiers.
         self.names = bytes([Tier.NONE, Tier.RAM, *(tier.name for tier in tiers)]).ljust(256, b"\0")
@@ -53,8 +54,9 @@ class Hierarchy:
 
     @property
     def throttling(self) -> list[WritableTier]:
-        """The tiers that puts wait for, once those together hold half of a tenant's RAM."""
-        return [tier for tier in self.writable if tier.health.writable and tier.makes_puts_wait]
+        """The tiers whose held RAM counts against puts: all, if one that works makes puts wait."""
+        waits = any(tier.health.writable and tier.makes_puts_wait for tier in self.writable)
+        return self.writable if waits else []
 
     def speeds(self) -> tuple[float, float]:
         """The seconds that it takes to load a byte from RAM, and from the slowest local tier."""

@@ -223,7 +223,8 @@ class Residency(Holds):
         self.freed = Signal()  # It fires when `reserve` may have room that it lacked before.
         facts = Facts(index.parent, index.stride, self.holds, len(quotas) + 1, index.fingerprint)
         self.policies = [policy(facts, tenant) for tenant in range(facts.policies)]
-        self.namesakes: list[Residency] = []  # Watchers see tiers of one name as a single tier.
+        # Watchers see tiers of one name as a single tier. These say what the others can load.
+        self.namesakes: list[Callable[[Handles], Mask]] = []
         # This hears of places whose blocks have gone, before the space is given out again.
         self.on_vacated: Callable[[Namespace, Places], None] = lambda *_: None
         self.on_dropped: Callable[[Handles, str], None] = lambda *_: None
@@ -354,6 +355,13 @@ class Residency(Holds):
                 self.policies[tenant].remove(mine)
             self._forget(handles, reason)
 
+    def announce(self, change: Change, namespace: Namespace, handles: Handles) -> None:
+        """Tells watchers and the fleet index that blocks can now be loaded, or no longer can."""
+        for other_has in self.namesakes:
+            handles = handles[~other_has(handles)]
+        if len(handles) and not namespace.purged:
+            self._events.publish(Event(change, namespace.id, self.tier, self._index.keys(handles)))
+
     def _make_room(self, tenant: int, size: int) -> bool:
         stop = time.monotonic() + _EVICT_SECONDS
         while True:
@@ -415,7 +423,5 @@ class Residency(Holds):
         self.shares.used[namespace.tenant] += step * namespace.stride
         namespace.blocks[self] += step
         self.freed.fire()
-        if self._events.watchers and not namespace.purged:
-            for other in self.namesakes:
-                handles = handles[~other.here[handles]]
-            self._events.publish(Event(change, namespace.id, self.tier, self._index.keys(handles)))
+        if self._events.watchers:
+            self.announce(change, namespace, handles)

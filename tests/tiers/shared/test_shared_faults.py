@@ -178,3 +178,20 @@ def test_blocks_on_a_full_volume_still_count_as_demoted(volume):
             put(blocks, chain(name, 8))
         assert blocks.lookup(chain("a", 4)).tiers == ["shared"] * 4
         assert daemon.metric("demoted_blocks_total") == 4
+
+
+def test_recovered_disk_that_skips_does_not_wait_for_a_backlog_of_uploads(volume):
+    settings = {"disk_size": "64Mi", "disk_when_behind": "skip", "shared_timeout": "60s"}
+    daemon = volume.node(FaultyDaemon, ram_size="4Mi", **settings)
+    blocks = daemon.client(timeout=2).namespace("m", 64 * KI)
+    daemon.set_fault(failing_disk := f"write_error {daemon.disk_path.name}")
+    put(blocks, KEYS)
+    eventually(lambda: daemon.metric("tier_failed", tier="disk") and len(volume.files()) == 5)
+    daemon.set_fault(f"{failing_disk}+hung_mount_writes")
+    with pytest.raises(Refused, match="shared tier is behind"):
+        put(blocks, chain("backlog", 40))
+    daemon.set_fault("hung_mount_writes")
+    eventually(lambda: not daemon.metric("tier_failed", tier="disk"), 30)
+    put(blocks, keys := chain("after", 8))
+    assert get(blocks, keys) == 8
+    daemon.set_fault("")

@@ -128,7 +128,7 @@ class SharedTier(RemoteTier, WritableTier):
 
     @property
     def makes_puts_wait(self) -> bool:
-        return self._writer.is_first or any(self._writer.ram_held.values())
+        return self._writer.is_first
 
     def status(self) -> TierStatus:
         size, unwritten = self._link.settings.size, self._writer.unwritten_bytes
