@@ -10,8 +10,8 @@ _COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("stand_in.py")))
 
 
 class FaultyDaemon(Daemon):
-    def __init__(self, folder, fault="", clock=None, **settings):
-        super().__init__(folder, _COMMAND, {"STAND_IN_FOLDER": str(folder)}, **settings)
+    def __init__(self, folder, fault="", clock=None, command=_COMMAND, env=(), **settings):
+        super().__init__(folder, command, dict(env, STAND_IN_FOLDER=str(folder)), **settings)
         self.set_fault(fault)
         if clock is not None:
             self.set_clock(clock)

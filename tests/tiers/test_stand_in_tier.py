@@ -8,6 +8,7 @@ it, so unlike real tiers they neither catch errors nor watch for hangs.
 import asyncio
 import mmap
 import os
+import runpy
 import shutil
 import sys
 from collections import Counter
@@ -52,15 +53,18 @@ from tierd.tiers.residency import Residency, Space
 from tierd.v1 import block_store_pb2 as pb
 
 FAR_BYTES = 32 << 20
+STORED, REMOVED = pb.WatchResponse.KIND_STORED, pb.WatchResponse.KIND_REMOVED
 
 
-async def follow_the_plug(health, folder):
+async def follow_the_plug(health, folder, on_change=lambda: None):
     """The stand-in hardware fails while the file `unplugged` exists."""
     while True:
-        if (folder / "unplugged").exists():
-            health.fail("it is unplugged", readable=False)
-        elif health.error:
-            health.recover()
+        if (folder / "unplugged").exists() == health.readable:
+            if health.readable:
+                health.fail("it is unplugged", readable=False)
+            else:
+                health.recover()
+            on_change()
         await asyncio.sleep(0.01)
 
 
@@ -93,7 +97,7 @@ class FarMemory(LocalTier, WritableTier):
             file.truncate(FAR_BYTES)
             self._memory = memoryview(mmap.mmap(file.fileno(), FAR_BYTES))
         self.health.recover()
-        spawn_vital(follow_the_plug(self.health, self._folder))
+        spawn_vital(follow_the_plug(self.health, self._folder, self._announce))
 
     def has(self, handles):
         return self.residency.here[handles] & self.health.readable
@@ -125,6 +129,11 @@ class FarMemory(LocalTier, WritableTier):
         used, blocks = self.residency.used_bytes, self.residency.blocks
         unwritten = sum(list(self.ram_held.values()))
         return TierStatus(FAR_BYTES, used, blocks, unwritten, self.health.error, self.title)
+
+    def _announce(self):
+        for namespace, handles in self._index.scan(self._index.namespaces.values()):
+            mine = handles[self.residency.here[handles]]
+            self.residency.announce(namespace, mine, self.health.readable)
 
     async def _read(self, namespace, handles, target):
         source = self.residency.places(namespace, handles)
@@ -228,11 +237,14 @@ class Archive(RemoteTier):
         return True
 
 
+def launch(*tiers):
+    env = {"STAND_IN_TIERS": " ".join(tiers), "PYTHONPATH": os.pathsep.join(sys.path)}
+    return {"command": (sys.executable, "-m", __name__), "env": env}
+
+
 class StandInRig(Rig):
     def __init__(self, start_daemon, *tiers, **settings):
-        command = sys.executable, "-m", __name__
-        env = {"STAND_IN_TIERS": " ".join(tiers), "PYTHONPATH": os.pathsep.join(sys.path)}
-        super().__init__(start_daemon(command=command, env=env, ram_size=RAM_SIZE, **settings))
+        super().__init__(start_daemon(ram_size=RAM_SIZE, **launch(*tiers), **settings))
 
     @contextmanager
     def broken(self):
@@ -311,6 +323,12 @@ def test_new_tiers_work_beside_the_real_disk_in_their_order(start_daemon):
     assert [tier.blocks for tier in client.status().tiers] == [0] * 5
 
 
+def disk_events_until_purge(blocks, events):
+    blocks.purge()
+    before_purge = takewhile(lambda event: event.kind != event.KIND_PURGED, events)
+    return [event.kind for event in before_purge if event.tier == pb.TIER_DISK]
+
+
 def test_watchers_see_tiers_of_one_name_as_one(start_daemon):
     rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
     blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
@@ -319,13 +337,10 @@ def test_watchers_see_tiers_of_one_name_as_one(start_daemon):
     rig.store(blocks, KEYS[:1])
     rig.damage(blocks, KEYS[0])
     assert [get(blocks, KEYS[:1]) for _ in range(2)] == [0, 1]  # The disk still has it.
-    blocks.purge()
-    before_purge = takewhile(lambda event: event.kind != event.KIND_PURGED, events)
-    on_disk = [event.kind for event in before_purge if event.tier == pb.TIER_DISK]
-    assert on_disk == [pb.WatchResponse.KIND_STORED]
+    assert disk_events_until_purge(blocks, events) == [STORED]
 
 
-def test_watchers_hear_of_a_loss_when_the_namesake_cannot_load_its_copy(start_daemon):
+def test_watchers_hear_of_a_loss_until_the_namesake_can_load_its_copy(start_daemon):
     rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
     blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
     events = client.watch()
@@ -334,10 +349,32 @@ def test_watchers_hear_of_a_loss_when_the_namesake_cannot_load_its_copy(start_da
     flip_a_byte(rig.daemon.disk_path / "blocks-0000", content(blocks, KEYS[:1]))
     with rig.broken():
         assert get(blocks, KEYS[:1]) == 0
-    blocks.purge()
-    before_purge = takewhile(lambda event: event.kind != event.KIND_PURGED, events)
-    on_disk = [event.kind for event in before_purge if event.tier == pb.TIER_DISK]
-    assert on_disk == [pb.WatchResponse.KIND_STORED, pb.WatchResponse.KIND_REMOVED]
+    eventually(lambda: blocks.lookup(KEYS[:1]).tiers == ["disk"])
+    assert disk_events_until_purge(blocks, events) == [STORED, REMOVED, STORED]
+
+
+def test_recovery_is_announced_although_the_namesake_has_the_block(start_daemon):
+    """If each left it to the other, two tiers that recover together would both stay silent."""
+    rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
+    blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
+    events = client.watch()
+    assert next(events).kind == pb.WatchResponse.KIND_SYNCED
+    rig.store(blocks, KEYS[:1])
+    with rig.broken():
+        pass
+    eventually(lambda: not rig.daemon.metric("tier_failed", tier="disk"))
+    assert disk_events_until_purge(blocks, events) == [STORED, STORED]
+
+
+def test_hung_disk_that_skips_holds_up_no_put_beside_a_tier_that_waits(start_faulty_daemon):
+    settings = {"disk_size": "64Mi", "disk_when_behind": "skip", "disk_timeout": "60s"}
+    daemon = start_faulty_daemon(ram_size="8Mi", **launch("FarMemory"), **settings)
+    blocks = daemon.client(timeout=2).namespace("m", 64 * KI)
+    with daemon.fault("hung"):
+        for name in "abcdefghij":
+            put(blocks, keys := chain(name, 16))
+            assert get(blocks, keys) == 16
+        daemon.wait_until_hanging()
 
 
 def test_recovery_of_one_tier_does_not_hide_the_failure_of_its_namesake(start_daemon):
@@ -361,4 +398,6 @@ if __name__ == "__main__":
         return [globals()[name](node, folder) for name in names] + real_tiers(node)
 
     Node.lower_tiers = lower_tiers
+    if "STAND_IN_FOLDER" in os.environ:  # This is a FaultyDaemon.
+        runpy.run_module("tests.support.stand_in", run_name="__main__")
     sys.exit(main())

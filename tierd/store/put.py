@@ -177,7 +177,9 @@ class Putter:
                 await copies.wait(0)
                 continue
             if behind and (tiers := self._tiers.throttling):
-                tier = max(tiers, key=lambda each: each.ram_held[namespace.tenant])
+                tier = max(
+                    tiers, key=lambda it: (it.ram_held[namespace.tenant], it.health.writable)
+                )
                 raise WritesBehind(
                     f"the {tier.title} is behind: half of RAM is waiting to be written"
                 )

@@ -91,7 +91,9 @@ class LocalTier(LowerTier):
     """A tier that only this node changes, so the index knows all of its blocks.
 
     Its `residency` allots its space, applies quotas, evicts, and tells watchers of each change.
-    The store drops blocks through it, as when they are purged or the index is full.
+    The store drops blocks through it, as when they are purged or the index is full. When the tier
+    becomes unreadable, and when it recovers, it must pass its blocks to `residency.announce`.
+    `NodeIndex.scan` lists the candidates.
 
     A new local tier must start empty, because only the disk can rebuild the index at start. A tier
     whose blocks outlive the daemon should be a `RemoteTier`, which needs no recovery.

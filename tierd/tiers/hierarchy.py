@@ -54,9 +54,9 @@ class Hierarchy:
 
     @property
     def throttling(self) -> list[WritableTier]:
-        """The tiers whose held RAM counts against puts: all, if one that works makes puts wait."""
-        waits = any(tier.health.writable and tier.makes_puts_wait for tier in self.writable)
-        return self.writable if waits else []
+        """The tiers whose held RAM counts against puts. A failed one counts only beside another."""
+        tiers = [tier for tier in self.writable if tier.makes_puts_wait or not tier.health.writable]
+        return tiers if any(tier.health.writable for tier in tiers) else []
 
     def speeds(self) -> tuple[float, float]:
         """The seconds that it takes to load a byte from RAM, and from the slowest local tier."""

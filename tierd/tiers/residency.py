@@ -355,9 +355,17 @@ class Residency(Holds):
                 self.policies[tenant].remove(mine)
             self._forget(handles, reason)
 
-    def announce(self, change: Change, namespace: Namespace, handles: Handles) -> None:
-        """Tells watchers and the fleet index that blocks can now be loaded, or no longer can."""
-        for other_has in self.namesakes:
+    def announce(self, namespace: Namespace, handles: Handles, readable: bool) -> None:
+        """Tells watchers and the fleet index that blocks here are lost to a fault, or are back.
+
+        A recovery is always told, since a namesake that has the blocks may not have told of them.
+        """
+        self._publish(Change.STORED if readable else Change.REMOVED, namespace, handles, readable)
+
+    def _publish(
+        self, change: Change, namespace: Namespace, handles: Handles, always: bool = False
+    ) -> None:
+        for other_has in () if always else self.namesakes:
             handles = handles[~other_has(handles)]
         if len(handles) and not namespace.purged:
             self._events.publish(Event(change, namespace.id, self.tier, self._index.keys(handles)))
@@ -424,4 +432,4 @@ class Residency(Holds):
         namespace.blocks[self] += step
         self.freed.fire()
         if self._events.watchers:
-            self.announce(change, namespace, handles)
+            self._publish(change, namespace, handles)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tierd.core.blocks import Extent, Handles, Mask, Places, Tier, checksum, namespace_seed, unique
 from tierd.core.columns import column
-from tierd.index.events import Change, Events
+from tierd.index.events import Events
 from tierd.index.node import Namespace, NodeIndex
 from tierd.policy.lru import Lru
 from tierd.runtime import metrics
@@ -219,8 +219,7 @@ class Drives:
     async def announce(self, drive: AsyncDrive) -> None:
         """Tells watchers and the fleet index whether the drive's blocks can be loaded."""
         for namespace, handles in self._blocks_on(drive) if self._events.watchers else ():
-            change = Change.STORED if drive.health.readable else Change.REMOVED
-            self.residency.announce(change, namespace, handles)
+            self.residency.announce(namespace, handles, drive.health.readable)
             await pause()
 
     def _blocks_on(self, drive: AsyncDrive) -> Iterator[tuple[Namespace, Handles]]:

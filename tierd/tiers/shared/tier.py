@@ -46,7 +46,7 @@ class SharedTier(RemoteTier, WritableTier):
     ) -> None:
         super().__init__(index)
         self._link = link = Link(settings)
-        self._index, self._arena = index, tiers.ram.arena.view
+        self._tiers, self._index, self._arena = tiers, index, tiers.ram.arena.view
         self._hashers = Workers("shared-hash", 2)
         self._used_bytes, self._stamp_asked_at = 0, -math.inf
         self.health, self.meter = link.health, Meter("read", Tier.SHARED, guess=0.5e9)
@@ -128,7 +128,9 @@ class SharedTier(RemoteTier, WritableTier):
 
     @property
     def makes_puts_wait(self) -> bool:
-        return self._writer.is_first
+        """Below another tier it holds RAM only for older uploads, so it does as that tier does."""
+        first = self._tiers.first_writable
+        return first is None or first is self or first.makes_puts_wait
 
     def status(self) -> TierStatus:
         size, unwritten = self._link.settings.size, self._writer.unwritten_bytes

@@ -123,7 +123,7 @@ class SharedWriter:
         return not (self._queued or self._behind or self._catching_up)
 
     @property
-    def is_first(self) -> bool:
+    def _is_first(self) -> bool:
         """Whether no tier above takes writes, so that blocks must stay in RAM until uploaded."""
         return bool((first := self._tiers.first_writable) and first.health is self._health)
 
@@ -180,7 +180,7 @@ class SharedWriter:
             await asyncio.sleep(0)
 
     def _enqueue(self, namespace: Namespace, handles: Handles) -> bool:
-        is_first, handles = self.is_first, handles[~self._is_queued[handles]]
+        is_first, handles = self._is_first, handles[~self._is_queued[handles]]
         if not self._health.writable or (not is_first and self._queued > self._max_queued):
             self._behind = True
             return False
