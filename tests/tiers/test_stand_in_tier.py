@@ -56,15 +56,14 @@ FAR_BYTES = 32 << 20
 STORED, REMOVED = pb.WatchResponse.KIND_STORED, pb.WatchResponse.KIND_REMOVED
 
 
-async def follow_the_plug(health, folder, on_change=lambda: None):
+async def follow_the_plug(health, folder):
     """The stand-in hardware fails while the file `unplugged` exists."""
     while True:
-        if (folder / "unplugged").exists() == health.readable:
-            if health.readable:
-                health.fail("it is unplugged", readable=False)
-            else:
-                health.recover()
-            on_change()
+        unplugged = (folder / "unplugged").exists()
+        if unplugged and not health.error:
+            health.fail("it is unplugged", readable=False)
+        elif health.error and not unplugged:
+            health.recover()
         await asyncio.sleep(0.01)
 
 
@@ -81,7 +80,8 @@ class FarMemory(LocalTier, WritableTier):
     name, title = Tier.DISK, "far memory"
 
     def __init__(self, node, folder):
-        self.health, self.meter = Health(self.name), Meter("read", self.name, guess=4e9)
+        self.health = Health(self.name, on_change=self._announce)
+        self.meter = Meter("read", self.name, guess=4e9)
         self.purges = NothingToRecord(self.title, self.health)
         space = Space(FAR_BYTES, [(0, FAR_BYTES)])
         quotas = [each.disk_quota for each in node.settings.tenants]
@@ -97,7 +97,7 @@ class FarMemory(LocalTier, WritableTier):
             file.truncate(FAR_BYTES)
             self._memory = memoryview(mmap.mmap(file.fileno(), FAR_BYTES))
         self.health.recover()
-        spawn_vital(follow_the_plug(self.health, self._folder, self._announce))
+        spawn_vital(follow_the_plug(self.health, self._folder))
 
     def has(self, handles):
         return self.residency.here[handles] & self.health.readable
@@ -323,29 +323,32 @@ def test_new_tiers_work_beside_the_real_disk_in_their_order(start_daemon):
     assert [tier.blocks for tier in client.status().tiers] == [0] * 5
 
 
+@pytest.fixture
+def watched_block(start_daemon):
+    """One block in far memory and on disk, stored after a watch began."""
+    rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
+    blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
+    events = client.watch()
+    assert next(events).kind == pb.WatchResponse.KIND_SYNCED
+    rig.store(blocks, KEYS[:1])
+    return rig, blocks, events
+
+
 def disk_events_until_purge(blocks, events):
     blocks.purge()
     before_purge = takewhile(lambda event: event.kind != event.KIND_PURGED, events)
     return [event.kind for event in before_purge if event.tier == pb.TIER_DISK]
 
 
-def test_watchers_see_tiers_of_one_name_as_one(start_daemon):
-    rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
-    blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
-    events = client.watch()
-    assert next(events).kind == pb.WatchResponse.KIND_SYNCED
-    rig.store(blocks, KEYS[:1])
+def test_watchers_see_tiers_of_one_name_as_one(watched_block):
+    rig, blocks, events = watched_block
     rig.damage(blocks, KEYS[0])
     assert [get(blocks, KEYS[:1]) for _ in range(2)] == [0, 1]  # The disk still has it.
     assert disk_events_until_purge(blocks, events) == [STORED]
 
 
-def test_watchers_hear_of_a_loss_until_the_namesake_can_load_its_copy(start_daemon):
-    rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
-    blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
-    events = client.watch()
-    assert next(events).kind == pb.WatchResponse.KIND_SYNCED
-    rig.store(blocks, KEYS[:1])
+def test_watchers_hear_of_a_loss_until_the_namesake_can_load_its_copy(watched_block):
+    rig, blocks, events = watched_block
     flip_a_byte(rig.daemon.disk_path / "blocks-0000", content(blocks, KEYS[:1]))
     with rig.broken():
         assert get(blocks, KEYS[:1]) == 0
@@ -353,13 +356,9 @@ def test_watchers_hear_of_a_loss_until_the_namesake_can_load_its_copy(start_daem
     assert disk_events_until_purge(blocks, events) == [STORED, REMOVED, STORED]
 
 
-def test_recovery_is_announced_although_the_namesake_has_the_block(start_daemon):
+def test_recovery_is_announced_although_the_namesake_has_the_block(watched_block):
     """If each left it to the other, two tiers that recover together would both stay silent."""
-    rig = FarMemoryRig(start_daemon, "FarMemory", disk_size="16Mi")
-    blocks = (client := rig.daemon.client()).namespace("m", 64 * KI)
-    events = client.watch()
-    assert next(events).kind == pb.WatchResponse.KIND_SYNCED
-    rig.store(blocks, KEYS[:1])
+    rig, blocks, events = watched_block
     with rig.broken():
         pass
     eventually(lambda: not rig.daemon.metric("tier_failed", tier="disk"))
