@@ -46,6 +46,12 @@ class StandInDriver:
         path = self.folder / f"cuda-{self.role}"
         return path.read_text().split() if path.exists() else []
 
+    def host_address(self, pointer):
+        """Where an allocation's bytes lie in this process. A host address is returned as it is."""
+        if pointer not in self._memory:
+            return pointer
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._memory[pointer][1]))
+
     def _call(self, name, *arguments):
         inspect.signature(getattr(real, name)).bind(*arguments)
         try:
