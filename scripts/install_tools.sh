@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Installs the programs that test-deploy, test-fleet and test-install run. Needs Debian, root and
-# micromamba. Servers go into .tools/, so that no package starts one as a system service.
+# Installs the programs that test-deploy, test-fleet, test-install and test-llama run. Needs Debian,
+# root and micromamba. Servers go into .tools/, so that no package starts one as a system service.
 set -euo pipefail
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
-conda=(kubernetes-server=1.34 kubernetes-helm=4 etcd grpcurl valkey-server seaweedfs)
+conda=(kubernetes-server=1.34 kubernetes-helm=4 etcd grpcurl valkey-server seaweedfs
+  'llama.cpp=9222=cpu*')
 debian=(buildah debootstrap iproute2 openssl util-linux)
 
 missing() {
@@ -13,7 +14,7 @@ missing() {
   return 1
 }
 
-if missing kube-apiserver kube-controller-manager helm etcd grpcurl valkey-server weed; then
+if missing kube-apiserver kube-controller-manager helm etcd grpcurl valkey-server weed llama-server; then
   action=$([ -d "$tools/conda-meta" ] && echo install || echo create)
   micromamba "$action" --yes --quiet --prefix "$tools" --override-channels -c conda-forge "${conda[@]}"
 fi

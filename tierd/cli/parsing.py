@@ -17,6 +17,7 @@ from tierd.v1 import wire
 # For each command, this gives its module in tierd.cli and its summary.
 COMMANDS = {
     "serve": ("serve", "run the daemon"),
+    "llama": ("llama", "run llama.cpp's server, and keep its conversations in the daemon"),
     "status": ("status", "show the daemon's tiers, clients and namespaces"),
     "top": ("top", "watch fill, hit rates, latencies and queues, live"),
     "doctor": ("doctor", "check the socket, the node and each transfer mode"),
