@@ -26,6 +26,10 @@ _ALIASES = {
     "spec-draft-hf-repo": "spec-draft-hf",
     "rope-scaling-type": "rope-scaling",
     "embeddings": "embedding",
+    "-ctxcp": "ctx-checkpoints",
+    "swa-checkpoints": "ctx-checkpoints",
+    "-to": "timeout",
+    "AIP_MODE": "vertex-ai-mode",
     "LLAMA_API_KEY": "api-key",
     "LLAMA_ATTN_ROT_DISABLE": "attn-rot-disable",
 }
@@ -35,7 +39,8 @@ _COVERED = """
     model model-url docker-repo hf-repo hf-file -hff lora lora-scaled lora-init-without-apply
     control-vector control-vector-scaled ctx-size fit* -fit* parallel n-parallel -np kv-unified -kvu
     -no-kvu flash-attn -fa cache-type-k -ctk cache-type-v -ctv swa-full context-shift keep
-    cache-reuse mmproj* -mm -mmu image-* spec-* *-draft
+    cache-reuse mmproj* -mm -mmu image-* spec-* *-draft draft* -ct?d -td -tbd -Cd -Crd -Cbd -otd
+    -cmoed -ncmoed -devd -ngld
 """
 # These decide how fast and where the KV is computed, which changes only its rounding.
 _HARDWARE = """
@@ -53,12 +58,14 @@ _TOKENS = """
     lookup-cache-* -lcs -lcd
 """
 _SERVING = """
-    port reuse-port path static-path api-* ssl-* timeout -to alias -a tags ui* webui* tools metrics
+    port reuse-port path static-path api-* ssl-* timeout alias -a tags ui* webui* tools metrics
     props slots endpoint-* slot-save-path slot-prompt-similarity -sps media-path sleep-idle-seconds
-    cache-prompt cache-ram -cram cache-idle-slots *-checkpoints -ctxcp checkpoint-* -cpent perf
+    cache-prompt cache-ram -cram cache-idle-slots ctx-checkpoints checkpoint-* -cpent perf
     log-* verbose verbosity -v -lv offline hf-token -hft embd-normalize
 """
 _HARMLESS = (_COVERED + _HARDWARE + _TOKENS + _SERVING).split()
+# Each of these flags stands for a model, and for other options that are not seen here.
+PRESETS = ("fim-*", "gpt-oss-*", "vision-*", "embd-gemma-*")
 _TRUE = ("on", "enabled", "true", "1")
 
 
@@ -87,7 +94,9 @@ def _options(words: Sequence[str], variables: Mapping[str, str]) -> Iterator[Opt
     for variable, text in sorted(variables.items()):
         if name := _variable_name(variable):
             yield Option(name, (text,))
-    starts = [(at, name) for at, word in enumerate(words) if (name := _flag_name(word))]
+    names = [None, *map(_flag_name, words)]
+    # An API key is random, so it can look like a flag.
+    starts = [(at, x) for at, x in enumerate(names[1:]) if x and names[at] != "api-key"]
     for (start, name), (stop, _) in zip(starts, [*starts[1:], (len(words), "")]):
         yield Option(name, tuple(words[start + 1 : stop]))
 

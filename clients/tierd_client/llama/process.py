@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tierd_client.errors import InvalidArgument
-from tierd_client.llama.flags import Flags, without
+from tierd_client.llama.flags import PRESETS, Flags, without
 
 _PREFIX = "tierd-llama-"
-_OURS = ("host", "port", "slot-save-path", "ssl-key-file", "ssl-cert-file")
+_REPLACED_OPTIONS = ("host", "port", "ssl-key-file", "ssl-cert-file")
 
 
 class Scratch:
@@ -80,7 +80,7 @@ def _lock(folder: Path) -> int:
 
 def _is_router(words: Sequence[str], flags: Flags) -> bool:
     """llama-server with no model is a router. Another program may be a script that adds one."""
-    names_model = flags.has("model", "model-url", "hf-repo", "docker-repo", "*-default", "*-spec")
+    names_model = flags.has("model", "model-url", "hf-repo", "docker-repo", *PRESETS)
     return not names_model and any(Path(word).name == "llama-server" for word in words)
 
 
@@ -105,19 +105,22 @@ class Child:
         self._user_states = flags.every("slot-save-path")
         if not all(map(os.path.isdir, self._user_states)):
             raise InvalidArgument(
-                f"--slot-save-path is {self._user_states[-1]}, which is no folder"
+                f"--slot-save-path is {self._user_states[-1]}, which is not a folder"
             )
-        words, variables = without(_OURS, words, variables)
+        words, variables = without(_REPLACED_OPTIONS, words, variables)
         words += ["--host", scratch.socket]
-        # A router would hand this flag on to its servers, which listen on TCP ports.
-        if not _is_router(words, flags):
+        # A router's servers listen on TCP ports, and Vertex AI's route can reach any other. Through
+        # either, a client could get at the slots without the proxy.
+        if not (_is_router(words, flags) or flags.text("vertex-ai-mode")):
+            words, _ = without(["slot-save-path"], words, {})
             words += ["--slot-save-path", str(scratch.states)]
-        # Otherwise the server may empty a slot before its state has been saved.
-        variables.setdefault("LLAMA_ARG_CACHE_IDLE_SLOTS", "false")
+            # Otherwise the server may empty a slot before its state has been saved.
+            variables.setdefault("LLAMA_ARG_CACHE_IDLE_SLOTS", "false")
         theirs, self._lifeline = os.pipe()
+        os.set_inheritable(theirs, True)
         try:
             self._process = subprocess.Popen(
-                words, env=variables, pass_fds=[theirs], start_new_session=True
+                words, env=variables, close_fds=False, start_new_session=True
             )
             fcntl.fcntl(theirs, fcntl.F_SETOWN, -self._process.pid)
             fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)

@@ -36,6 +36,7 @@ class Proxy:
 
     def __init__(self, server: Server, scratch: Scratch) -> None:
         self.ready = self.needs_key = False
+        self.write_seconds = 600  # This is llama-server's default for --timeout.
         self.user_states: Path | None = None  # This is the user's own --slot-save-path.
         self.completions: Completions | None = None
         self.metrics: Metrics | None = None
@@ -62,15 +63,16 @@ class Proxy:
         path = os.fsdecode(request_path(request)).removeprefix(self._server.prefix)
         if request.method == "GET" and path == "/metrics" and self.metrics:
             return await self._metrics_page(request, self.metrics)
-        if request.method != "POST":
-            return await self._run(request, Exchange.send)
-        if self.needs_key:  # The server checks the client's headers, so its own rules apply.
+        is_post = request.method == "POST"
+        if self.needs_key and (is_post or request.body_exists):
+            # The server checks the client's headers, so that its own rules apply.
             check = await self._server.fetch("/tokenize", b"{}", request.headers)
             if check.status != 200:
                 return check
-        if "/slots/" in path:  # The server reads its prefix as a pattern, so others can match.
+        # The server reads --api-prefix as a regular expression, so a route may start otherwise.
+        if is_post and "/slots/" in path:
             return await self._act_on_slot(request, path)
-        if not self.completions or _NO_SLOTS.fullmatch(path):
+        if not (is_post and self.completions) or _NO_SLOTS.fullmatch(path):
             return await self._run(request, Exchange.send)
         if path.endswith("/lora-adapters"):
             return await self._run(request, self.completions.set_scales)
@@ -123,8 +125,8 @@ class Proxy:
             except Exception:
                 log.exception("tierd: unexpected error; carrying on without the cache")
                 if self.completions:
-                    self.completions.slots.suspect()
-                    with self.completions.slots.any_slot():
+                    self.completions.slots.had_inexact_kv = True
+                    async with self.completions.slots.unpinned_request():
                         if fallback and not exchange.sent:
                             await exchange.send()
             finally:
@@ -133,7 +135,7 @@ class Proxy:
         self._jobs.add(task := asyncio.create_task(run()))
         task.add_done_callback(self._jobs.discard)
         try:
-            return await exchange.reply()
+            return await exchange.reply(self.write_seconds)
         finally:
             exchange.hang_up(task)
 

@@ -16,6 +16,7 @@ from tierd_client.adapter.misses import log
 from tierd_client.adapter.options import EngineSettings
 from tierd_client.client import Client
 from tierd_client.errors import InvalidArgument, TierdError
+from tierd_client.llama.cache import Cache
 from tierd_client.llama.completions import Completions
 from tierd_client.llama.flags import Flags
 from tierd_client.llama.metrics import Metrics
@@ -28,6 +29,7 @@ from tierd_client.llama.weights import WeightFiles
 
 _POLL_SECONDS = 0.02
 _HASH_SECONDS = 10  # If hashing the model takes longer, requests are served uncached meanwhile.
+_SOCKET_SECONDS = 30
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SIGNALS = (*_STOPS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -62,9 +64,7 @@ async def run(
 
         signals: asyncio.Queue[int] = asyncio.Queue()
         for number in _SIGNALS:
-            if (
-                signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT
-            ):  # As in nohup.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # For nohup.
                 loop.add_signal_handler(number, signals.put_nowait, number)
         child = stack.enter_context(closing(Child(words, os.environ, scratch)))
         for job in (
@@ -74,7 +74,7 @@ async def run(
             stack.callback(asyncio.create_task(job).cancel)
         code = await loop.run_in_executor(ThreadPoolExecutor(1), child.wait)
         if proxy.completions:
-            await _for_at_most(settings.timeout, proxy.completions.finish_stores())
+            await _for_at_most(settings.timeout, proxy.completions.cache.finish_stores())
         return code
 
 
@@ -104,13 +104,17 @@ async def _set_up(
         await _wait_until_loaded(server)
         flags, folder, proxy.user_states = child.listener()
         server.prefix = flags.text("api-prefix")
-        proxy.needs_key = await log_in(server, flags, folder)
+        proxy.write_seconds = flags.number("timeout") or proxy.write_seconds
+        proxy.needs_key = (await server.fetch("/props")).status == 401
+        if proxy.needs_key:
+            await log_in(server, flags, folder)
         model = as_label((await server.call("/props"))["model_alias"])
         proxy.metrics = Metrics(HealthMonitor(client, model, KEY_SCHEMES))
         engine = await examine(server, flags, folder, scratch)
-        proxy.completions = Completions(server, engine, files, scratch, proxy.metrics, settings)
+        cache = Cache(server, engine, files, scratch, proxy.metrics, settings)
+        proxy.completions = Completions(server, engine, cache)
         asyncio.get_running_loop().call_later(_HASH_SECONDS, setattr, proxy, "ready", True)
-        await proxy.completions.start()
+        await cache.start()
     except Exception as error:
         known = isinstance(error, TierdError | OSError)
         log.warning("tierd: caching is off, because %s", error, exc_info=not known)
@@ -119,9 +123,18 @@ async def _set_up(
 
 
 async def _wait_until_loaded(server: Server) -> None:
+    """While the model loads, the server answers 503 on every path, whatever its --api-prefix."""
+    hint = asyncio.get_running_loop().call_later(
+        _SOCKET_SECONDS,
+        log.warning,
+        "tierd: llama-server is not listening yet. Unless it is downloading a model, check that "
+        "the command runs it on this machine, and hands it the flags that tierd adds at the end",
+    )
     while True:
         with suppress(ServerError):
-            if (await server.fetch("/health")).status != 503:  # With a prefix, it is then 404.
+            status = (await server.fetch("/health")).status
+            hint.cancel()
+            if status != 503:
                 return
         await asyncio.sleep(_POLL_SECONDS)
 

@@ -3,13 +3,13 @@
 import csv
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tierd_client.errors import Unsupported
 from tierd_client.keys import namespace_name
-from tierd_client.llama.flags import Flags
+from tierd_client.llama.flags import PRESETS, Flags
 from tierd_client.llama.process import Scratch
 from tierd_client.llama.slots import Scales
 from tierd_client.llama.state import BLOCK_TOKENS, VERSION, Layout, learn_layout
@@ -42,13 +42,14 @@ class Engine(NamedTuple):
         return max(self.slot_tokens, self.flags.number("ctx-size") // (self.layout.streams or 1))
 
     @property
-    def may_mix(self) -> bool:
+    def may_leave_inexact_kv(self) -> bool:
         """Whether a request with no special field can leave KV that is not exact.
 
-        The server reuses KV across LoRA scales. A preset can turn on --cache-reuse unseen.
+        The server reuses KV across LoRA scales. A Hugging Face repository can come with options,
+        and --cache-reuse is among those that it may set.
         """
         shifts = self.flags.switch("context-shift") or self.flags.number("cache-reuse") > 0
-        return shifts or bool(self.adapters) or self.flags.has("hf-repo", "*-default")
+        return shifts or bool(self.adapters) or self.flags.has("hf-repo", *PRESETS)
 
 
 class Names(NamedTuple):
@@ -63,22 +64,17 @@ class Names(NamedTuple):
         return json.dumps(active) if active else ""
 
 
-async def log_in(server: Server, flags: Flags, folder: Path) -> bool:
-    """Gives `server` one of the user's own API keys, and returns whether it needs one."""
-    if (await server.fetch("/props")).status != 401:
-        return False
-    for key in _api_keys(flags, folder):
-        server.credentials = {"Authorization": f"Bearer {key}"}
-        if (await server.fetch("/props")).status != 401:
-            break
-    return True
-
-
-def _api_keys(flags: Flags, folder: Path) -> Iterator[str]:
+async def log_in(server: Server, flags: Flags, folder: Path) -> None:
+    """Gives `server` one of the user's own API keys."""
     keys = [key for row in csv.reader(flags.every("api-key")) for key in row]
     for path in flags.every("api-key-file"):
-        keys += os.fsdecode((folder / path).read_bytes()).splitlines()
-    return (key for key in keys if key and key.isprintable())
+        if (folder / path).is_file():  # The server has emptied a pipe.
+            keys += os.fsdecode((folder / path).read_bytes()).splitlines()
+    for key in filter(str.isprintable, filter(None, keys)):
+        server.credentials = {"Authorization": f"Bearer {key}"}
+        if (await server.fetch("/props")).status != 401:
+            return
+    raise Unsupported("tierd finds no API key that works: give one in a flag or a regular file")
 
 
 async def examine(server: Server, flags: Flags, folder: Path, scratch: Scratch) -> Engine:
@@ -86,6 +82,8 @@ async def examine(server: Server, flags: Flags, folder: Path, scratch: Scratch) 
     properties = await server.call("/props")
     if properties.get("role") == "router":
         raise Unsupported("llama-server runs as a router, and tierd needs it to serve one model")
+    if flags.text("vertex-ai-mode"):
+        raise Unsupported("AIP_MODE is set, and tierd cannot follow the requests of that route")
     if any(properties["modalities"].values()):
         raise Unsupported(
             "llama-server cannot save slots with media: add --no-mmproj for text only"
@@ -93,7 +91,7 @@ async def examine(server: Server, flags: Flags, folder: Path, scratch: Scratch) 
     speculation = ",".join(flags.every("spec-type"))
     drafts = "draft" in speculation or flags.has("spec-draft-model", "spec-draft-hf", "*-spec")
     if properties["endpoint_slots"] and not (speculation or flags.has("spec-default")):
-        drafts |= (await server.call("/slots"))[0]["speculative"]  # A preset may have named one.
+        drafts |= (await server.call("/slots"))[0]["speculative"]  # A repository may name one.
     if drafts:
         raise Unsupported("llama-server does not save or restore the state of a draft model")
     sample = scratch.new_file()

@@ -1,13 +1,17 @@
 """Tracks what each of llama-server's slots holds, and decides which request gets which.
 
-A *pinned* request is sent to a slot that it has reserved here. Any other request that needs a
-slot is *unpinned*: the server chooses, so afterwards the adapter cannot tell what any slot holds.
+A *pinned* request is sent to a slot that it has reserved here. The server itself chooses the slots
+of an *unpinned* one: a request to a route such as /v1/messages or /infill, one with several prompts
+or choices, and any request while the daemon is away. Afterwards, any slot may hold anything.
+
+The adapter never saves, restores or erases a slot while an unpinned request runs. That request
+could enter the slot between two calls, and the server can forget a call that had to wait for it.
 """
 
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
@@ -17,7 +21,10 @@ from tierd_client.llama.state import Tokens
 
 Scales = tuple[float, ...]  # It has the scale of each LoRA adapter.
 NO_TOKENS: Tokens = np.empty(0, np.int32)
-SIMILAR = 0.1  # As in llama-server, a slot suits a prompt if it holds this share of it.
+_SIMILAR = 0.1  # As in llama-server, a slot suits a prompt if it holds this share of it.
+# For a model with a tail, the server keeps checkpoints this many tokens before a prompt's end,
+# unless it already has one less than the spacing before that.
+_CHECKPOINTS, _CHECKPOINT_SPACING = (4, 516), 64
 
 
 def common_length(one: Tokens, other: Tokens) -> int:
@@ -37,6 +44,7 @@ class Slot:
     id: int
     tokens: Tokens = field(default_factory=lambda: NO_TOKENS)
     known: bool = True  # If it is false, `tokens` is only the last that was seen there.
+    checkpointed: int = 0  # This is the length of its last prompt, if the server has checkpoints.
     scales: Scales = ()
     exact: bool = True
     reserved: bool = False
@@ -46,9 +54,13 @@ class Slot:
     def shared(self, tokens: Tokens, scales: Scales) -> int:
         return common_length(self.tokens, tokens) if scales == self.scales else 0
 
+    def replace(self, tokens: Tokens, scales: Scales) -> None:
+        self.tokens, self.scales, self.checkpointed = tokens, scales, 0
+        self.known = self.exact = True
+
 
 class Slots:
-    """Lets in as many requests at once as there are slots, in the order in which they came.
+    """Admits as many requests at once as there are slots, in the order in which they came.
 
     `shared_cells` is the number of tokens that fit in all slots together, if they have one cache.
     `sleep_seconds` is the idle time after which the server unloads the model, and empties them.
@@ -58,84 +70,86 @@ class Slots:
         self.all = [Slot(id) for id in range(count)]
         self.waiting = 0
         self.unpinned = 0
+        # Once the server has had KV that is not exact, its --cache-ram may keep a copy. An unpinned
+        # request can then bring that into any slot.
+        self.had_inexact_kv = False
         self._has_tail, self._shared_cells = has_tail, shared_cells
         self._sleep_seconds = sleep_seconds if sleep_seconds > 0 else math.inf
         self._last_use = time.monotonic()
-        self._turns = asyncio.Semaphore(count)
-        self._released = asyncio.Event()
-        self._suspect = False
+        self._admissions = asyncio.Semaphore(count)
+        self._own_calls = 0
+        self._changed = asyncio.Event()
 
     def held(self, slot: Slot, tokens: Tokens, scales: Scales) -> int:
-        """Returns how many of the tokens the server is sure to reuse in this slot."""
+        """Returns how many of the tokens the server can be expected to reuse in this slot."""
         length = slot.shared(tokens, scales) * slot.known
-        return length if not self._has_tail or len(slot.tokens) == length < len(tokens) else 0
+        if not self._has_tail or len(slot.tokens) == length < len(tokens):
+            return length
+        points = [slot.checkpointed - back for back in _CHECKPOINTS]
+        return max([0, *(point - _CHECKPOINT_SPACING for point in points if point <= length)])
 
-    def renewing(self, slot: Slot, scales: Scales) -> None:
-        """Call this before the slot's contents are replaced, so that no later doubt is lost."""
-        slot.tokens, slot.scales = NO_TOKENS, scales
-        slot.known, slot.exact = not self.unpinned, not (self._suspect and self.unpinned)
-
-    def spoil(self, slot: Slot) -> None:
-        slot.exact = False
-        self.suspect()
-
-    def suspect(self) -> None:
-        """Notes that the server may hold KV that is not exact, also in its own --cache-ram.
-
-        From now on, an unpinned request may bring that KV into any slot.
-        """
-        self._suspect = True
-        if self.unpinned:
-            self._doubt_all()
+    def mark_inexact(self, slot: Slot) -> None:
+        slot.exact, self.had_inexact_kv = False, True
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def admission(self) -> AsyncIterator[None]:
         with self._counted_as_waiting():
-            await self._turns.acquire()
+            await self._admissions.acquire()
         try:
             yield
         finally:
-            self._turns.release()
+            self._admissions.release()
 
-    @contextmanager
-    def any_slot(self) -> Iterator[None]:
-        """Surrounds an unpinned request."""
+    @asynccontextmanager
+    async def unpinned_request(self) -> AsyncIterator[None]:
         self.unpinned += 1
-        self._doubt_all()
         try:
+            await self._until(lambda: not self._own_calls)
             yield
         finally:
             self.unpinned -= 1
             self._last_use = time.monotonic()
+            for slot in self.all:
+                slot.known, slot.exact = False, slot.exact and not self.had_inexact_kv
+
+    @contextmanager
+    def own_calls(self) -> Iterator[None]:
+        """Keeps unpinned requests waiting. Enter it only while there are none."""
+        assert not self.unpinned
+        self._own_calls += 1
+        try:
+            yield
+        finally:
+            self._own_calls -= 1
+            self._notify()
 
     async def reserve_id(self, id: int) -> Slot:
         slot = self.all[id % len(self.all)]
-        while slot.reserved:
-            await self._next_release()
+        with self._counted_as_waiting():
+            await self._until(lambda: not slot.reserved)
         return self._reserve(slot)
 
     async def reserve_for(
         self, tokens: Tokens, scales: Scales, stored: int, busy: Collection[int]
     ) -> Slot:
-        """`stored` tokens can be restored into any slot. Unpinned requests are using the `busy`."""
+        """`stored` tokens can be restored into any slot. `busy` has the ids of those to avoid."""
         while True:
             idle = [slot for slot in self.all if slot.saving or not slot.reserved]
             idle = [slot for slot in idle if slot.id not in busy] or idle
             if idle and not (slot := self._choose(idle, tokens, scales, stored)).reserved:
                 return self._reserve(slot)
-            await self._next_release()
+            with self._counted_as_waiting():
+                await self._changed.wait()
 
     def release(self, slot: Slot) -> None:
         slot.reserved = slot.saving = False
         slot.last_use = self._last_use = time.monotonic()
-        self._released.set()
-        self._released = asyncio.Event()
+        self._notify()
 
     async def finish_saves(self) -> None:
-        while any(slot.saving for slot in self.all):
-            await self._released.wait()
+        await self._until(lambda: not any(slot.saving for slot in self.all))
 
-    def make_room(self, slot: Slot, tokens: int) -> list[Slot]:
+    def forget_evicted(self, slot: Slot, tokens: int) -> list[Slot]:
         """Forgets and returns the idle slots that the server empties to fit `tokens` in `slot`."""
         total, emptied = tokens + sum(len(each.tokens) for each in self.all if each is not slot), []
         for other in self.all:
@@ -149,9 +163,9 @@ class Slots:
         shared = best.shared(tokens, scales)
         # A restore would gain nothing from a similar slot, so it spares another conversation's.
         useful = self.held(best, tokens, scales) >= stored or 2 * shared >= len(best.tokens)
-        if shared > SIMILAR * len(tokens) and useful:
+        if shared > _SIMILAR * len(tokens) and useful:
             return best
-        return min(idle, key=lambda slot: (len(slot.tokens) > 0, slot.last_use))
+        return min(idle, key=lambda slot: (slot.reserved, len(slot.tokens) > 0, slot.last_use))
 
     def _reserve(self, slot: Slot) -> Slot:
         idle = not self.unpinned and not any(each.reserved for each in self.all)
@@ -161,13 +175,13 @@ class Slots:
         slot.reserved = True
         return slot
 
-    def _doubt_all(self) -> None:
-        for slot in self.all:
-            slot.known, slot.exact = False, slot.exact and not self._suspect
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
 
-    async def _next_release(self) -> None:
-        with self._counted_as_waiting():
-            await self._released.wait()
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
 
     @contextmanager
     def _counted_as_waiting(self) -> Iterator[None]:

@@ -37,10 +37,6 @@ class ServerError(TierdError):
 
     reason = "llama"
 
-    def __init__(self, message: str, status: int = 0) -> None:
-        super().__init__(message)
-        self.status = status
-
 
 class Timings(NamedTuple):
     """What a reply says of its own work. `prompt_n` counts only the tokens that were computed."""
@@ -142,7 +138,7 @@ class Server:
         if answer.status != 200:
             with suppress(ValueError, LookupError, TypeError):
                 text = json.loads(text)["error"]["message"]
-            raise ServerError(f"llama-server refused {path}: {text}", answer.status)
+            raise ServerError(f"llama-server refused {path}: {text}")
         return json.loads(text)
 
     async def save(self, slot: int, path: Path) -> None:
@@ -168,12 +164,12 @@ class Exchange:
 
     A task calls `send`, while the request's handler calls `reply`. The answer waits in a queue
     between them, so that a slow client keeps no slot. When the client hangs up, the task is
-    cancelled, unless it has `begun`. Then the server sees the hang-up instead, and `send` returns
-    only once the server has let go of the request.
+    cancelled if it is `cancellable`. If not, the server sees the hang-up, and `send` returns only
+    once the server has let go of the request.
     """
 
     def __init__(self, server: Server, request: web.Request, body: bytes) -> None:
-        self.body, self.begun, self.sent = body, False, False
+        self.body, self.cancellable, self.sent = body, True, False
         self.status = 0
         self.last_bytes = b""
         self.timings: Timings | None = None  # It is set only if the whole answer arrived.
@@ -187,12 +183,12 @@ class Exchange:
 
     def hang_up(self, task: asyncio.Task[None]) -> None:
         self._connector.hang_up()
-        if not self.begun:
+        if self.cancellable:
             task.cancel()
 
     async def send(self, **fields: Any) -> None:
         """`fields` are appended to the body's JSON object, where they override the client's."""
-        self.begun = self.sent = True
+        self.cancellable, self.sent = False, True
         request, body, timings = self._request, self.body, None
         if fields:
             body = body.rstrip()[:-1] + b"," + json.dumps(fields)[1:].encode()
@@ -224,15 +220,19 @@ class Exchange:
         """Ends `reply`, if nothing else has."""
         self._answer.put_nowait(None)
 
-    async def reply(self) -> web.StreamResponse:
+    async def reply(self, write_seconds: float) -> web.StreamResponse:
+        """A client that takes nothing for `write_seconds` counts as having hung up."""
         request, response = self._request, await self._answer.get()
         if not isinstance(response, web.StreamResponse):
             return error_response(request, 502, "server_error", "llama-server did not answer")
-        with suppress(ConnectionError):
+        with suppress(ConnectionError, TimeoutError):
             await response.prepare(request)
             while chunk := await self._answer.get():
                 assert isinstance(chunk, bytes)
-                await response.write(chunk)
-            if chunk is None and request.transport:
-                request.transport.close()  # The client must see that the answer broke off.
+                async with asyncio.timeout(write_seconds):
+                    await response.write(chunk)
+            if chunk is not None:
+                return response
+        if request.transport:
+            request.transport.abort()  # The client must see that the answer broke off.
         return response

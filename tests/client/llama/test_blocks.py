@@ -1,0 +1,102 @@
+"""Conversations share blocks, through any tier, and a restore happens only where it pays."""
+
+import pytest
+
+from tests.client.llama.servers import reused, text
+from tests.support.daemon import eventually
+
+
+def test_conversations_share_the_blocks_of_a_common_start(
+    start_cached, start_daemon, plain, client
+):
+    daemon, system = start_daemon(), text(320, 1)
+    server = start_cached(address=daemon.address)
+
+    def stored_blocks():
+        server.settle()
+        blocks = sum(tier.blocks for tier in daemon.client(tenant=client.tenant).status().tiers)
+        assert server.metric("tierd_stored_tokens_total") == 16 * blocks
+        return blocks
+
+    first, other = system + text(160, 2), system + text(160, 3)
+    server.complete(first)
+    assert stored_blocks() == 30
+    for prompt, hit, total in [
+        (other, 320, 40),
+        (first[:410] + "#" + text(69, 4), 400, 45),  # A branch.
+        (first + text(32, 5), 480, 47),  # A new turn.
+        (first, 479, 47),  # The server computes the last token again, for its logits.
+    ]:
+        reply = server.complete(prompt)
+        assert (reused(reply), stored_blocks()) == (hit, total)
+        plain.assert_right(reply, prompt)
+    assert server.metric("tierd_restored_tokens_total") == 320 + 400 + 480 + 480
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 32])
+def test_prompts_around_a_blocks_length(cached, plain, length):
+    prompt = text(length, f"short {length}")
+    cached.complete(prompt, n_predict=1)
+    cached.settle()
+    reply = cached.complete(prompt, n_predict=1)
+    assert reused(reply) == min(length // 16 * 16, length - 1)
+    plain.assert_right(reply, prompt)
+
+
+def test_slot_that_holds_the_conversation_is_not_restored(cached):
+    before, prompts = cached.metric("tierd_restored_tokens_total"), [text(100, 1), text(100, 2)]
+    for turn in range(6):
+        reply = cached.complete(prompt := prompts[turn % 2])
+        assert reused(reply) == (len(prompt) - 21 if turn > 1 else 0)
+        prompts[turn % 2] += reply["content"] + text(20, turn)
+    assert cached.metric("tierd_restored_tokens_total") == before
+
+
+def test_conversations_that_take_turns_on_fewer_slots_always_hit(cached, plain):
+    prompts = [text(200, f"turns {n}") for n in range(5)]
+    for turn in range(3):
+        for number, prompt in enumerate(prompts):
+            reply = cached.complete(prompt)
+            assert reused(reply) > len(prompt) - 37 if turn else reused(reply) < 16
+            plain.assert_right(reply, prompt)
+            prompts[number] += reply["content"] + text(20, turn)
+
+
+@pytest.mark.parametrize("kind", ["full", "hybrid"])
+@pytest.mark.parametrize("tier", ["disk", "shared", "peer"])
+def test_another_server_hits_through_any_tier(start_cached, start_plain, request, tier, kind):
+    if tier == "disk":
+        writer = reader = request.getfixturevalue("start_daemon")(disk_size="64Mi")
+    elif tier == "shared":
+        writer, reader = (request.getfixturevalue("volume").node() for _ in "ab")
+    else:
+        writer, reader = map(request.getfixturevalue("fleet").node, "ab")
+    first, prompt = start_cached(kind=kind, address=writer.address), text(320, 1)
+    first.complete(prompt, n_predict=1)
+    first.stop()
+    if tier != "peer":
+        assert writer.stop() == 0  # It writes what it still owes first.
+    if tier == "disk":
+        reader.start()
+    reply = start_cached(kind=kind, address=reader.address).complete(prompt + "#")
+    assert reused(reply) == 320 and reader.metric("lookup_blocks_total", tier=tier) >= 20
+    start_plain(kind=kind).assert_right(reply, prompt + "#")
+
+
+@pytest.mark.parametrize(("speed", "hit"), [("0", 0), ("100", 640), ("1000", 0)])
+def test_load_is_skipped_if_computing_is_sooner(start_cached, speed, hit):
+    """A speed of 0 is the default: the proxy then measures that of the tiny model."""
+    server = start_cached(fault="slow_restores", more=["--prefill-tokens-per-second", speed])
+    server.complete(prompt := text(640, 1))
+    server.settle()
+    assert reused(server.complete(prompt + "#")) == hit
+    assert server.metric("tierd_skipped_loads_total", reason="slower") == (hit == 0)
+
+
+def test_server_that_has_slept_gets_its_conversation_back(start_cached, plain):
+    server, prompt = start_cached("--sleep-idle-seconds", "1"), text(320, 1)
+    server.complete(prompt)
+    eventually(lambda: server.call("/props")["is_sleeping"])
+    reply = server.complete(prompt + "#")
+    assert reused(reply) == 320
+    plain.assert_right(reply, prompt + "#")
