@@ -54,4 +54,6 @@ TierdEngineCallsFailing:
     'vllm:tierd_timeouts_total{node="a", operation="load"}': 0x20
 TierdEnginesHashDifferently:
   fires: {'vllm:tierd_key_scheme_mismatch{node="a"}': 1x20}
-  quiet: {'vllm:tierd_key_scheme_mismatch{node="a"}': 0x15 1x5}
+  quiet:
+    'vllm:tierd_key_scheme_mismatch{node="a"}': 0x15 1x5
+    'llamacpp:tierd_key_scheme_mismatch{node="a"}': 0x20

@@ -91,7 +91,7 @@ def test_every_dashboard_query_returns_data(objects, query):
 
 def test_alerts_read_series_that_a_daemon_or_an_adapter_has(rules, query):
     for rule in rules:
-        if in_engines := re.findall(r"(?:vllm|sglang):tierd_(\w+)", rule["expr"]):
+        if in_engines := re.findall(r"(?:vllm|sglang|llamacpp):tierd_(\w+)", rule["expr"]):
             assert set(in_engines) <= {*GAUGES, *(f"{name}_total" for name in COUNTERS)}
             continue
         selectors = re.findall(r"\b(?:tierd_\w+|process_\w+|up\b)(?:{.*?})?", rule["expr"])

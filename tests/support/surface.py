@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import tomllib
+from contextlib import closing
 from functools import reduce
 from importlib import import_module
 from itertools import pairwise
@@ -26,6 +27,8 @@ from tierd.runtime.metrics import REGISTRY
 from tierd.settings.schema import SETTINGS, Settings
 from tierd.settings.tenants import TenantSettings
 from tierd_client import Client
+from tierd_client.adapter.metrics import HealthMonitor
+from tierd_client.llama.metrics import Metrics as LlamaMetrics
 
 MODULES = (
     "tierd_client",
@@ -96,7 +99,7 @@ def _tierd(listed):
     yield from (f"extra {name}" for name in project["optional-dependencies"] if name != "dev")
     for scheme, target in project["entry-points"]["tierd.backends"].items():
         yield f"backend {scheme} = {resolve_name(target).__name__}"
-    for section in (_commands, _settings, _client_variables, _metrics, _chart):
+    for section in (_commands, _settings, _client_variables, _metrics, _llama_metrics, _chart):
         yield from section()
 
 
@@ -235,6 +238,13 @@ def _metrics():
             for label in sorted(set(labels) - {"model", "tenant"}):  # Users choose those values.
                 values = sorted(value for name, value in pairs if name == label)
                 yield from (f"label {family.name} {label}={value}" for value in values)
+
+
+def _llama_metrics():
+    monitor = HealthMonitor(Client("/nonexistent/tierd.sock"), "", ())
+    with closing(monitor):
+        for family in LlamaMetrics(monitor).collect():
+            yield f"metric {family.name} {family.type} {{{', '.join(family.samples[0].labels)}}}"
 
 
 def _chart(values=None, prefix=""):

@@ -82,6 +82,7 @@ groups:
         expr: >-
           rate(vllm:tierd_skipped_loads_total{reason="unavailable"}[5m]) > 0
           or rate(sglang:tierd_skipped_loads_total{reason="unavailable"}[5m]) > 0
+          or rate(llamacpp:tierd_skipped_loads_total{reason="unavailable"}[5m]) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -91,13 +92,16 @@ groups:
         expr: >-
           rate(vllm:tierd_errors_total[5m]) + rate(vllm:tierd_timeouts_total[5m]) > 0.1
           or rate(sglang:tierd_errors_total[5m]) + rate(sglang:tierd_timeouts_total[5m]) > 0.1
+          or rate(llamacpp:tierd_errors_total[5m]) + rate(llamacpp:tierd_timeouts_total[5m]) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: The engine {{ $labels.pod }} has {{ $labels.operation }} calls to tierd that fail.
           advice: The engine's log has the cause. Loads also fail when blocks leave after their lookup.
       - alert: TierdEnginesHashDifferently
-        expr: vllm:tierd_key_scheme_mismatch == 1 or sglang:tierd_key_scheme_mismatch == 1
+        expr: >-
+          vllm:tierd_key_scheme_mismatch == 1 or sglang:tierd_key_scheme_mismatch == 1
+          or llamacpp:tierd_key_scheme_mismatch == 1
         for: 15m
         labels: {severity: info}
         annotations:

@@ -124,12 +124,15 @@ def write_model(path, kind="full", seed=0, **options):
     return _finish(writer, path)
 
 
-def write_lora(path, seed=1):
+def write_lora(path, seed=1, invocation=()):
     """An adapter for the kind `full`, which changes its keys and values."""
     writer, random = gguf.GGUFWriter(path, "llama"), np.random.default_rng(seed)
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 4.0)
+    if invocation:
+        key, kinds = gguf.Keys.Adapter.ALORA_INVOCATION_TOKENS, gguf.GGUFValueType
+        writer.add_key_value(key, invocation, kinds.ARRAY, kinds.UINT32)
     for name in (f"blk.{layer}.attn_{part}.weight" for layer in range(LAYERS) for part in "kv"):
         writer.add_tensor(f"{name}.lora_a", _weights(random, name, (4, WIDTH)))
         writer.add_tensor(f"{name}.lora_b", _weights(random, name, (HEAD, 4)))
@@ -139,6 +142,28 @@ def write_lora(path, seed=1):
 def write_control_vector(path, seed=2):
     writer, random = gguf.GGUFWriter(path, "controlvector"), np.random.default_rng(seed)
     writer.add_tensor("direction.1", random.normal(size=WIDTH).astype(np.float32))
+    return _finish(writer, path)
+
+
+def write_projector(path):
+    """An image encoder with no layers. The server can load it, but nothing here runs it."""
+    writer, random = gguf.GGUFWriter(path, "clip"), np.random.default_rng(3)
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_string("clip.projector_type", "gemma3")
+    sizes = {"embedding_length": 32, "feed_forward_length": 32, "projection_dim": WIDTH}
+    sizes |= {"block_count": 0, "attention.head_count": 1, "image_size": 32, "patch_size": 8}
+    for name, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{name}", size)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-5)
+    for name in "mean", "std":
+        writer.add_array(f"clip.vision.image_{name}", [0.5] * 3)
+    for name, shape in {
+        "v.patch_embd.weight": (32, 3, 8, 8),
+        "v.position_embd.weight": (16, 32),
+        "mm.input_projection.weight": (32, WIDTH),
+        "mm.soft_emb_norm.weight": (32,),
+    }.items():
+        writer.add_tensor(name, _weights(random, name, shape))
     return _finish(writer, path)
 
 

@@ -20,7 +20,7 @@ BASE_FLAGS = ("--offline", "--no-webui", "--metrics", "-t", "1", "-np", "2", "-c
 # The CPU's flash attention rounds so differently with each shape of a batch that a wrong block
 # could hide behind it. So it is off, except in the tests that are about it.
 NO_FLASH = {"LLAMA_ARG_FLASH_ATTN": "off"}
-ROUNDING, FLASH_ROUNDING = 0.003, 0.03
+ROUNDING = 0.003
 GREEDY = {"temperature": 0, "n_predict": 8, "n_probs": 5, "ignore_eos": True}
 ENDLESS = {"n_predict": 60_000, "ignore_eos": True}
 ROOMY = ("-c", "131072")
@@ -143,11 +143,11 @@ class Llama:
     def complete(self, prompt, **fields):
         return self.call("/completion", {"prompt": prompt, **GREEDY, **fields})
 
-    def assert_right(self, reply, prompt, rounding=ROUNDING, **fields):
+    def assert_right(self, reply, prompt, **fields):
         """Checks another server's reply against what this one computes from nothing."""
         fresh = self.complete(prompt, **fields | {"cache_prompt": False, "n_predict": 1})
         assert reused(fresh) == 0
-        assert distance(reply, fresh) < rounding, distance(reply, fresh)
+        assert distance(reply, fresh) < ROUNDING, distance(reply, fresh)
 
     def displace(self, slots=2):
         """Fills every slot with something else, which is too short to be stored."""

@@ -109,7 +109,7 @@ def test_openai_chat_with_tools_is_restored(cached, plain, stream):
                 return client.chat.completions.create(**options)
             usage = {"include_usage": True}
             with client.chat.completions.stream(**options, stream_options=usage) as events:
-                return events.get_final_completion()
+                return events.until_done().current_completion_snapshot
 
     messages = [{"role": "user", "content": text(300, f"tools {stream}")}]
     eager = {TOKENS.index("<call>"): 50, TOKENS.index("<|endoftext|>"): 100}
@@ -121,7 +121,7 @@ def test_openai_chat_with_tools_is_restored(cached, plain, stream):
         {"role": "assistant", "tool_calls": [call.model_dump(include={"id", "type", "function"})]},
         {"role": "tool", "tool_call_id": call.id, "content": "rain"},
     ]
-    ours, theirs = (ask(x, messages, stop="#", max_tokens=4) for x in (cached, plain))
+    ours, theirs = (ask(x, messages, max_tokens=4) for x in (cached, plain))
     assert ours.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens - 16
     assert ours.choices[0].message.content == theirs.choices[0].message.content
 

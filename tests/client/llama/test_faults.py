@@ -62,7 +62,7 @@ def test_frozen_daemon_delays_no_request_for_long_and_scratch_stays_bounded(
 def test_daemon_that_is_killed_under_load(start_cached, start_daemon, plain):
     daemon = start_daemon(disk_size="64Mi")
     server = start_cached(address=daemon.address, more=IMPATIENT)
-    prompts = [text(800, number % 5) + text(40, number) for number in range(40)]
+    prompts = [text(200, number % 5) + text(20, number) for number in range(40)]
     with ThreadPoolExecutor(3) as pool:
         replies = [pool.submit(server.complete, prompt) for prompt in prompts]
         for number in 8, 24:

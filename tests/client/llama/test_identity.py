@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.client.llama.models import write_control_vector, write_lora, write_model
+from tests.client.llama.models import write_control_vector, write_lora, write_model, write_projector
 from tests.client.llama.servers import ROUNDING, distance, reused, script, text
 from tests.support.tools import program
 from tierd_client.llama.flags import Flags
@@ -133,6 +133,14 @@ def test_lora_scales_are_keyed_however_they_are_set(start_cached, start_plain, t
     assert hit(start_cached("--lora", write_lora(adapter, seed=5))) == 0
 
 
+def test_activated_lora_is_not_cached(start_cached, tmp_path):
+    server = start_cached("--lora", write_lora(tmp_path / "lora.gguf", invocation=[5, 6]))
+    server.complete(PROMPT)
+    server.complete(PROMPT[:160], lora=[{"id": 0, "scale": 0}])
+    server.settle()
+    assert server.metric("tierd_stored_tokens_total") == 160
+
+
 def test_kv_that_another_route_mixed_is_not_stored(start_cached, start_plain, tmp_path):
     flags = "-np", "1", "--lora", write_lora(tmp_path / "lora.gguf")
     server, prompt = start_cached(*flags), PROMPT + text(64, 1)
@@ -171,21 +179,26 @@ def test_kv_that_cache_reuse_moved_is_used_but_not_stored(start_cached, plain, r
     reply = server.restart().complete(prompt + "#")
     assert reused(reply) >= 64
     plain.assert_right(reply, prompt + "#")
-    assert reused(reply := server.complete(other + "#")) == 192
+    reply = server.complete(other + "#")
+    assert reused(reply) == 192
     plain.assert_right(reply, other + "#")
 
 
 @pytest.mark.parametrize(
-    ("reason", "options"),
+    ("reason", "flags", "options"),
     [
-        ("has version 2, and tierd knows only version 7", {"fault": "other_version"}),
-        ("AIP_MODE is set", {"env": {"AIP_MODE": "PREDICTION"}}),
-        ("draft model", {"env": {"LLAMA_ARG_SPEC_TYPE": "draft-simple"}}),
+        ("has version 2, and tierd knows only version 7", [], {"fault": "other_version"}),
+        ("AIP_MODE is set", [], {"env": {"AIP_MODE": "PREDICTION"}}),
+        ("draft model", ["-md", "draft.gguf", "--spec-type", "draft-simple"], {}),
+        ("cannot save slots with media", ["--mmproj", "images.gguf", "--no-warmup"], {}),
     ],
 )
-def test_server_that_cannot_be_cached_still_answers(start_cached, plain, model, reason, options):
-    draft = ["-md", model()] * ("draft" in reason)
-    server = start_cached(*draft, **options)
+def test_server_that_cannot_be_cached_still_answers(
+    start_cached, plain, tmp_path, reason, flags, options
+):
+    write_model(tmp_path / "draft.gguf")
+    write_projector(tmp_path / "images.gguf")
+    server = start_cached(*flags, **options)
     plain.assert_right(server.complete(PROMPT), PROMPT)
     assert reused(server.complete(PROMPT + "#")) == 320  # Its own cache works as ever.
     (line,) = [line for line in server.log.splitlines() if "caching" in line]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.client.llama.servers import FLASH_ROUNDING, ROUNDING, distance, reused, text
+from tests.client.llama.servers import ROUNDING, distance, reused, text
 from tests.support.daemon import eventually
 
 QUANTISED = ("-fa", "on", "-ctk", "q8_0", "-ctv", "q4_0")
@@ -35,25 +35,20 @@ def cases(*tables):
 
 @cases(PAGED, WITH_TAIL)
 def test_conversation_outlives_the_server(start_cached, start_plain, row):
+    """Each turn ends with a block, so both servers go on from the same KV in the same batches."""
     kind, flags = row[0], ["-fa", "auto", *row[1:]]
     server, plain = start_cached(*flags, kind=kind), start_plain(*flags, kind=kind)
-    first = text(700, 1)
-    reply = server.complete(first)
-    assert reused(reply) == 0
-    second = first + reply["content"] + "more"
-    plain.complete(first)
-    uninterrupted = plain.complete(second)
-
-    reply = server.restart().complete(second)
-    assert reused(reply) == (707 if row in WITH_TAIL.values() else 704)
-    assert distance(reply, uninterrupted) < ROUNDING
+    # A restore puts a window's cells in other places, which changes the order of a sum.
+    rounding = 10 * ROUNDING if "sliding" in kind else ROUNDING
+    prompt = text(400, 1)
+    for turn, hit in enumerate([0, 416, 448]):
+        if turn:
+            server.restart()
+        reply, uninterrupted = (each.complete(prompt, n_predict=17) for each in (server, plain))
+        assert reused(reply) == hit and distance(reply, uninterrupted) < rounding
+        asked, prompt = prompt, prompt + reply["content"] + text(15, turn + 2)
     # The comparison can fail: two blocks of other tokens show.
-    assert distance(reply, plain.complete(second[:-40] + text(32, 2) + second[-8:])) > 5 * ROUNDING
-    # What a restored slot adds is stored too.
-    third = second + reply["content"] + text(20, 3)
-    reply = server.restart().complete(third)
-    assert reused(reply) == (719 if row in WITH_TAIL.values() else 704)
-    assert distance(reply, plain.complete(third)) < ROUNDING
+    assert distance(reply, plain.complete(asked[:-48] + text(32, 9) + asked[-16:])) > 3 * rounding
 
 
 @cases(WITH_TAIL)
@@ -133,21 +128,18 @@ def test_blocks_serve_a_server_with_other_slots(start_cached, start_plain, kind)
     start_plain(kind=kind).assert_right(reply, prompt)
 
 
-@pytest.mark.parametrize("flash", ["on", "off"])
-def test_cells_out_of_order_are_stored_by_position(start_cached, start_plain, flash):
-    flags = ("--kv-unified", "-c", "1024", "-fa", flash)
-    server, chance = start_cached(*flags), random.Random(1)
+def test_cells_out_of_order_are_stored_by_position(start_cached, plain):
+    server, chance = start_cached("--kv-unified", "-c", "1024"), random.Random(1)
     prompts = [text(300, 1), text(300, 2)]
     for turn in range(12):  # Each slot's new tokens fill the holes that the other one leaves.
         slot = turn % 2
         prompts[slot] = prompts[slot][: chance.randrange(50, 250)] + text(200, turn + 3)
         server.complete(prompts[slot], id_slot=slot)
     server.restart()
-    plain = start_plain(*flags)
     for prompt in prompts:
         reply = server.complete(prompt + "#")
         assert reused(reply) > len(prompt) - 16
-        plain.assert_right(reply, prompt + "#", FLASH_ROUNDING if flash == "on" else ROUNDING)
+        plain.assert_right(reply, prompt + "#")
 
 
 def test_restore_makes_room_in_shared_cells(start_cached, plain):

@@ -8,10 +8,11 @@ from http.client import IncompleteRead
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.client.llama.servers import ENDLESS, ROOMY, reused, script, text
-from tests.support.daemon import eventually, free_port, tierd
-from tests.support.tools import program
+from tests.support.daemon import TIERD, eventually, free_port, tierd
+from tests.support.tools import EXAMPLES, program
 
 
 def is_gone(pid):
@@ -76,6 +77,22 @@ def test_long_scratch_path_and_the_users_own_port(start_cached, tmp_path):
     assert "--listen takes the place of" in server.log
     with socket.socket() as unused:
         assert unused.connect_ex(("127.0.0.1", port))
+
+
+def test_kubernetes_examples_command_caches(start_cached, model, client):
+    (container,) = yaml.safe_load((EXAMPLES / "llama.yaml").read_text())["spec"]["containers"]
+    server = start_cached(started=False, env={"TIERD_ADDRESS": client.address})
+    here = {
+        "--listen=0.0.0.0:8080": f"--listen=127.0.0.1:{server.port}",
+        "--scratch=/scratch": f"--scratch={server.scratch}",
+        "/opt/llama/bin/llama-server": program("llama-server"),
+        "/models/model.gguf": model(),
+        "8": "1",
+    }
+    server.env["TIERD_TENANT"] = client.tenant
+    server.command = [*TIERD, *(here.get(word, word) for word in container["args"]), "--offline"]
+    server.start().complete(prompt := text(320, 1))
+    assert reused(server.restart().complete(prompt + "#")) == 320
 
 
 def test_router_is_served_without_a_cache(start_cached, tmp_path):
