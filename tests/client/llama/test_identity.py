@@ -144,8 +144,9 @@ def test_activated_lora_is_not_cached(start_cached, tmp_path):
 def test_kv_that_another_route_mixed_is_not_stored(start_cached, start_plain, tmp_path):
     flags = "-np", "1", "--lora", write_lora(tmp_path / "lora.gguf")
     server, prompt = start_cached(*flags), PROMPT + text(64, 1)
-    server.complete(PROMPT[:15], n_predict=1, lora=[{"id": 0, "scale": 8}])
-    server.complete([prompt, prompt], n_predict=1)  # The server reuses those 15 tokens.
+    server.complete("#", n_predict=1)
+    server.complete([PROMPT, PROMPT], n_predict=1, lora=[{"id": 0, "scale": 8}])
+    assert reused(server.complete([prompt, prompt], n_predict=1)[0]) == 320  # With other scales.
     server.complete(prompt)
     reply = server.restart().complete(prompt + "#")
     assert reused(reply) == 384
@@ -166,18 +167,22 @@ def test_shifted_context_is_not_stored(start_cached, keep):
 @pytest.mark.parametrize("route", ["flag", "field", "several prompts"])
 def test_kv_that_cache_reuse_moved_is_used_but_not_stored(start_cached, plain, route):
     server = start_cached("-np", "1", *["--cache-reuse", "32"] * (route == "flag"))
-    start, dropped, kept = text(64, 1), "#" + text(400, 2), text(200, 3)
+    # If the common start is under a block, no restore replaces the moved KV.
+    length = 8 if route == "several prompts" else 64
+    start, dropped, kept = text(length, 1), "#" + text(400, 2), text(200, 3)
     server.complete(start + dropped + kept)
     prompt, fields = start + kept + "#", {} if route == "flag" else {"n_cache_reuse": 32}
     if route == "several prompts":
         moved = server.complete([prompt, prompt], **fields)[0]
     else:
         moved = server.complete(prompt, **fields)
-    assert reused(moved) == 264 and distance(moved, plain.complete(prompt)) > ROUNDING
+    assert reused(moved) == length + 200 and distance(moved, plain.complete(prompt)) > ROUNDING
     server.complete(prompt + text(32, 4))
-    server.complete(other := start + "#" + text(127, 5))  # The next conversation is stored again.
+    server.complete(
+        other := start + "#" + text(191 - length, 5)
+    )  # The next conversation is stored again.
     reply = server.restart().complete(prompt + "#")
-    assert reused(reply) >= 64
+    assert reused(reply) >= length
     plain.assert_right(reply, prompt + "#")
     reply = server.complete(other + "#")
     assert reused(reply) == 192

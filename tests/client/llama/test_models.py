@@ -1,6 +1,5 @@
 """Each kind of model gives the plain server's logprobs after a restore."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -129,17 +128,16 @@ def test_blocks_serve_a_server_with_other_slots(start_cached, start_plain, kind)
 
 
 def test_cells_out_of_order_are_stored_by_position(start_cached, plain):
-    server, chance = start_cached("--kv-unified", "-c", "1024"), random.Random(1)
-    prompts = [text(300, 1), text(300, 2)]
-    for turn in range(12):  # Each slot's new tokens fill the holes that the other one leaves.
-        slot = turn % 2
-        prompts[slot] = prompts[slot][: chance.randrange(50, 250)] + text(200, turn + 3)
-        server.complete(prompts[slot], id_slot=slot)
-    server.restart()
-    for prompt in prompts:
-        reply = server.complete(prompt + "#")
-        assert reused(reply) > len(prompt) - 16
-        plain.assert_right(reply, prompt + "#")
+    server, prompt = start_cached("--kv-unified", "-c", "1024"), text(320, 1)
+    server.complete(text(300, 2), id_slot=0)
+    server.complete(prompt[:100], id_slot=1, n_predict=1)
+    server.complete("#", id_slot=0)  # The rest of the prompt goes into the cells that this frees.
+    assert reused(server.complete(prompt, id_slot=1)) == 100
+    for length in 320, 160:
+        server.settle()
+        reply = server.complete(branch := prompt[:length] + "#")
+        assert reused(reply) == length
+        plain.assert_right(reply, branch)
 
 
 def test_restore_makes_room_in_shared_cells(start_cached, plain):
