@@ -86,13 +86,14 @@ class Cache:
         """Returns None if tierd can neither restore nor store this prompt."""
         active = [each for each, scale in zip(self._engine.adapters, prompt.scales) if scale]
         if any("alora_invocation_tokens" in each for each in active):
-            return None  # With an activated LoRA, a token's KV depends on the tokens after it.
+            return None  # With an aLoRA, the KV of a token depends on the tokens after it.
         if not (self._storage and 0 < len(prompt.tokens) < self._engine.slot_tokens):
             return None
         salt = self._names.salt(prompt.scales)
         lookup = Lookup(prompt, salt, Chain(prompt.tokens, salt), Hit(), os.urandom(16).hex())
         try:
-            lookup.hit = await self._find(lookup)
+            if prompt.use_cache:
+                lookup.hit = await self._find(lookup)
         except Unsupported as error:
             log_miss(error)
             self._monitor.count("skipped_loads", "weights")
@@ -117,14 +118,14 @@ class Cache:
         path = self._scratch.new_file()
         arguments = lookup.chain, hit.tokens, slot.id, path, deadline, lookup.request_id
         try:
-            length = await self._use_storage(Storage.load, *arguments)
-            lookup.hit = Hit(length)
-            if length > max(0, held) and not self.slots.unpinned:
-                slot.tokens, slot.exact = NO_TOKENS, False  # So it stays, if a call fails.
-                with self.slots.own_calls():
+            with self.slots.own_calls():
+                length = await self._use_storage(Storage.load, *arguments)
+                lookup.hit = Hit(length)
+                if length > held:
+                    slot.tokens, slot.exact = NO_TOKENS, False  # In case one of the calls fails.
                     await self._restore_file(slot, prompt, path, length)
-                slot.replace(prompt.tokens[:length], prompt.scales)
-                self._metrics.restored_tokens += length
+                    slot.replace(prompt.tokens[:length], prompt.scales)
+                    self._metrics.restored_tokens += length
         except _FAILURES as error:
             self._monitor.failed("load", error)
         finally:
@@ -148,7 +149,7 @@ class Cache:
             tokens = NO_TOKENS
             self._monitor.failed("store", error)
         if common_length(tokens, asked) < min(len(tokens), len(asked)):
-            self.slots.mark_inexact(slot)  # Some builds shift the context without being asked to.
+            slot.exact = False  # Old builds shift the context without being asked to.
         if slot.exact and len(tokens) >= BLOCK_TOKENS:
             self._stores[slot.id] = tokens, asyncio.create_task(self._store(slot.id, path, lookup))
         else:

@@ -5,6 +5,7 @@ happens to the cache, the request itself is sent.
 """
 
 import asyncio
+import time
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Completions:
         )
         self._has_checkpoints = flags.text("ctx-checkpoints") != "0"
         self._scales_lock = asyncio.Lock()
+        self._fallbacks = 0  # These requests are unpinned only because `_reserve` found no slot.
 
     async def complete(self, exchange: Exchange, is_chat: bool) -> None:
         async with self._scales_lock:
@@ -40,7 +42,7 @@ class Completions:
         try:
             prompt = await read_prompt(self._server, exchange.body, is_chat, defaults)
         except ServerError:  # The request will fail in the same way, so it need not queue.
-            await self.send_unpinned(exchange)
+            await self.send_unpinned(exchange, is_invalid=True)
             return
         async with AsyncExitStack() as stack:
             slot = None
@@ -54,16 +56,23 @@ class Completions:
                 stack.callback(self.slots.release, slot)
             if lookup and slot:
                 await self._send_pinned(exchange, slot, lookup)
-            else:
+                return
+            self._fallbacks += bool(lookup)
+            try:
                 await self.send_unpinned(exchange)
+            finally:
+                self._fallbacks -= bool(lookup)
 
     async def pass_through(self, exchange: Exchange) -> None:
         """Runs a request of another route, which may use any slots."""
         async with self.slots.admission():
             await self.send_unpinned(exchange)
 
-    async def send_unpinned(self, exchange: Exchange) -> None:
-        async with self.slots.unpinned_request():
+    async def send_unpinned(self, exchange: Exchange, is_invalid: bool = False) -> None:
+        def was_refused() -> bool:
+            return exchange.status == 404 or (is_invalid and exchange.status >= 400)
+
+        async with self.slots.unpinned_request(was_refused):
             fields = read_fields(exchange.body)
             await exchange.send()
             # The server can read some bodies that this cannot, such as compressed ones.
@@ -104,7 +113,9 @@ class Completions:
             try:
                 states = zip(self.slots.all, await self._server.call("/slots"))
             except ServerError:  # The user has turned this route off.
-                return None
+                if self.slots.unpinned > self._fallbacks:
+                    return None
+                break  # Otherwise, under a steady load, each fallback would cause the next.
             busy = [x.id for x, state in states if state["is_processing"] and not x.reserved]
             await asyncio.sleep(_POLL_SECONDS * (len(busy) < self.slots.unpinned))
         prompt = lookup.prompt
@@ -114,7 +125,8 @@ class Completions:
         exchange.cancellable, prompt, slots = False, lookup.prompt, self.slots
         held = slots.held(slot, prompt.tokens, prompt.scales)
         if not (slot.exact or _would_shift(slot, prompt)):
-            held = max(0, held - BLOCK_TOKENS)  # Exact KV is worth a few tokens: it can be stored.
+            # A restore may be up to a block shorter, since what follows it can be stored again.
+            held = max(0, held - BLOCK_TOKENS)
         await self.cache.restore(slot, lookup, held)
         if exchange.hung_up:
             return
@@ -130,11 +142,13 @@ class Completions:
         slot.tokens, slot.known = prompt.tokens, True
         slot.checkpointed = len(prompt.tokens) * self._has_checkpoints
         slots.forget_evicted(slot, len(prompt.tokens))
+        slots.last_pinned_send = time.monotonic()
         await exchange.send(**fields)
 
         slot.saving, timings = True, exchange.timings
         length = len(prompt.tokens) + timings.predicted_n if timings else None
-        if afresh and exchange.status != 200:  # The request may never have reached the slot.
+        # A request that is cancelled before it reaches its slot gets an empty answer with 200.
+        if afresh and not (exchange.status == 200 and exchange.last_bytes):
             slot.exact = False
         if not length or length >= self._engine.slot_tokens:
             slot.known = False
@@ -143,7 +157,11 @@ class Completions:
             self.cache.learn_speed(timings)
         # The last token of a reply is never computed.
         new_blocks = not length or (length - 1) // BLOCK_TOKENS > lookup.hit.tokens // BLOCK_TOKENS
-        if exchange.status < 400 and (new_blocks or self._engine.layout.has_tail):
+        if (
+            prompt.use_cache
+            and exchange.status < 400
+            and (new_blocks or self._engine.layout.has_tail)
+        ):
             await self.cache.save(slot, lookup)
         slots.forget_evicted(slot, length or len(slot.tokens))
 
@@ -151,9 +169,11 @@ class Completions:
         shared = slot.shared(prompt.tokens, prompt.scales)
         if self._engine.layout.recurrent_bytes and shared == len(slot.tokens) == len(prompt.tokens):
             return True  # The server would abort as it tried to take the last token back.
+        if slot.scales != prompt.scales or not prompt.use_cache:
+            return True
         # A conversation keeps its KV even if that is not exact, as it does in the plain server.
-        continues = slot.known and (2 * shared > len(slot.tokens) or _would_shift(slot, prompt))
-        return slot.scales != prompt.scales or not (slot.exact or continues)
+        continues = 2 * shared > len(slot.tokens) or _would_shift(slot, prompt)
+        return not (slot.exact or continues or self.slots.unpinned)
 
 
 def _would_shift(slot: Slot, prompt: Prompt) -> bool:

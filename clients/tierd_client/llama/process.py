@@ -115,7 +115,10 @@ class Child:
             words, _ = without(["slot-save-path"], words, {})
             words += ["--slot-save-path", str(scratch.states)]
             # Otherwise the server may empty a slot before its state has been saved.
-            variables.setdefault("LLAMA_ARG_CACHE_IDLE_SLOTS", "false")
+            variables["LLAMA_ARG_CACHE_IDLE_SLOTS"] = "false"
+            words += ["--no-cache-idle-slots"] * ("--cache-idle-slots" in words)
+            if flags.has("hf-repo") and not flags.has("cache-reuse"):
+                words += ["--cache-reuse", "0"]  # Otherwise the repository could set it, unseen.
         theirs, self._lifeline = os.pipe()
         os.set_inheritable(theirs, True)
         try:

@@ -19,6 +19,7 @@ class Prompt(NamedTuple):
     scales: Scales
     slot: int | None  # The client may name one.
     shift_tokens: int  # The server may move a run of this many cached tokens (--cache-reuse).
+    use_cache: bool
 
 
 class Defaults(NamedTuple):
@@ -41,7 +42,7 @@ def read_fields(body: bytes) -> dict[str, Any] | None:
 async def read_prompt(
     server: Server, body: bytes, is_chat: bool, defaults: Defaults
 ) -> Prompt | None:
-    """Returns None for a request that uses several slots or no cache, or has fields of odd types.
+    """Returns None for a request that uses several slots, or has fields of odd types.
 
     Raises ServerError if the server is going to refuse the request.
     """
@@ -49,12 +50,13 @@ async def read_prompt(
         raise ServerError("the request's body is not a JSON object with a prompt")
     slot = fields.get("id_slot", -1)
     shift_tokens = fields.get("n_cache_reuse", defaults.shift_tokens)
+    use_cache = fields.get("cache_prompt", defaults.cache_prompt)
     scales = _scales(fields.get("lora", []), defaults.scales)
     if (
         scales is None
         or not (type(slot) is type(shift_tokens) is int and -1 <= slot < 1 << 31)
         or fields.get("n_cmpl", fields.get("n", 1)) != 1
-        or fields.get("cache_prompt", defaults.cache_prompt) is not True
+        or not isinstance(use_cache, bool)
     ):
         return None
     content = (await server.call("/apply-template", body) if is_chat else fields).get("prompt")
@@ -66,7 +68,7 @@ async def read_prompt(
         return None
     answer = await server.call("/tokenize", {"content": content, "add_special": True})
     tokens = np.array(answer["tokens"], np.int32)
-    return Prompt(tokens, scales, None if slot == -1 else slot, shift_tokens)
+    return Prompt(tokens, scales, None if slot == -1 else slot, shift_tokens, use_cache)
 
 
 def lora_field(scales: Scales) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from tierd_client.llama.upstream import Exchange, Server, ServerError, error_res
 MAX_BODY_BYTES = 100 << 20  # This is llama-server's own limit.
 _COMPLETIONS = ("/completion", "/completions", "/v1/completions")
 _CHATS = ("/chat/completions", "/v1/chat/completions")
-# A POST to any other route is assumed to use slots.
+_OTHER_SLOT_USERS = re.compile("(/v1)?/(responses|messages|infill|embeddings?|rerank(ing)?)")
 _NO_SLOTS = re.compile(
     "/(tokenize|detokenize|apply-template|.*/count_tokens|props|tools|cors-proxy)"
 )
@@ -80,7 +80,9 @@ class Proxy:
             return await self._run(
                 request, partial(self.completions.complete, is_chat=path in _CHATS)
             )
-        return await self._run(request, self.completions.pass_through)
+        if _OTHER_SLOT_USERS.fullmatch(path):
+            return await self._run(request, self.completions.pass_through)
+        return await self._run(request, self.completions.send_unpinned)  # It may use slots too.
 
     async def _metrics_page(self, request: web.Request, metrics: Metrics) -> web.Response:
         page = await self._server.fetch("/metrics", headers=request.headers)
@@ -126,7 +128,7 @@ class Proxy:
                 log.exception("tierd: unexpected error; carrying on without the cache")
                 if self.completions:
                     self.completions.slots.had_inexact_kv = True
-                    async with self.completions.slots.unpinned_request():
+                    async with self.completions.slots.unpinned_request(lambda: False):
                         if fallback and not exchange.sent:
                             await exchange.send()
             finally:

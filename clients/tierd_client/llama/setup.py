@@ -49,7 +49,8 @@ class Engine(NamedTuple):
         and --cache-reuse is among those that it may set.
         """
         shifts = self.flags.switch("context-shift") or self.flags.number("cache-reuse") > 0
-        return shifts or bool(self.adapters) or self.flags.has("hf-repo", *PRESETS)
+        unseen = self.flags.has("hf-repo", *PRESETS) and not self.flags.has("cache-reuse")
+        return shifts or unseen or bool(self.adapters)
 
 
 class Names(NamedTuple):

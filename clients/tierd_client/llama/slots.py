@@ -5,7 +5,8 @@ of an *unpinned* one: a request to a route such as /v1/messages or /infill, one 
 or choices, and any request while the daemon is away. Afterwards, any slot may hold anything.
 
 The adapter never saves, restores or erases a slot while an unpinned request runs. That request
-could enter the slot between two calls, and the server can forget a call that had to wait for it.
+could enter the slot between two calls. And a call that had to wait for it might wait for good,
+since a slot that becomes free wakes only one of the server's deferred tasks.
 """
 
 import asyncio
@@ -23,8 +24,9 @@ Scales = tuple[float, ...]  # It has the scale of each LoRA adapter.
 NO_TOKENS: Tokens = np.empty(0, np.int32)
 _SIMILAR = 0.1  # As in llama-server, a slot suits a prompt if it holds this share of it.
 # For a model with a tail, the server keeps checkpoints this many tokens before a prompt's end,
-# unless it already has one less than the spacing before that.
-_CHECKPOINTS, _CHECKPOINT_SPACING = (4, 516), 64
+# unless it already has one less than the spacing before that. 512 is the default --ubatch-size.
+_CHECKPOINTS, _CHECKPOINT_SPACING = (4, 4 + 512), 64
+_START_SECONDS = 0.05  # By this time, a pinned request has usually entered its slot.
 
 
 def common_length(one: Tokens, other: Tokens) -> int:
@@ -78,11 +80,14 @@ class Slots:
         self._last_use = time.monotonic()
         self._admissions = asyncio.Semaphore(count)
         self._own_calls = 0
+        self.last_pinned_send = 0.0
         self._changed = asyncio.Event()
 
     def held(self, slot: Slot, tokens: Tokens, scales: Scales) -> int:
         """Returns how many of the tokens the server can be expected to reuse in this slot."""
-        length = slot.shared(tokens, scales) * slot.known
+        length = slot.shared(tokens, scales)
+        if not slot.known:
+            return length // 2  # It may or may not still have them.
         if not self._has_tail or len(slot.tokens) == length < len(tokens):
             return length
         points = [slot.checkpointed - back for back in _CHECKPOINTS]
@@ -101,15 +106,17 @@ class Slots:
             self._admissions.release()
 
     @asynccontextmanager
-    async def unpinned_request(self) -> AsyncIterator[None]:
+    async def unpinned_request(self, was_refused: Callable[[], bool]) -> AsyncIterator[None]:
+        """`was_refused` says afterwards whether the request ended before it could reach a slot."""
         self.unpinned += 1
         try:
             await self._until(lambda: not self._own_calls)
+            await asyncio.sleep(self.last_pinned_send + _START_SECONDS - time.monotonic())
             yield
         finally:
             self.unpinned -= 1
             self._last_use = time.monotonic()
-            for slot in self.all:
+            for slot in () if was_refused() else self.all:
                 slot.known, slot.exact = False, slot.exact and not self.had_inexact_kv
 
     @contextmanager
@@ -161,7 +168,7 @@ class Slots:
     def _choose(self, idle: list[Slot], tokens: Tokens, scales: Scales, stored: int) -> Slot:
         best = max(idle, key=lambda slot: slot.shared(tokens, scales))
         shared = best.shared(tokens, scales)
-        # A restore would gain nothing from a similar slot, so it spares another conversation's.
+        # If a restore is coming anyway, it should not go over another conversation that is similar.
         useful = self.held(best, tokens, scales) >= stored or 2 * shared >= len(best.tokens)
         if shared > _SIMILAR * len(tokens) and useful:
             return best

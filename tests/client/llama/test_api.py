@@ -195,6 +195,7 @@ def test_requests_run_side_by_side_in_every_slot(start_cached):
             body = {"prompt": text(100, 1), "input": "hi", "stream": True} | ENDLESS
             stack.enter_context(closing(server.open(path, body)))
             eventually(lambda: server.busy_slots() == number)  # noqa: B023
+        assert server.fetch("/no/such/route", {})[0] == 404  # It needs no slot.
 
 
 def test_client_that_does_not_read_keeps_no_slot(start_cached):

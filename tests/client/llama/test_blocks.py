@@ -1,8 +1,13 @@
 """Conversations share blocks, through any tier, and a restore happens only where it pays."""
 
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import pytest
 
-from tests.client.llama.servers import reused, text
+from tests.client.llama.servers import ENDLESS, ROOMY, reused, text
 from tests.support.daemon import eventually
 
 
@@ -91,6 +96,55 @@ def test_load_is_skipped_if_computing_is_sooner(start_cached, speed, hit):
     server.settle()
     assert reused(server.complete(prompt + "#")) == hit
     assert server.metric("tierd_skipped_loads_total", reason="slower") == (hit == 0)
+
+
+@pytest.mark.parametrize("flags", [[], ["--cache-reuse", "256"]])
+def test_conversation_keeps_its_slot_beside_other_routes_and_bad_requests(start_cached, flags):
+    server, system = start_cached(*ROOMY, *flags), text(100, 1)
+    server.complete(system)
+    server.settle()
+    prompt = system + text(400, 2)
+    with closing(server.open("/v1/responses", {"input": "hi", "stream": True} | ENDLESS)):
+        eventually(lambda: server.busy_slots() == 1)
+        server.complete(prompt)  # It cannot be stored now.
+        assert server.fetch("/completion", b"{")[0] == 500
+        assert reused(server.complete(prompt + "#")) == 500
+    eventually(lambda: server.busy_slots() == 0)
+    assert reused(server.complete(prompt + "##")) == 501
+
+
+def test_cache_idle_slots_does_not_hide_a_conversation(start_cached):
+    server = start_cached("--kv-unified", "--cache-idle-slots")
+    prompts = [text(160, number) for number in range(2)]
+    assert [reused(server.complete(x + "#")) for x in prompts * 2] == [0, 0, 160, 160]
+
+
+def test_request_with_the_cache_off_is_neither_restored_nor_stored(cached):
+    stored, other = text(160, "stored"), text(160, "other")
+    cached.complete(stored)
+    cached.settle()
+    for prompt in stored, other:
+        assert reused(cached.complete(prompt, cache_prompt=False)) == 0
+    cached.settle()
+    assert reused(cached.complete(other)) == 0
+
+
+def test_caching_resumes_under_a_steady_load_without_the_slots_route(start_cached):
+    server, done = start_cached("--no-slots", "-np", "4", "-c", "8192"), threading.Event()
+
+    def talk(number):
+        for turn in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+            server.complete(text(64, f"{number} {turn}"), n_predict=50, n_probs=0)
+
+    with ThreadPoolExecutor(3) as pool:
+        try:
+            clients = [pool.submit(talk, number) for number in range(3)]
+            server.complete(["a", "b"], n_predict=200, n_probs=0)
+            before = server.metric("tierd_stored_tokens_total")
+            eventually(lambda: server.metric("tierd_stored_tokens_total") > before + 1000, 60)
+        finally:
+            done.set()
+    assert not any(each.exception() for each in clients)
 
 
 def test_server_that_has_slept_gets_its_conversation_back(start_cached, plain):

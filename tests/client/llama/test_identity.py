@@ -4,11 +4,14 @@ import os
 import re
 import shutil
 import subprocess
+import time
+from contextlib import closing
 
 import pytest
 
 from tests.client.llama.models import write_control_vector, write_lora, write_model, write_projector
 from tests.client.llama.servers import ROUNDING, distance, reused, script, text
+from tests.support.daemon import eventually
 from tests.support.tools import program
 from tierd_client.llama.flags import Flags
 from tierd_client.llama.weights import WeightFiles
@@ -131,6 +134,24 @@ def test_lora_scales_are_keyed_however_they_are_set(start_cached, start_plain, t
     assert hit(start_cached()) == 320  # An adapter that is off leaves the bare model.
     assert hit(start_cached("--lora-scaled", f"{adapter}:0.5")) == 320
     assert hit(start_cached("--lora", write_lora(adapter, seed=5))) == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_request_that_never_reached_its_slot_stores_nothing(start_cached, plain, tmp_path, stream):
+    flags = "-c", "8192", "-b", "4096", "--lora", write_lora(tmp_path / "lora.gguf")
+    server, bare = start_cached(*flags), {"lora": [{"id": 0, "scale": 0}]}
+    server.complete(PROMPT, id_slot=0)
+    eventually(lambda: server.metric("tierd_stored_tokens_total"))
+    # The server takes no new request during one long batch, whose length outlasts the hang-up.
+    long = {"prompt": text(3000, 1), "id_slot": 1, "n_predict": 1, "stream": True}
+    with closing(server.open("/completion", long | {"return_progress": True})) as busy:
+        response = busy.getresponse()
+        with closing(
+            server.open("/completion", {"prompt": PROMPT, "stream": stream} | bare | {"id_slot": 0})
+        ):
+            time.sleep(0.3)
+        response.read()
+    plain.assert_right(server.restart().complete(PROMPT + "#", **bare), PROMPT + "#")
 
 
 def test_activated_lora_is_not_cached(start_cached, tmp_path):

@@ -143,9 +143,9 @@ def test_cells_out_of_order_are_stored_by_position(start_cached, plain):
 def test_restore_makes_room_in_shared_cells(start_cached, plain):
     server, prompt = start_cached("--kv-unified", "-c", "1024"), text(800, 1)
     server.complete(prompt, id_slot=0)
-    for crowd in ({"id_slot": 1}, {"id_slot": 1, "cache_prompt": False}):  # Pinned, and not.
+    for crowd in text(800, 2), ["#", text(800, 3)]:  # The first is pinned, and the second is not.
         server.settle()
-        server.complete(text(800, 2), **crowd)
+        server.complete(crowd, id_slot=1)
         reply = server.complete(prompt + "#", id_slot=0)
         assert reused(reply) == 800
         plain.assert_right(reply, prompt + "#")
