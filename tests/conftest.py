@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -15,6 +16,22 @@ from tests.support.volume import Volume
 for name in [name for name in os.environ if name.startswith("TIERD_")]:
     del os.environ[name]
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# The idle threads of numpy's and torch's pools spin. numpy's do so as each daemon starts, and
+# torch's take the core of the other pytest worker.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking the objects of torch and the other imports."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _daemons():

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tierd_client import Client
 
 TIERD = (sys.executable, "-m", "tierd")
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def eventually(check, seconds=10):
@@ -140,9 +141,8 @@ class Daemon:
 
     def http(self, path):
         """The status and the body; status 0 if nothing listens."""
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with opener.open(f"http://{self.settings['http']}{path}", timeout=10) as response:
+            with _HTTP.open(f"http://{self.settings['http']}{path}", timeout=10) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
