@@ -3,7 +3,7 @@
 import os
 import sys
 
-# No telemetry, nothing off loopback, and one thread for each process.
+# No telemetry, nothing off loopback, and by default one thread for each process.
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",

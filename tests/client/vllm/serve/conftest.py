@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.client.vllm.serve.cache import Cache, story
-from tests.client.vllm.serve.engine import MODEL, Engine, connector
+from tests.client.vllm.serve.engine import FORKED, MODEL, Engine, connector
 from tests.support.faulty import FaultyDaemon
 
 # Lookups get longer than by default, so that a busy machine does not turn a hit into a miss.
@@ -41,7 +41,13 @@ def start_engine(cache, tmp_path_factory):
     """Returns at once, so that engines start side by side. They end with the module."""
     with ExitStack() as stack:
 
-        def start(model, *flags, pod=None, options=None, **variables):
+        def start(model, *flags, pod=None, options=None, ranks=1, **variables):
+            # Even an eager engine compiles a few small functions, which takes 20 seconds.
+            variables["TORCH_COMPILE_DISABLE"] = "1"
+            if ranks == 1:
+                variables |= FORKED
+            else:
+                flags += (f"--tensor-parallel-size={ranks}",)
             if pod:
                 flags += (*connector(**PATIENT, **options or {}),)
                 variables |= {"TIERD_POD": pod, "TIERD_ADDRESS": cache.daemon.address}

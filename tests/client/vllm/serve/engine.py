@@ -17,6 +17,16 @@ _FLAGS = (
     f"--served-model-name {NAME} --host 127.0.0.1 --dtype float32 --enforce-eager --block-size 32"
     " --max-model-len 1024 --kv-cache-memory-bytes 100000000"
 )
+# These variables suit an engine with one rank. Its worker runs inside the engine core, as it does
+# on a GPU. A worker in a process of its own would take one core to spin while the other computes.
+ONE_RANK = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "OMP_NUM_THREADS": "2",
+    "OMP_WAIT_POLICY": "PASSIVE",
+}
+# A forked engine core does not import vLLM a second time. The sharded engine and the chat example
+# cover spawning, which is vLLM's default.
+FORKED = ONE_RANK | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

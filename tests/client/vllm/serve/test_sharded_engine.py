@@ -19,8 +19,9 @@ WINDOWS = {"sliding_window": 48, "layer_types": ["sliding_attention", "full_atte
 @pytest.fixture(scope="module")
 def engine(start_engine, weights, cache):
     cache.daemon.start()
-    flags = ["--tensor-parallel-size=3", "--hf-overrides", json.dumps(WINDOWS), "--enable-lora"]
-    return start_engine(weights, *flags, pod="sharded", options={"chunk_bytes": 1 << 19}).ready()
+    flags = ["--hf-overrides", json.dumps(WINDOWS), "--enable-lora"]
+    options = {"chunk_bytes": 1 << 19}
+    return start_engine(weights, *flags, pod="sharded", options=options, ranks=3).ready()
 
 
 def test_every_rank_loads_all_of_its_full_layers_and_one_window(engine, cache):

@@ -48,7 +48,7 @@ def attend(
 
 def _read(cache, table, start, stop):
     blocks = table[: -(-stop // cache.shape[2])].long()
-    return cache.transpose(0, 1).index_select(1, blocks).flatten(1, 2)[None, :, start:stop]
+    return cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, start:stop]
 
 
 OPS = {

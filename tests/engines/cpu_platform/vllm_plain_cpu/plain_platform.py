@@ -1,3 +1,5 @@
+import os
+
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
@@ -17,4 +19,7 @@ class PlainCpuPlatform(CpuPlatform):
             config.parallel_config.worker_cls = "vllm_plain_cpu.worker.Worker"
         config.compilation_config.custom_ops = ["none"]
         config.kernel_config.enable_jit_warmup = False
+        # CpuPlatform always spawns its processes. This one lets the user choose, as a GPU's does.
+        method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         super().check_and_update_config(config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = method
