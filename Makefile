@@ -5,7 +5,7 @@ KILLS ?= 1000
 SEED ?= 1
 OUT ?= gpu-proof
 
-.PHONY: venv test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs surface
+.PHONY: venv tools image test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs surface
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -14,6 +14,9 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 venv: $(VENV)/.installed
+
+tools:
+	scripts/install_tools.sh
 
 demo: $(VENV)/.installed
 	$(BIN)/tierd demo
@@ -36,9 +39,10 @@ test-abuse: $(VENV)/.installed
 fuzz: $(VENV)/.installed
 	FUZZ_SCALE=100 $(BIN)/pytest --quiet --numprocesses 2 --timeout 0 -m abuse -k test_fuzz_
 
-# Each of transformers' causal architectures, at a tiny size, through PrefixCache.
+# Each of transformers' causal architectures, at a tiny size, through PrefixCache. Models this
+# small gain nothing from a second thread.
 test-architectures: $(VENV)/.installed
-	$(BIN)/pytest --quiet tests/client/transformers/architectures
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet tests/client/transformers/architectures
 
 # Earlier releases' clients with this daemon, and this client with their daemons. Needs git history.
 test-releases: $(VENV)/.installed
@@ -51,6 +55,10 @@ test-fleet: $(VENV)/.installed
 # Builds the wheel and uses it outside the checkout. Needs scripts/install_tools.sh's grpcurl.
 test-install: $(VENV)/.installed
 	$(BIN)/pytest --quiet --timeout 900 tests/install/test_*.py
+
+# Builds the image into the folder KEEP_IMAGE, where test-deploy finds it. Needs root.
+image: tools
+	$(PYTHON) -m tests.deploy.image $(or $(KEEP_IMAGE),$(error set KEEP_IMAGE to a folder))
 
 # Builds the image, and tries it and the chart against real servers. Needs root, and the programs
 # of scripts/install_tools.sh.
@@ -82,7 +90,8 @@ test-oldest: .venv-oldest/.installed
 # OpenSSL headers, for SGLang's hash, and downloads one small model.
 test-engines: .venv-vllm/.installed .venv-sglang/.installed
 	.venv-sglang/bin/pytest --quiet tests/engines/test_install.py tests/client/sglang
-	.venv-vllm/bin/pytest --quiet tests/engines/test_install.py tests/client/vllm/scheduler
+	.venv-vllm/bin/pytest --quiet --numprocesses 2 tests/engines/test_install.py \
+	  tests/client/vllm/scheduler
 	.venv-vllm/bin/pytest --quiet --timeout 600 tests/client/vllm/serve
 
 bench-engines: .venv-vllm/.installed

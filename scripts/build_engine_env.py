@@ -26,7 +26,7 @@ SGLANG_IMPORTS = (
     " ninja"
 )
 SHARED_WITH_TIERD = re.compile("grpcio|numpy|prometheus-client|protobuf|uvloop|xxhash")
-TEST_TOOLS = ["pytest", "pytest-timeout"]
+TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist"]
 
 
 def output(python: Path, *arguments: str) -> str:

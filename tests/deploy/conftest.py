@@ -24,7 +24,7 @@ def _folder():
 
 @pytest.fixture(scope="session")
 def image():
-    """KEEP_IMAGE names a folder in which one build serves later runs, for work on the chart."""
+    """KEEP_IMAGE names a folder in which one build, such as `make image`, serves later runs."""
     assert os.geteuid() == 0, "the deployment tests need root, for mounts and other users"
     with _folder() as folder:
         yield Image(Path(os.environ.get("KEEP_IMAGE", folder)))

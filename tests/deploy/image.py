@@ -1,4 +1,7 @@
-"""Builds the Dockerfile with no registry, on a base that debootstrap makes."""
+"""Builds the Dockerfile with no registry, on a base that debootstrap makes.
+
+`python -m tests.deploy.image FOLDER` builds it ahead of the tests.
+"""
 
 import ast
 import json
@@ -72,3 +75,7 @@ def _pip(name):
     lines = run(sys.executable, "-m", "pip", "config", "list").splitlines()
     settings = dict(line.split("=", 1) for line in lines)
     return ast.literal_eval(settings.get(f":env:.{name}") or settings.get(f"global.{name}", "''"))
+
+
+if __name__ == "__main__":
+    Image(Path(sys.argv[1]).absolute())
