@@ -15,6 +15,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tierd.cli.main import _RELAUNCHED, tuned_environment
 from tierd_client import Client
 
 TIERD = (sys.executable, "-m", "tierd")
@@ -99,7 +100,7 @@ class Daemon:
         self.settings.update(settings)
         with (self.folder / "log").open("a") as log:
             command = [*self.command, "serve", *self.flags]
-            self.process = subprocess.Popen(command, stderr=log, env={**os.environ, **self.env})
+            self.process = subprocess.Popen(command, stderr=log, env=self._environment())
         if wait:
             eventually(self._ready, 60)
         return self
@@ -182,6 +183,12 @@ class Daemon:
         if self.process:
             self.kill()
             assert "Traceback" not in self.log, self.log
+
+    def _environment(self):
+        """A stand-in script starts as `serve` would relaunch it, so that its imports run once."""
+        if str(self.command[-1]).endswith(".py"):
+            return {**tuned_environment(), _RELAUNCHED: "1", **self.env}
+        return {**os.environ, **self.env}
 
     def _ready(self):
         assert self.process.poll() is None, self.log
