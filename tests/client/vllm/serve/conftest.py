@@ -43,7 +43,7 @@ def start_engine(cache, tmp_path_factory):
 
         def start(model, *flags, pod=None, options=None, ranks=1, **variables):
             # Even an eager engine compiles a few small functions, which takes 20 seconds.
-            variables["TORCH_COMPILE_DISABLE"] = "1"
+            variables["TORCHDYNAMO_DISABLE"] = "1"
             if ranks == 1:
                 variables |= FORKED
             else:
