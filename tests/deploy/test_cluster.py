@@ -145,7 +145,9 @@ def test_own_secrets_give_an_external_index_a_shared_url_and_tls(
     node.output(client("python", "-c", PUT + "blocks.demote(keys)"))
     assert node.output(client("python", "-c", GET)) == "shared 8 True\n"
     hello = (program("openssl"), "s_client", "-connect", f"{POD_IP}:9472")
-    assert "CN=node" in attempt("nsenter", daemon.network, *hello, input="").stdout.replace(" ", "")
+    # openssl also prints the daemon's binary greeting, if that arrives before it hangs up.
+    said = attempt("nsenter", daemon.network, *hello, input="", errors="replace").stdout
+    assert "CN=node" in said.replace(" ", "")
     assert "p%40ss" not in daemon.log and "p@ss" not in daemon.log
 
 
