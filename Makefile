@@ -5,12 +5,12 @@ KILLS ?= 1000
 SEED ?= 1
 OUT ?= gpu-proof
 
-.PHONY: venv tools image test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs surface
+.PHONY: test-llama bench-llama venv tools image test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs surface
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[transformers,cuda,valkey,s3,dev]'
+	$(BIN)/pip install --quiet --editable '.[transformers,cuda,llama,valkey,s3,dev]'
 	touch $@
 
 venv: $(VENV)/.installed
@@ -52,6 +52,14 @@ test-releases: $(VENV)/.installed
 test-fleet: $(VENV)/.installed
 	$(BIN)/pytest --quiet --numprocesses 2 -m fleet
 
+# The real llama-server behind `tierd llama`, on tiny models. Needs scripts/install_tools.sh.
+test-llama: $(VENV)/.installed
+	$(BIN)/pytest --quiet --numprocesses 2 tests/client/llama
+
+# `tierd llama` beside the plain server. Needs the same, and downloads one small model.
+bench-llama: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.llama
+
 # Builds the wheel and uses it outside the checkout. Needs scripts/install_tools.sh's grpcurl.
 test-install: $(VENV)/.installed
 	$(BIN)/pytest --quiet --timeout 900 tests/install/test_*.py
@@ -81,6 +89,8 @@ OLDEST_TESTS := $(addprefix cli/test_,commands top) \
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest --quiet --numprocesses 2 $(OLDEST_TESTS:%=tests/%.py) \
 	  --deselect tests/tiers/shared/test_s3.py::TestDaemons
+	.venv-oldest/bin/pytest --quiet --numprocesses 2 tests/client/llama/test_api.py \
+	  -k 'not (many_clients or responses or slot)'
 
 .venv-%/.installed: pyproject.toml scripts/build_engine_env.py
 	$(PYTHON) scripts/build_engine_env.py $* .venv-$*

@@ -30,7 +30,7 @@ def main() -> None:
     folder = parser.parse_args().folder
 
     venv.create(folder, clear=True, symlinks=True, with_pip=True)
-    tools = [*TEST_TOOLS, "hypothesis"]
+    tools = [*TEST_TOOLS, "hypothesis", "gguf", "openai"]
     install(folder / "bin" / "python", *lower_bounds(), *tools, "--editable", str(ROOT))
 
 

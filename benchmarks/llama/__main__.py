@@ -87,54 +87,43 @@ def misses(name: str, pairs: list[list[Reply]]) -> bool:
 
 def restart(start: Start, daemon: Daemon) -> bool:
     plain, ours = sides = [start(), start(cached=True)]
-    on_both(sides, 0, says(200), 1)
-    pairs, recomputed, hits = [], [], {"RAM": [], "disk": []}
+    pairs, hits, next_turns = [], {"RAM": [], "disk": []}, []
     for number in range(4):
-        messages = says(4040)
-        pairs.append(on_both(sides, number, messages, 8))
-        messages += [{"role": "assistant", "content": pairs[-1][1].text}, *says(8)]
-        recomputed.append(chat(plain.restart(), messages, 1))
+        messages = says(4066 + number)  # The chat's template adds 30 tokens.
+        pairs.append(on_both([plain.restart(), ours.restart()], number, messages, 4))
         for tier, replies in hits.items():
             ours.stop()
             if tier == "disk":
                 daemon.wait_until_written()
                 daemon.crash_and_restart()
-            # Each has a last message of its own, so that it has as much left to compute.
-            replies.append(chat(ours.start(), [*messages[:-1], *says(8)], 1))
-    met, slow = misses("a miss", pairs), median(each.first for each in recomputed)
-    print(
-        f"after a restart, the plain server's first token of {recomputed[0].prompt_tokens}:", end=""
-    )
-    print(f" {slow:.2f} s")
+            replies.append(chat(ours.start(), messages, 1))
+        messages += [{"role": "assistant", "content": pairs[-1][1].text}, *says(2)]
+        next_turns.append(on_both([plain, ours.restart()], number, messages, 1))
+    met, slow = misses("a miss", pairs), median(pair[0].first for pair in pairs)
     for tier, replies in hits.items():
-        first, prefill, reused = (
-            median(getattr(x, name) for x in replies) for name in ("first", "prefill", "reused")
-        )
-        print(
-            f"  from {tier}: {first:.3f} s, {slow / first:.0f} x sooner (target: {SOONER} x)",
-            end="",
-        )
-        print(f", with {reused:.0f} tokens restored and {prefill:.3f} s of prefill")
+        first, prefill = median(x.first for x in replies), median(x.prefill for x in replies)
+        print(f"after a restart, from {tier}: {first:.3f} s, of which {prefill:.3f} s for the last")
+        print(f"  token: {slow / first:.0f} x sooner (target: {SOONER} x)")
         met &= slow / first >= SOONER
-    return misses("a short miss", [on_both(sides, n, says(230), 1) for n in range(20)]) and met
+    kept, restored = (median(pair[side].first for pair in next_turns) for side in (0, 1))
+    computed = median(pair[1].prompt_tokens - pair[1].reused for pair in next_turns)
+    print(f"a new turn of {computed:.0f} tokens, after a restart: {restored:.3f} s")
+    print(f"  a plain server that kept running: {kept:.3f} s", flush=True)
+    return misses("a short miss", [on_both(sides, n, says(230), 1) for n in range(16)]) and met
 
 
 def stream(start: Start, daemon: Daemon) -> bool:
     sides = [start(), start(cached=True)]
-    pairs = [on_both(sides, number, says(30), 100) for number in range(41)][1:]
+    pairs = [on_both(sides, number, says(10), 32) for number in range(25)][1:]
     return cost("time between tokens", pairs, lambda each: each.gap)
 
 
 def turns(start: Start, daemon: Daemon) -> bool:
     """Sixteen conversations of about 500 tokens take four turns on two slots, two at a time."""
     script = [[says(20 if turn else 440) for _ in range(16)] for turn in range(4)]
-    for name, server in {
-        "--cache-ram 0": lambda: start("--cache-ram", "0"),
-        "--cache-ram 8192": start,
-        "tierd": lambda: start(cached=True),
-    }.items():
+    for name, cached in ("--cache-ram 8192", False), ("tierd", True):
         print(f"16 conversations, {name}:", flush=True)
-        _take_turns(server(), script)
+        _take_turns(start(cached=cached), script)
     return True
 
 
@@ -142,7 +131,7 @@ def _take_turns(server: Llama, script: list[list[Messages]]) -> None:
     conversations: list[Messages] = [[] for _ in script[0]]
 
     def take(messages: Messages, new: Messages) -> Reply:
-        reply = chat(server, [*messages, *new], 16)
+        reply = chat(server, [*messages, *new], 8)
         messages += [*new, {"role": "assistant", "content": reply.text}]
         return reply
 
@@ -167,9 +156,9 @@ def measure(benchmark: Callable[[Start, Daemon], bool], model: Path) -> bool:
         daemon = stack.enter_context(closing(Daemon(folder, ram_size="1Gi", disk_size="4Gi")))
         daemon.start()
 
-        def start(*flags: str, cached: bool = False) -> Llama:
+        def start(cached: bool = False) -> Llama:
             address = daemon.address if cached else None
-            server = Llama(folder, model, *_FLAGS, *flags, address=address, options=_OPTIONS)
+            server = Llama(folder, model, *_FLAGS, address=address, options=_OPTIONS)
             return stack.enter_context(closing(server)).start()
 
         return benchmark(start, daemon)

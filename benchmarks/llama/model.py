@@ -1,10 +1,9 @@
-"""Writes SmolLM2-135M-Instruct as a GGUF file with 16-bit weights."""
+"""Writes SmolLM2-135M-Instruct as a GGUF file with Q8_0 weights."""
 
 import json
 from pathlib import Path
 
 import gguf
-import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
@@ -43,7 +42,8 @@ def write_smollm2(path: Path) -> Path:
             # RoPE pairs a head's two halves in transformers, and neighbouring rows in llama.cpp.
             halves = weights.reshape(count, 2, -1, weights.shape[1])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)
-        writer.add_tensor(name, weights.astype(np.float16) if weights.ndim > 1 else weights)
+        kind = gguf.GGMLQuantizationType["Q8_0" if weights.ndim > 1 else "F32"]
+        writer.add_tensor(name, gguf.quantize(weights, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -212,8 +212,9 @@ class Cache:
                     self.slots.release(slot)
 
     async def _store(self, slot_id: int, path: Path, lookup: Lookup) -> None:
+        arguments = path, len(lookup.prompt.tokens), lookup.salt, lookup.request_id
         try:
-            added = await self._use_storage(Storage.store, path, lookup.salt, lookup.request_id)
+            added = await self._use_storage(Storage.store, *arguments)
             self._metrics.stored_tokens += added
         except _FAILURES as error:
             self._monitor.failed("store", error)

@@ -155,13 +155,9 @@ class Completions:
             slot.exact &= not self._engine.flags.switch("context-shift")
         if timings:
             self.cache.learn_speed(timings)
-        # The last token of a reply is never computed.
-        new_blocks = not length or (length - 1) // BLOCK_TOKENS > lookup.hit.tokens // BLOCK_TOKENS
-        if (
-            prompt.use_cache
-            and exchange.status < 400
-            and (new_blocks or self._engine.layout.has_tail)
-        ):
+        # The last token of a reply has no KV yet. Less than a block is never stored.
+        has_new_kv = not length or length - 1 > max(lookup.hit.tokens, BLOCK_TOKENS - 1)
+        if prompt.use_cache and exchange.status < 400 and has_new_kv:
             await self.cache.save(slot, lookup)
         slots.forget_evicted(slot, length or len(slot.tokens))
 

@@ -35,7 +35,7 @@ class Metrics(Collector):
             f"{_PREFIX}restored_tokens", "Tokens restored from tierd.", self.restored_tokens
         )
         yield CounterMetricFamily(
-            f"{_PREFIX}stored_tokens", "Tokens stored in tierd as new blocks.", self.stored_tokens
+            f"{_PREFIX}stored_tokens", "Tokens stored in tierd as whole blocks.", self.stored_tokens
         )
 
     def added_to(self, page: bytes, waiting: int) -> bytes:

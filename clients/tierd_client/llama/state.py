@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from tierd_client.errors import Unsupported
 
-BLOCK_TOKENS = 16  # What a hit leaves over is computed, and a CPU takes milliseconds for a token.
+BLOCK_TOKENS = 16  # A branch recomputes the block in which it parts, and a CPU is slow at that.
 VERSION = 2
 _MAGIC = 0x67677371
 # A cell is its position, the number 1 and its sequence. M-RoPE adds two more positions.
@@ -249,7 +249,19 @@ class SavedState:
 
     def read_blocks(self, first: int, blocks: Bytes) -> None:
         """Fills each row of `blocks` with one block, starting at the block number `first`."""
-        span = slice(first * BLOCK_TOKENS, (first + len(blocks)) * BLOCK_TOKENS)
+        self._read(slice(first * BLOCK_TOKENS, (first + len(blocks)) * BLOCK_TOKENS), blocks)
+
+    def short_block(self, length: int) -> Bytes:
+        """Returns the unfinished last block of the first `length` tokens, padded with zeros."""
+        blocks = np.zeros((1, self._layout.block_bytes), np.uint8)
+        self._read(slice(length - length % BLOCK_TOKENS, length), blocks)
+        return blocks.reshape(-1)
+
+    def tail(self) -> list[Bytes]:
+        """Returns its parts: the short block, each window, and the recurrent state."""
+        return [self.short_block(len(self.tokens)), *self._rest]
+
+    def _read(self, span: slice, blocks: Bytes) -> None:
         arrays = [
             array[:, span if order is None else order[span]]
             for section, order in self._paged
@@ -258,19 +270,16 @@ class SavedState:
         for cells, place in _in_blocks(arrays, blocks):
             place[...] = cells
 
-    def tail(self) -> list[Bytes]:
-        """Returns its parts: the unfinished last block, each window, and the recurrent state."""
-        last = np.zeros((1, self._layout.block_bytes), np.uint8)
-        self.read_blocks(len(self.tokens) // BLOCK_TOKENS, last)
-        return [last[0], *self._rest]
-
 
 class NewState:
-    """A file for the server to restore. It is complete once all its whole blocks are written."""
+    """A file for the server to restore. It is complete once all its whole blocks are written.
+
+    For a model without a tail, `tail` has only the short block, if the tokens end with one.
+    """
 
     def __init__(self, path: Path, layout: Layout, slot: int, tokens: Tokens, tail: Bytes) -> None:
         count, source = len(tokens), _Cursor(tail)
-        last_block = source.take(layout.block_bytes * layout.has_tail)
+        last_block = source.take(layout.block_bytes if len(tail) else 0)
         stream = slot if layout.streams > 1 else 0
         before = struct.pack("<I", layout.streams) + bytes(4 * stream)
         after = bytes(4 * max(0, layout.streams - stream - 1))

@@ -1,7 +1,10 @@
 """Keeps slots' states in tierd. Every method here blocks, so the proxy calls it on a thread.
 
-Blocks go in one namespace, under the keys of `block_keys`. Tails go in a second one. Each tail is
-a chain of three kinds of block:
+Blocks go in one namespace, under the keys of `block_keys`. So do *short* blocks, which hold the few
+tokens after the last whole block of a prompt or of a reply. On a CPU, computing those again can
+take longer than restoring all the others.
+
+Tails go in a second namespace. Each tail is a chain of three kinds of block:
 
 - A *mark* says that some tail ends before the next multiple of 16 tokens. A search looks up one
   mark for each block of the prompt, and then tries only the lengths near the marks that it found.
@@ -13,6 +16,7 @@ a chain of three kinds of block:
 
 import struct
 import time
+from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +24,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128
 
+from tierd_client.blocks import Blocks
 from tierd_client.client import Client
 from tierd_client.errors import Timeout
 from tierd_client.keys import block_keys, key_scheme
@@ -44,13 +49,14 @@ class Chain:
     def mark(self, blocks: int) -> bytes:
         return sha256(b"mark" + self._starts[blocks]).digest()
 
-    def record(self, length: int) -> bytes:
+    def ending(self, length: int) -> bytes:
+        """Returns the key of a short block or of a record, which covers exactly `length` tokens."""
         blocks = length // BLOCK_TOKENS
         rest = self.tokens[blocks * BLOCK_TOKENS : length].tobytes()
-        return sha256(b"record" + self._starts[blocks] + rest).digest()
+        return sha256(b"ending" + self._starts[blocks] + rest).digest()
 
     def tail(self, length: int, digest: bytes, pieces: int) -> list[bytes]:
-        record = self.record(length)
+        record = self.ending(length)
         keys = [sha256(record + digest + struct.pack("<I", n)).digest() for n in range(pieces)]
         return [self.mark(length // BLOCK_TOKENS), *keys, record]
 
@@ -85,6 +91,9 @@ class Storage:
         length = blocks * BLOCK_TOKENS
         if self._layout.has_tail:
             length = self._longest_tail(chain, blocks, f"{request_id}/search")
+        elif length:
+            lengths = range(length + 1, min(length + BLOCK_TOKENS, len(chain.tokens) + 1))
+            length = _longest(self._blocks, chain, lengths, f"{request_id}/search") or length
         size = length // BLOCK_TOKENS * self._layout.block_bytes + self._tail_bytes
         return Hit(length, seconds + size / _RESTORE_BYTES_PER_SECOND)
 
@@ -98,6 +107,10 @@ class Storage:
         tail: Bytes | None = np.empty(0, np.uint8)
         if self._layout.has_tail:
             tail = self._load_tail(chain, length, request_id)
+        elif length % BLOCK_TOKENS:
+            tail = np.empty(self._layout.block_bytes, np.uint8)
+            if not self._blocks.get([chain.ending(length)], tail, request_id=request_id):
+                length -= length % BLOCK_TOKENS
         while length and tail is not None:
             state = NewState(path, self._layout, slot, chain.tokens[:length], tail)
             keys = chain.keys[: length // BLOCK_TOKENS]
@@ -108,8 +121,8 @@ class Storage:
             del state  # The next one is written to the same file.
         return 0
 
-    def store(self, path: Path, salt: str, request_id: str) -> int:
-        """Stores whatever tierd lacks, and returns how many tokens that adds to its blocks."""
+    def store(self, path: Path, prompt_length: int, salt: str, request_id: str) -> int:
+        """Stores whatever tierd lacks, and returns the number of tokens in the new whole blocks."""
         state = SavedState(path, self._layout)
         chain, added = Chain(state.tokens, salt), 0
         if self._layout.block_bytes and chain.keys:
@@ -122,6 +135,11 @@ class Storage:
             added = (len(chain.keys) - held) * BLOCK_TOKENS
         if self._layout.has_tail:
             self._store_tail(chain, state.tail(), request_id)
+            return added
+        for length in sorted({min(prompt_length, len(state.tokens)), len(state.tokens)}):
+            if length % BLOCK_TOKENS and length > BLOCK_TOKENS:
+                key, parent = chain.ending(length), chain.keys[length // BLOCK_TOKENS - 1]
+                self._blocks.put([key], state.short_block(length), parent, request_id=request_id)
         return added
 
     def _batch(self, blocks: int) -> Bytes:
@@ -152,14 +170,11 @@ class Storage:
             for start in marked[-_MARKS_TRIED:]
             for length in range(start, min(start + BLOCK_TOKENS, len(chain.tokens)))
         ]
-        if not lengths:
-            return 0
-        records = self._tails.lookup(map(chain.record, lengths), request_id=request_id)
-        return max((length for length, tier in zip(lengths, records.tiers) if tier), default=0)
+        return _longest(self._tails, chain, lengths, request_id)
 
     def _load_tail(self, chain: Chain, length: int, request_id: str) -> Bytes | None:
         record = bytearray(self._tails.block_bytes)
-        if not self._tails.get([chain.record(length)], record, request_id=f"{request_id}/search"):
+        if not self._tails.get([chain.ending(length)], record, request_id=f"{request_id}/search"):
             return None
         keys = chain.tail(length, *_RECORD.unpack_from(record))
         blocks = np.empty((len(keys), len(record)), np.uint8)
@@ -175,3 +190,11 @@ class Storage:
         _RECORD.pack_into(blocks[-1].data, 0, digest, pieces)
         keys = chain.tail(len(chain.tokens), digest, pieces)
         self._tails.put(keys, blocks, request_id=request_id)
+
+
+def _longest(blocks: Blocks, chain: Chain, lengths: Sequence[int], request_id: str) -> int:
+    """Returns the longest of these lengths that has its ending in tierd, or 0."""
+    tiers = (
+        blocks.lookup(map(chain.ending, lengths), request_id=request_id).tiers if lengths else []
+    )
+    return max((length for length, tier in zip(lengths, tiers) if tier), default=0)

@@ -19,12 +19,10 @@ def test_conversations_share_the_blocks_of_a_common_start(
 
     def stored_blocks():
         server.settle()
-        blocks = sum(tier.blocks for tier in daemon.client(tenant=client.tenant).status().tiers)
-        assert server.metric("tierd_stored_tokens_total") == 16 * blocks
-        return blocks
+        return sum(tier.blocks for tier in daemon.client(tenant=client.tenant).status().tiers)
 
     first, other = system + text(160, 2), system + text(160, 3)
-    server.complete(first)
+    server.complete(first, n_predict=1)
     assert stored_blocks() == 30
     for prompt, hit, total in [
         (other, 320, 40),
@@ -32,10 +30,11 @@ def test_conversations_share_the_blocks_of_a_common_start(
         (first + text(32, 5), 480, 47),  # A new turn.
         (first, 479, 47),  # The server computes the last token again, for its logits.
     ]:
-        reply = server.complete(prompt)
+        reply = server.complete(prompt, n_predict=1)
         assert (reused(reply), stored_blocks()) == (hit, total)
         plain.assert_right(reply, prompt)
     assert server.metric("tierd_restored_tokens_total") == 320 + 400 + 480 + 480
+    assert server.metric("tierd_stored_tokens_total") == 47 * 16
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 32])
@@ -44,8 +43,18 @@ def test_prompts_around_a_blocks_length(cached, plain, length):
     cached.complete(prompt, n_predict=1)
     cached.settle()
     reply = cached.complete(prompt, n_predict=1)
-    assert reused(reply) == min(length // 16 * 16, length - 1)
+    assert reused(reply) == (length - 1 if length >= 16 else 0)
     plain.assert_right(reply, prompt)
+
+
+def test_hit_reaches_the_very_end_of_a_stored_prompt_or_reply(cached, plain):
+    first = text(100, "ends")
+    whole = first + cached.complete(first, n_predict=20)["content"]
+    for prompt, hit in (first + "#", 100), (whole + "#", 119), (first[:-1] + "#", 96):
+        cached.settle()
+        reply = cached.complete(prompt)
+        assert reused(reply) == hit
+        plain.assert_right(reply, prompt)
 
 
 def test_slot_that_holds_the_conversation_is_not_restored(cached):

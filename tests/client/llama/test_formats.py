@@ -41,15 +41,31 @@ def test_keys_and_bytes(tmp_path, client):
     NewState(path, LAYOUT, 1, TOKENS, np.frombuffer(tail, np.uint8)).write_blocks(0, blocks[:2])
     assert short(path.read_bytes()) == "fd9f258dcccc0200"
 
-    Storage(client, "llama/x", "model", LAYOUT).store(path, "salt", "request")
+    Storage(client, "llama/x", "model", LAYOUT).store(path, 40, "salt", "request")
     chain, stored = Chain(TOKENS, "salt"), bytearray(3 << 16)
     assert client.namespace("llama/x/blocks", 256).get(chain.keys, stored) == 2
     assert stored[:512] == blocks[:2].tobytes()
     tails = client.namespace("llama/x/tails", 1 << 16)
-    assert tails.get([chain.record(40)], stored) == 1
+    assert tails.get([chain.ending(40)], stored) == 1
     keys = chain.tail(40, bytes(stored[:16]), 1)
     assert tails.get(keys, stored) == 3
     assert (short(b"".join(chain.keys + keys)), short(stored)) == (
-        "a202e57feee30854",
+        "245dd1b1bbf565eb",
         "1252bc22886accec",
     )
+
+
+def test_short_blocks(tmp_path, client):
+    path, blocks = tmp_path / "state", np.ones((3, 256), np.uint8)
+    layout = LAYOUT._replace(recurrent_bytes=0)
+    NewState(path, layout, 0, TOKENS, blocks[2]).write_blocks(0, blocks[:2])
+    Storage(client, "llama/x", "model", layout).store(path, 19, "", "request")
+    stored = np.empty(256, np.uint8)
+    for length, cells in (19, 3), (40, 8):
+        key = Chain(TOKENS, "").ending(length)
+        assert client.namespace("llama/x/blocks", 256).get([key], stored) == 1
+        keys, values = [1] * 8 * cells, [1] * 2 * cells
+        assert (
+            stored.tolist()
+            == keys + [0] * (128 - 8 * cells) + (values + [0] * (32 - 2 * cells)) * 4
+        )
