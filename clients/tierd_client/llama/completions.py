@@ -76,7 +76,8 @@ class Completions:
             fields = read_fields(exchange.body)
             await exchange.send()
             # The server can read some bodies that this cannot, such as compressed ones.
-            if exchange.status < 400 if fields is None else fields.get("n_cache_reuse"):
+            unread = fields is None and exchange.status < 400
+            if unread or (fields and fields.get("n_cache_reuse")):
                 self.slots.had_inexact_kv = True
 
     async def set_scales(self, exchange: Exchange) -> None:
