@@ -10,11 +10,13 @@ import argparse
 import re
 import subprocess
 import venv
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TORCH = "torch==2.13.0"
-VLLM = ["vllm==0.35.0", "xgrammar==0.2.9"]
+XGRAMMAR = "xgrammar==0.2.9"
 SGLANG = ["sglang==1.0.1"]
 GPU_ONLY = re.compile(
     "torch|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed"
@@ -43,8 +45,8 @@ def requirements(python: Path, package: str) -> list[str]:
     return [line for line in output(python, "-c", listing).splitlines() if "extra ==" not in line]
 
 
-def install_vllm(python: Path) -> None:
-    install(python, "--no-deps", *VLLM)
+def install_vllm(python: Path, release: str) -> None:
+    install(python, "--no-deps", f"vllm=={release}", XGRAMMAR)
     install(python, TORCH, *(r for r in requirements(python, "vllm") if not GPU_ONLY.match(r)))
     install(python, "--editable", str(ROOT / "tests" / "engines" / "cpu_platform"))
 
@@ -56,7 +58,11 @@ def install_sglang(python: Path) -> None:
 
 
 def main() -> None:
-    engines = {"vllm": install_vllm, "sglang": install_sglang}
+    engines: dict[str, Callable[[Path], None]] = {
+        "vllm": partial(install_vllm, release="0.35.0"),
+        "vllm-newest": partial(install_vllm, release="0.36.0"),
+        "sglang": install_sglang,
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("engine", choices=engines)
     parser.add_argument("folder", type=Path)
