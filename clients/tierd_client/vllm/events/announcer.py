@@ -27,7 +27,9 @@ from tierd_client.vllm.settings import Settings
 _BATCH_CHUNKS = 512  # This bounds each step, each hold of the lock and each call for metadata.
 _MAX_USES_WAITING = 4096
 _TICK_SECONDS = 0.1
-
+# A restarted router drops every block whose parent it does not know, and vLLM never announces again
+# a prefix that stays on the GPU. So a chunk that is in use is announced again this often.
+_REPEAT_SECONDS = 60.0
 _RETRY_SECONDS = 0.25
 _Edit = Callable[[], AbstractContextManager[AnnouncementTable]]  # It locks the table.
 
@@ -156,10 +158,14 @@ class Announcer:
         with self._edit() as table:
             described = {at: table.used(chain[at]) for at in chunks}
             unlocated = table.unlocated(chain[at] for at in chunks)
+            since = time.monotonic() - _REPEAT_SECONDS
+            due = {at for at in chunks if not table.repeated_since(chain[at], since)}
         if unlocated and (follower := self._follower):
             follower.look_up(unlocated)
         held = local_tokens // self._describer.shape.tokens
-        new = [at for at in chunks if at >= held or not described[at]]
+        if not self._describer.keep_tokens:  # A router learns no new block without its tokens.
+            due.clear()
+        new = [at for at in chunks if at >= held or not described[at] or at in due]
         made = {at: self._describer.describe(request, chain, at) for at in new}
         with self._edit() as table:
             for at, metadata in made.items():

@@ -4,6 +4,8 @@ llm-d counts references, and drops a store whose parent it does not know. So a c
 once, on its best tier, and only while its parent is.
 """
 
+import math
+import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -42,6 +44,7 @@ class _Chunk:
     metadata: ChunkMetadata | None = None
     announced: _Announced | None = None
     repeat: bool = False
+    repeated_at: float = -math.inf
 
 
 class AnnouncementTable:
@@ -95,6 +98,11 @@ class AnnouncementTable:
         chunk = self._touch(key)
         return bool(chunk.metadata and chunk.locations & location_bits(_METADATA))
 
+    def repeated_since(self, key: bytes, moment: float) -> bool:
+        """Returns whether the chunk was described with `repeat` after this monotonic time."""
+        chunk = self._chunks.get(key)
+        return chunk is not None and chunk.repeated_at > moment
+
     def unlocated(self, keys: Iterable[bytes]) -> list[bytes]:
         """Returns the keys that may have been forgotten, which only a lookup would find again."""
         known = self._chunks if self.is_partial else {}
@@ -108,6 +116,8 @@ class AnnouncementTable:
         if chunk := self._chunks.get(key):
             self._unlink(key, chunk)
             chunk.metadata, chunk.repeat = metadata, repeat
+            if repeat:
+                chunk.repeated_at = time.monotonic()
             self._children.setdefault(metadata.parent, set()).add(key)
             self._changed[key] = None
             self._unread.pop(key, None)

@@ -23,7 +23,7 @@ def test_the_score_after_a_gpu_eviction_and_after_a_restart(start_engine, weight
         assert router.most_references() <= 1
 
     cache.daemon.start()
-    config = events_config(cache.daemon.folder, "pod", NAME)
+    config = events_config(cache.daemon.folder, "pod", NAME, replay=False)  # as in the example
     engine = start()
     prompt = story(engine, "four blocks")
     with closing(Router(32)) as router:
@@ -40,6 +40,14 @@ def test_the_score_after_a_gpu_eviction_and_after_a_restart(start_engine, weight
     engine.stop()
     engine = start()
     with closing(Router(32)) as router:  # which knows nothing either
+        router.subscribe(config)
+        engine.generate([1], forget=False, max_tokens=1)  # The announcements wait for a request.
+        scores(router, 2 * RAM + 2 * DISK)
+
+    engine.stop()
+    config = events_config(cache.daemon.folder, "pod", NAME)  # With a replay socket, they do not.
+    engine = start()
+    with closing(Router(32)) as router:
         router.subscribe(config)
         scores(router, 2 * RAM + 2 * DISK)
         assert engine.generate(prompt, forget=False, cache_salt="alice") == expected
