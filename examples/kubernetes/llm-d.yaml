@@ -1,6 +1,6 @@
 # Model servers for llm-d, each using the tierd of its node, and the router's configuration for
-# them. Point an InferencePool at these labels, and mount the ConfigMap in its endpoint picker.
-# See docs/llm-d.md.
+# them. Point an InferencePool at these labels and port 8000, and mount the ConfigMap in its
+# endpoint picker. See docs/llm-d.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -13,7 +13,7 @@ data:
       - type: token-producer
         parameters:
           modelName: Qwen/Qwen3-8B
-          vllm: {url: "http://localhost:8000"} # Wherever your router tokenizes.
+          vllm: {url: "http://localhost:8000"} # `vllm launch render`, in the router's pod.
       - type: endpoint-notification-source
       - type: metrics-data-source
       - type: core-metrics-extractor
@@ -22,9 +22,11 @@ data:
         parameters:
           tokenProcessorConfig: {blockSizeTokens: 16} # The engine's --block-size.
           kvEventsConfig:
-            podDiscoveryConfig: {socketPort: 5557, replaySocketPort: 5558}
+            # No replaySocketPort: with one, a restarted router ignores each engine that has
+            # published more than its replay buffer holds.
+            podDiscoveryConfig: {socketPort: 5557}
           indexerConfig:
-            kvCacheBackendConfigs: # A tier that is not listed would count as much as the GPU.
+            kvCacheBackendConfigs: # List all three: the defaults differ between releases.
               - {name: gpu, weight: 1.0}
               - {name: cpu, weight: 0.8} # tierd's RAM.
               - {name: storage, weight: 0.5} # tierd's disk.
@@ -72,7 +74,7 @@ spec:
           args:
             - --block-size=16
             # keep_tokens leaves prompt text in tierd, and on its disk. Without it, a new pod can
-            # announce only the blocks that the router still knows.
+            # announce only the blocks that the router still knows, and a new router knows none.
             - --kv-transfer-config
             - >-
               {"kv_connector": "TierdConnector", "kv_connector_module_path": "tierd_client.vllm",
@@ -80,7 +82,7 @@ spec:
             - --kv-events-config
             - >-
               {"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": "tcp://*:5557",
-              "replay_endpoint": "tcp://*:5558", "topic": "kv@$(POD_IP):8000@Qwen/Qwen3-8B"}
+              "topic": "kv@$(POD_IP):8000@Qwen/Qwen3-8B"}
           env:
             - {name: PYTHONPATH, value: /opt/tierd-client}
             - {name: TIERD_ADDRESS, value: "unix:///run/tierd/tierd.sock"}
@@ -90,8 +92,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:
             - {name: http, containerPort: 8000}
-            - {name: kv-events, containerPort: 5557}
-            - {name: kv-replay, containerPort: 5558}
+            - {name: kv-events, containerPort: 5557} # Data-parallel rank N uses 5557 + N.
           readinessProbe:
             httpGet: {path: /health, port: http}
           resources:
