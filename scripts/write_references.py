@@ -93,6 +93,7 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
             "Bytes in a key": f"{wire.MIN_KEY_BYTES} to {wire.MAX_KEY_BYTES}",
             "Keys": wire.MAX_KEYS,
             "Namespaces": wire.MAX_NAMESPACES_PER_CALL,
+            "Nodes that a lookup names": wire.MAX_NAMED_NODES,
             "A block's size, which must also fit in RAM": format_size(wire.MAX_BLOCK_BYTES),
             "Inline bytes": format_size(wire.MAX_INLINE_BYTES),
             "A message; gRPC answers `RESOURCE_EXHAUSTED`": format_size(wire.MAX_MESSAGE_BYTES),

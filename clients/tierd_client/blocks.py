@@ -112,10 +112,19 @@ class Blocks:
 
     @reports_no_memory
     def lookup(
-        self, keys: Iterable[bytes], *, also: Sequence["Blocks"] = (), request_id: str | None = None
+        self,
+        keys: Iterable[bytes],
+        *,
+        also: Sequence["Blocks"] = (),
+        request_id: str | None = None,
+        nodes: Sequence[str] = (),
     ) -> Found:
+        """`nodes` has the `fleet_id` of other nodes that are storing the keys just now.
+
+        They are asked before the fleet index lists the keys, also by this request's later calls.
+        """
         prefix, seconds, tiers = 0, 0.0, list[str | None]()
-        for _, response in self._each(rpcs.LOOKUP, keys, also, request_id):
+        for _, response in self._each(rpcs.LOOKUP, keys, also, request_id, nodes=nodes or None):
             if prefix == len(tiers):
                 prefix, seconds = prefix + response.prefix, seconds + response.load_seconds
             tiers += [wire.TIER_NAMES[tier] for tier in response.tiers[:]]
@@ -158,10 +167,18 @@ class Blocks:
 
     @reports_no_memory
     def unpin(
-        self, keys: Iterable[bytes], *, label: str | None = None, also: Sequence["Blocks"] = ()
+        self,
+        keys: Iterable[bytes],
+        *,
+        label: str | None = None,
+        also: Sequence["Blocks"] = (),
+        whole_label: bool = False,
     ) -> int:
-        """Removes the pins of `label`, which is this pod's name by default."""
-        return _total(self._each(rpcs.UNPIN, keys, also, label=label))
+        """Removes the pins of `label`, which is this pod's name by default.
+
+        With `whole_label`, it removes them from all other keys too, but does not count those.
+        """
+        return _total(self._each(rpcs.UNPIN, keys, also, label=label, whole_label=whole_label))
 
     @reports_no_memory
     def purge(self) -> Purged:

@@ -3,6 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import NamedTuple
 
 from tierd.core.blocks import Tier
@@ -18,6 +19,11 @@ class NodeIdentity:
     peer_address: str = ""
     boot_id: str = field(default_factory=lambda: secrets.token_hex(8))
     started: float = field(default_factory=time.monotonic)
+
+    @property
+    def fleet_id(self) -> str:
+        """The fleet index finds this daemon's latest incarnation under this id."""
+        return sha256(self.stable_id.encode(errors="replace")).hexdigest()[:20]
 
 
 class Holder(NamedTuple):

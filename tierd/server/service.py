@@ -31,6 +31,7 @@ from tierd.v1.rpcs import Request, Response, Rpc
 
 MAX_CALLS = 4096
 MAX_BACKGROUND_CALLS = 1024
+_REMEMBERED_REQUESTS = 2048
 
 # These requests may name more namespaces, in `also`.
 _Query = pb.LookupRequest | pb.LocateRequest | pb.ReportRequest | pb.PurgeRequest
@@ -70,6 +71,7 @@ class Service:
         self.methods: dict[str, Method[Any, Any]] = {each.rpc.name: each for each in methods}
         self._node, self._store, self._clients, self._windows = node, node.store, clients, windows
         self._background: set[object] = set()
+        self._named_nodes: dict[tuple[str, str], Sequence[str]] = {}  # By tenant and request id.
 
     def open(
         self, rpc: Rpc[Request, Response], data: bytes, identity: Identity, seconds: float | None
@@ -90,6 +92,7 @@ class Service:
         if caller is not None:
             call.pod = checked_label("caller.pod", caller.pod)
             call.request_id = checked_label("caller.request_id", caller.request_id)
+            call.nodes = self._named_nodes.get((tenant, call.request_id), ())
             client = self._clients.attached.get(caller.client_id)
             if client and client.engine.tenant == tenant:
                 call.engine, call.pod = client.engine, call.pod or client.engine.pod
@@ -129,7 +132,9 @@ class Service:
 
     async def lookup(self, call: Call, request: pb.LookupRequest) -> pb.LookupResponse:
         ids, keys = _group(call, request), checked_keys(request.keys)
-        _, tiers, prefix, seconds = await self._store.lookups.lookup(call, ids, keys)
+        if hits_only := bool(request.nodes):
+            self._name_nodes(call, request.nodes)
+        _, tiers, prefix, seconds = await self._store.lookups.lookup(call, ids, keys, hits_only)
         return pb.LookupResponse(prefix=prefix, tiers=_tiers(tiers), load_seconds=seconds)
 
     async def locate(self, call: Call, request: pb.LocateRequest) -> pb.LocateResponse:
@@ -156,7 +161,8 @@ class Service:
 
     async def unpin(self, call: Call, request: pb.UnpinRequest) -> pb.UnpinResponse:
         ids, keys = _group(call, request), checked_keys(request.keys)
-        count = await self._store.promoter.unpin(ids, keys, request.label or call.pod)
+        label = request.label or call.pod
+        count = await self._store.promoter.unpin(ids, keys, label, request.whole_label)
         return pb.UnpinResponse(count=count)
 
     async def purge(self, call: Call, request: pb.PurgeRequest) -> pb.PurgeResponse:
@@ -206,6 +212,16 @@ class Service:
         status = describe(self._node, self._clients, call)
         status.page_locked_bytes = self._windows.page_lock.locked_bytes
         return status
+
+    def _name_nodes(self, call: Call, nodes: Sequence[str]) -> None:
+        """Has this call, and the request's later ones, ask these nodes first."""
+        if len(nodes) > wire.MAX_NAMED_NODES:
+            raise Invalid(f"a lookup names at most {wire.MAX_NAMED_NODES} nodes")
+        call.nodes = [checked_label("a node's fleet_id", node) for node in nodes]
+        if call.request_id:
+            self._named_nodes[call.tenant, call.request_id] = call.nodes
+            if len(self._named_nodes) > _REMEMBERED_REQUESTS:
+                del self._named_nodes[next(iter(self._named_nodes))]
 
     def _span(self, call: Call, request: pb.PutRequest | pb.GetRequest, size: int) -> Span:
         client = self._clients.find(call.tenant, request.caller.client_id)

@@ -35,6 +35,7 @@ def describe(node: Node, clients: Clients, call: Call) -> pb.StatusResponse:
         version=wire.VERSION,
         boot_id=node.identity.boot_id,
         node=node.identity.name,
+        fleet_id=node.identity.fleet_id,
         uptime_seconds=time.monotonic() - node.identity.started,
         tiers=[on_gpu, in_ram, *lower],
         tenants=[

@@ -24,6 +24,7 @@ class Call(Waiter):
     model: str = ""
     key_scheme: str = ""
     admin: bool = False
+    nodes: Sequence[str] = ()  # A lookup of this request has said that they store its blocks.
     engine: Engine | None = None  # It is set if the caller is attached.
     ring: Endpoint | None = None  # It is set if a put's or a get's blocks pass through a ring.
     # This hears how many leading blocks a put or a get has done, and may extend the deadline.

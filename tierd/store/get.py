@@ -120,7 +120,7 @@ class Getter:
         for tier in tiers.remote:
             asked, is_last = ~there, tier is tiers.remote[-1]
             rest = list(compress(wanted, asked))
-            locations = await tier.find(namespace.id, rest, call.deadline, to_first_miss=is_last)
+            locations = await tier.find_on(call.nodes, namespace.id, rest, call.deadline, is_last)
             there[asked] = locations != 0
             answers.append((tier, np.flatnonzero(asked), locations))
         count = leading(there) if namespace.generation else 0

@@ -37,7 +37,8 @@ class Lookups:
         self._index, self._tiers, self._requests = index, tiers, requests
         self._counted: dict[int, int] = {}  # How many keys of each recent request were counted.
 
-    async def lookup(self, call: Call, ids: Ids, keys: Keys) -> Found:
+    async def lookup(self, call: Call, ids: Ids, keys: Keys, hits_only: bool = False) -> Found:
+        """With `hits_only`, the metrics count the leading run, and leave the rest for a repeat."""
         rows = await self._rows(call, ids, keys)
         found = self._combine(ids, rows)
         if len(ids) > per_turn(len(keys)):
@@ -45,8 +46,10 @@ class Lookups:
                 self._note(call, [id], keys, found.prefix)
         elif keys:  # This runs after the answer has gone, and still before the caller's next call.
             asyncio.get_running_loop().call_soon(self._note, call, ids, keys, found.prefix)
+        if hits_only:
+            keys = keys[: found.prefix]
         if keys and (skip := self._already_counted(call, ids[0], keys)) < len(keys):
-            tiers, tenant = found.tiers[skip:], metrics.tenant_label(call.tenant)
+            tiers, tenant = found.tiers[skip : len(keys)], metrics.tenant_label(call.tenant)
             for tier in set(tiers):
                 metrics.series(metrics.LOOKUP_BLOCKS, Tier(tier).label).inc(tiers.count(tier))
             misses = tiers.count(Tier.NONE)
@@ -95,7 +98,8 @@ class Lookups:
         for tier in self._tiers.remote:
             if other_nodes or not tier.is_peer:
                 missing = wanted & (row == 0)
-                there = await tier.find(id, list(compress(keys, missing)), call.deadline) != 0
+                asked = list(compress(keys, missing))
+                there = await tier.find_on(call.nodes, id, asked, call.deadline) != 0
                 if namespace and namespace.purged:  # An answer can bring news of a purge.
                     row[:] = 0
                     there &= not tier.is_peer  # Some nodes may have answered before it.

@@ -54,11 +54,13 @@ class Promoter:
                     self._ram.prefetches.end(handles)
         return len(keys)
 
-    async def unpin(self, ids: Ids, keys: Keys, label: str) -> int:
+    async def unpin(self, ids: Ids, keys: Keys, label: str, whole_label: bool) -> int:
         unpinned = np.zeros(len(keys), bool)
         async for id in paced(ids, len(keys)):
             if namespace := self._index.namespaces.get(id):
                 unpinned |= self._ram.pins.remove(namespace, label, namespace.find(keys))
+                if whole_label:
+                    self._ram.pins.remove_label(namespace, label)
         return int(unpinned.sum())
 
     async def _check_pin_room(self, call: Call, ids: Ids, keys: Keys, label: str) -> None:

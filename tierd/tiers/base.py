@@ -130,6 +130,17 @@ class RemoteTier(LowerTier):
         With `to_first_miss`, it may skip the keys after a miss.
         """
 
+    async def find_on(
+        self,
+        nodes: Sequence[str],
+        id: NamespaceId,
+        keys: Sequence[bytes],
+        deadline: float,
+        to_first_miss: bool = False,
+    ) -> Locations:
+        """Like `find`, for a caller that names nodes to ask first. Only a peer tier has nodes."""
+        return await self.find(id, keys, deadline, to_first_miss)
+
     def has(self, handles: Handles) -> Mask:
         found: Mask = self.locations[handles].astype(bool) & self.health.readable
         return found

@@ -97,16 +97,18 @@ class GetResponse(_message.Message):
     def __init__(self, count: _Optional[int] = ..., data: _Optional[bytes] = ..., tiers: _Optional[_Iterable[_Union[Tier, str]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("namespace", "keys", "also", "caller")
+    __slots__ = ("namespace", "keys", "also", "caller", "nodes")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     ALSO_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
     namespace: Namespace
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     also: _containers.RepeatedCompositeFieldContainer[Namespace]
     caller: Caller
-    def __init__(self, namespace: _Optional[_Union[Namespace, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., also: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., caller: _Optional[_Union[Caller, _Mapping]] = ...) -> None: ...
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, namespace: _Optional[_Union[Namespace, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., also: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., caller: _Optional[_Union[Caller, _Mapping]] = ..., nodes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
     __slots__ = ("prefix", "tiers", "load_seconds")
@@ -181,18 +183,20 @@ class PinResponse(_message.Message):
     def __init__(self, count: _Optional[int] = ...) -> None: ...
 
 class UnpinRequest(_message.Message):
-    __slots__ = ("namespace", "keys", "also", "caller", "label")
+    __slots__ = ("namespace", "keys", "also", "caller", "label", "whole_label")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     ALSO_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_LABEL_FIELD_NUMBER: _ClassVar[int]
     namespace: Namespace
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     also: _containers.RepeatedCompositeFieldContainer[Namespace]
     caller: Caller
     label: str
-    def __init__(self, namespace: _Optional[_Union[Namespace, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., also: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., caller: _Optional[_Union[Caller, _Mapping]] = ..., label: _Optional[str] = ...) -> None: ...
+    whole_label: bool
+    def __init__(self, namespace: _Optional[_Union[Namespace, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., also: _Optional[_Iterable[_Union[Namespace, _Mapping]]] = ..., caller: _Optional[_Union[Caller, _Mapping]] = ..., label: _Optional[str] = ..., whole_label: _Optional[bool] = ...) -> None: ...
 
 class UnpinResponse(_message.Message):
     __slots__ = ("count",)
@@ -325,7 +329,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("version", "boot_id", "node", "uptime_seconds", "tiers", "tenants", "clients", "namespaces", "index_blocks", "index_max_blocks", "pinned_bytes", "held_bytes", "page_locked_bytes")
+    __slots__ = ("version", "boot_id", "node", "uptime_seconds", "tiers", "tenants", "clients", "namespaces", "index_blocks", "index_max_blocks", "pinned_bytes", "held_bytes", "page_locked_bytes", "fleet_id")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -339,6 +343,7 @@ class StatusResponse(_message.Message):
     PINNED_BYTES_FIELD_NUMBER: _ClassVar[int]
     HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     PAGE_LOCKED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FLEET_ID_FIELD_NUMBER: _ClassVar[int]
     version: str
     boot_id: str
     node: str
@@ -352,7 +357,8 @@ class StatusResponse(_message.Message):
     pinned_bytes: int
     held_bytes: int
     page_locked_bytes: int
-    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., node: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[TierStatus, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantStatus, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceStatus, _Mapping]]] = ..., index_blocks: _Optional[int] = ..., index_max_blocks: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ..., page_locked_bytes: _Optional[int] = ...) -> None: ...
+    fleet_id: str
+    def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., node: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[TierStatus, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantStatus, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceStatus, _Mapping]]] = ..., index_blocks: _Optional[int] = ..., index_max_blocks: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ..., page_locked_bytes: _Optional[int] = ..., fleet_id: _Optional[str] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("tier", "capacity_bytes", "used_bytes", "blocks", "error", "detail", "unwritten_bytes")

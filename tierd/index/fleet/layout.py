@@ -7,7 +7,7 @@ together on a cluster, and a question about any number of blocks is at most 32 c
                                     incarnation -> the number of its last write to this part
     tierd:{PART}:leases      zset   incarnation -> when its holders may be swept away
     tierd:{0}:node:NUMBER    JSON   that incarnation's NodeRecord, until its lease ends
-    tierd:{0}:name:HASH             a node's latest incarnation, so that a restart can retire it
+    tierd:{0}:name:FLEET_ID         a node's latest incarnation, for its restart and for lookups
     tierd:{0}:heard:NUMBER          how far that incarnation has acted on the log of purges
     tierd:{0}:generations    hash   scope -> generation
     tierd:{0}:purges         zset   scope -> when its generation last rose

@@ -182,14 +182,14 @@ class Publisher:
     def must_start_over(self) -> bool:
         return self._lost or self._changes.overflowed
 
-    async def start_over(self, identity: str) -> None:
+    async def start_over(self, fleet_id: str) -> None:
         """Takes a new incarnation, and publishes every block again under it. Raises OSError."""
         link, incarnation = self._link, 1 + secrets.randbelow((1 << 32) - 1)
         if link.incarnation:
             cause = "has lost this node's entries" if self._lost else "has too much to catch up on"
             log.info("the fleet index %s, so they are listed again", cause)
             await link.server.retire(link.incarnation)
-        await link.server.begin(incarnation, identity)
+        await link.server.begin(incarnation, fleet_id)
         metrics.FLEET_REBUILDS.inc(bool(link.incarnation))
         link.incarnation, self._lost = incarnation, False
         self._reset()
@@ -383,7 +383,7 @@ class Fleet:
         publisher, purges = self._publisher, self.purges
         await purges.exchange()
         if publisher.must_start_over:
-            await publisher.start_over(self._node.stable_id)
+            await publisher.start_over(self._node.fleet_id)
         purges.progress.fire()
         has_acted = await publisher.publish(purges.acted_on) and purges.acted()
         if publisher.must_start_over:

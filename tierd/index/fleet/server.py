@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
-from hashlib import sha1, sha256
+from hashlib import sha1
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +25,7 @@ PURGES_PAGE = 1024
 ASK_KEYS = 4096  # One question to the index or to a peer names at most this many keys.
 _ASKS_AT_ONCE = 8
 _MAX_ASKS = 512
+_NAME_SECONDS = 7 * 86_400
 _KEPT_LEASES = 3  # A silent node's entries stay this long, so that a short outage needs no rebuild.
 _SCRIPTS = [files(__package__).joinpath(each).read_bytes() for each in ("write.lua", "purges.lua")]
 _WRITE, _PURGES = (sha1(each, usedforsecurity=False).hexdigest() for each in _SCRIPTS)
@@ -62,6 +63,7 @@ class IndexServer:
         self._url, self._timeout = url, timeout
         self._lease_ms = round(lease * 1000)
         self._client: Any = None
+        self._name_key = name("name:")  # `begin` sets it.
 
     async def open(self) -> None:
         """Connects and loads the scripts. Call it after any failure: the server may be new."""
@@ -88,13 +90,18 @@ class IndexServer:
         records = (NodeRecord.decode(value) if value else None for value in values)
         return {each: record for each, record in zip(incarnations, records) if record}
 
-    async def begin(self, incarnation: int, identity: str) -> None:
+    async def incarnations(self, fleet_ids: Sequence[str]) -> list[int]:
+        """Returns the latest incarnation of each of these nodes that has registered one."""
+        values = await self._get_all("name", fleet_ids)
+        return [int(each) for each in values if each and each.isdigit()]
+
+    async def begin(self, incarnation: int, fleet_id: str) -> None:
         """Registers a new incarnation, and retires the one that the same daemon had before."""
-        key = name(f"name:{sha256(identity.encode(errors='replace')).hexdigest()[:20]}")
+        key = self._name_key = name(f"name:{fleet_id}")
         (before,) = await self._send([("GET", key)])
         if before and before.isdigit() and int(before) != incarnation:
             await self.retire(int(before))
-        await self._send([("SET", key, incarnation, "EX", 7 * 86_400)])
+        await self._send([("SET", key, incarnation, "EX", _NAME_SECONDS)])
 
     async def retire(self, incarnation: int) -> None:
         member, keys = _member(incarnation), (f"node:{incarnation}", f"heard:{incarnation}")
@@ -110,6 +117,7 @@ class IndexServer:
         commands: list[Any] = [("SET", name(f"heard:{incarnation}"), heard, "PX", lease_ms)]
         if record:
             commands.append(("SET", name(f"node:{incarnation}"), record.encode(), "PX", lease_ms))
+            commands.append(("EXPIRE", self._name_key, _NAME_SECONDS))
         for part, sequence, changes in writes:
             keys = name("blocks", part), name("leases", part)
             commands.append(("EVALSHA", _WRITE, 2, *keys, member, sequence, keep_ms, changes))
@@ -131,8 +139,8 @@ class IndexServer:
         heard = await self._get_all("heard", [int.from_bytes(each, "little") for each in members])
         return sum(int(each) < at for each in heard if each and each.isdigit())
 
-    async def _get_all(self, what: str, incarnations: Sequence[int]) -> list[bytes | None]:
-        keys = [name(f"{what}:{incarnation}") for incarnation in incarnations]
+    async def _get_all(self, what: str, nodes: Sequence[int | str]) -> list[bytes | None]:
+        keys = [name(f"{what}:{node}") for node in nodes]
         return (await self._send([("MGET", *keys)]))[0] if keys else []
 
     async def _send(self, commands: Iterable[Sequence[Any]]) -> list[Any]:

@@ -1,7 +1,7 @@
 """The peer tier: asks which other nodes have blocks, and reads from them.
 
-The fleet index only suggests whom to ask. A block counts as a hit once its node has said so itself,
-under this node's generation.
+The fleet index, or the caller, only suggests whom to ask. A block counts as a hit once its node has
+said so itself, under this node's generation.
 """
 
 import asyncio
@@ -150,14 +150,25 @@ class PeerTier(RemoteTier):
     async def find(
         self, id: NamespaceId, keys: Sequence[bytes], deadline: float, to_first_miss: bool = False
     ) -> Locations:
-        """Asks the fleet index, and then the peers that it names. A late answer ends the search."""
+        return await self.find_on((), id, keys, deadline)
+
+    async def find_on(
+        self,
+        nodes: Sequence[str],
+        id: NamespaceId,
+        keys: Sequence[bytes],
+        deadline: float,
+        to_first_miss: bool = False,
+    ) -> Locations:
+        """Asks `nodes`, then the peers that the index names. A late answer ends the search."""
         found = np.zeros(len(keys), np.uint32)
         if keys and self.can_answer and self._finds < _MAX_FINDS:
             self._finds += 1
             try:
+                named = await self._incarnations(nodes, deadline)
                 for start in range(0, len(keys), ASK_KEYS):
                     part = slice(start, start + ASK_KEYS)
-                    await self._find(id, keys[part], found[part], deadline)
+                    await self._find(id, keys[part], found[part], named, deadline)
             except OSError:
                 pass  # If the index has failed, its next write will show that.
             finally:
@@ -182,19 +193,39 @@ class PeerTier(RemoteTier):
                 if time.monotonic() > peer.last_use + _FORGET_SECONDS:
                     del self._peers[incarnation]
 
+    async def _incarnations(self, nodes: Sequence[str], deadline: float) -> list[int]:
+        link = self._link
+        found = await link.ask(link.server.incarnations(nodes), deadline) if nodes else []
+        return [each for each in found if each != link.incarnation]
+
     async def _find(
-        self, id: NamespaceId, keys: Sequence[bytes], found: Locations, deadline: float
+        self,
+        id: NamespaceId,
+        keys: Sequence[bytes],
+        found: Locations,
+        named: list[int],
+        deadline: float,
     ) -> None:
         link, asked = self._link, set[int]()
-        holdings = await link.holdings(fields(id, keys), deadline)
-        while len(asked) < _ASKED_PEERS:
-            missing = found == 0
-            nodes = [each for each in holdings.stores(missing) if each not in asked]
-            if not (node := await self._first_usable(nodes[:_CANDIDATES], deadline)):
-                return
+
+        async def ask_one_of(nodes: Sequence[int]) -> bool:
+            """Asks the first usable one about the missing keys. Returns whether to ask another."""
+            new = [each for each in nodes if each not in asked]
+            if not (node := await self._first_usable(new[:_CANDIDATES], deadline)):
+                return False
             asked.add(node)
+            missing = found == 0
             question = self._has(self._peers[node], id, list(compress(keys, missing)))
             found[missing] = await answer_by(question, link.limit(deadline)) * np.uint32(node)
+            return not found.all()
+
+        while await ask_one_of(named):
+            pass
+        if not found.all():
+            holdings = await link.holdings(fields(id, keys), deadline)
+            for _ in range(_ASKED_PEERS):
+                if not await ask_one_of(holdings.stores(found == 0)):
+                    break
 
     async def _first_usable(self, incarnations: list[int], deadline: float) -> int:
         """Returns the first that is worth asking, which is then in `_peers`, or else 0."""

@@ -109,13 +109,16 @@ class Pins:
             return np.zeros(len(handles), bool)
         return np.isin(handles, self._end(namespace, label, np.isin(group.handles, handles)))
 
+    def remove_label(self, namespace: Namespace, label: str) -> None:
+        if group := self._groups.get((namespace, label)):
+            self._end(namespace, label, np.ones(len(group.handles), bool))
+
     async def remove_all(self, namespaces: Iterable[Namespace]) -> None:
         """Unpins everything in purged namespaces, which can get no new pins meanwhile."""
         doomed = set(namespaces)
         for namespace, label in [each for each in self._groups if each[0] in doomed]:
-            if group := self._groups.get((namespace, label)):
-                self._end(namespace, label, np.ones(len(group.handles), bool))
-                await pause()
+            self.remove_label(namespace, label)
+            await pause()
 
     def expire(self) -> None:
         if (now := time.monotonic()) >= self._next_expiry:
