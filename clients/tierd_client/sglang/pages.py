@@ -7,7 +7,7 @@ several pages ends with their keys, so that a wrong idea of which pages it holds
 """
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from tierd_client.blocks import Blocks
 from tierd_client.errors import InvalidArgument, TierdError, Unsupported
 from tierd_client.keys import namespace_name
 
-_KEY_BYTES = 32
+KEY_BYTES = 32
 
 _TRAILING = (PoolName.MAMBA, PoolName.SWA, PoolName.DRAFT_SWA)
 
@@ -37,6 +37,11 @@ def span_sizes(pool: Any) -> list[int]:
     """Returns the sizes of a page's spans. A logical pool has none: its pages are only marks."""
     if is_a(pool, "PageInterleaveHostPool"):
         raise Unsupported("tierd cannot store a sharded pool: drop --enable-kv-cache-sharding")
+    if is_a(pool, "NPUModelSlimMXFP8KDynamicVPerChannelHost"):
+        raise Unsupported(
+            "tierd cannot store ModelSlim's MXFP8 KV cache, because SGLang leaves the scales out "
+            "of its pages: use another KV cache format"
+        )
     if is_a(pool, "UnifiedPageEnvelopeHostPool"):  # It describes only allocated pages.
         return [pool.item_bytes]
     try:
@@ -46,11 +51,20 @@ def span_sizes(pool: Any) -> list[int]:
             f"tierd cannot find the pages of a {type(pool).__name__} ({error}): "
             "try --hicache-mem-layout page_first"
         ) from None
-    return list(spans[1]) if spans else []
+    return _flat(spans[1]) if spans else []
+
+
+def _flat(values: Iterable[Any]) -> list[int]:
+    """Most pools give a flat list of spans. An MXFP8 pool groups each span with its scales."""
+    return [
+        each
+        for value in values
+        for each in (_flat(value) if isinstance(value, list | tuple) else (value,))
+    ]
 
 
 def block_bytes(sizes: list[int], pages: int) -> int:
-    return pages * (sum(sizes) + _KEY_BYTES) if pages > 1 else sum(sizes) or 1
+    return pages * (sum(sizes) + KEY_BYTES) if pages > 1 else sum(sizes) or 1
 
 
 class Page(NamedTuple):
@@ -81,8 +95,8 @@ class PageMover:
     def at(self, keys: Sequence[bytes], indices: torch.Tensor) -> list[Page]:
         if not self._sizes or not keys:
             return [Page(key, ()) for key in keys]
-        addresses, sizes = self._pool.get_page_buffer_meta(indices)
-        if list(sizes) != self._sizes * len(keys):
+        addresses, sizes = map(_flat, self._pool.get_page_buffer_meta(indices))
+        if sizes != self._sizes * len(keys):
             raise InvalidArgument(f"{len(indices)} host indices do not make {len(keys)} pages")
         step = len(self._sizes)
         return [Page(key, addresses[at * step : (at + 1) * step]) for at, key in enumerate(keys)]
@@ -122,7 +136,7 @@ class PageMover:
             for number, pages in enumerate(contents[start:stop]):
                 block = window.address + number * blocks.block_bytes
                 for slot, page in enumerate(pages):
-                    label = block + len(pages) * page_bytes + slot * _KEY_BYTES
+                    label = block + len(pages) * page_bytes + slot * KEY_BYTES
                     if page and len(pages) > 1:
                         _label(label, page.key, gather, number)
                     spans = page.spans if page else ()
@@ -134,10 +148,10 @@ class PageMover:
 
 
 def _label(address: int, key: bytes, write: bool, blocks_done: int) -> None:
-    key = key.ljust(_KEY_BYTES)[:_KEY_BYTES]
+    key = key.ljust(KEY_BYTES)[:KEY_BYTES]
     if write:
-        ctypes.memmove(address, key, _KEY_BYTES)
-    elif ctypes.string_at(address, _KEY_BYTES) != key:
+        ctypes.memmove(address, key, KEY_BYTES)
+    elif ctypes.string_at(address, KEY_BYTES) != key:
         raise TierdError("SGLang stored a chunk with another prompt's prefix keys", blocks_done)
 
 
@@ -151,6 +165,11 @@ def model_id(config: HiCacheStorageConfig, weights_id: str, anchor: Any) -> str:
         replicated=config.is_rank_replicated,
         pool=[type(anchor).__name__, anchor.layout, str(anchor.dtype), l3_page_span(anchor)],
     )
+
+
+def lists_name(model: str) -> str:
+    """Returns the namespace of page lists. They hold only keys, so ranks and pools share it."""
+    return shard_name(model, "page_lists", 0, 0, 1)
 
 
 def pool_names(

@@ -29,10 +29,26 @@ from tierd_client.blocks import Found
 from tierd_client.engine_keys import sglang_scheme
 from tierd_client.errors import InvalidArgument, OutOfResources, TierdError, Timeout, Unsupported
 from tierd_client.sglang.chunks import ChunkedPool, PoolLookup
-from tierd_client.sglang.pages import Call, PageMover, block_bytes, model_id, pool_names, span_sizes
+from tierd_client.sglang.page_lists import PageLists
+from tierd_client.sglang.pages import (
+    KEY_BYTES,
+    Call,
+    PageMover,
+    block_bytes,
+    lists_name,
+    model_id,
+    pool_names,
+    span_sizes,
+)
 
 _WHERE = "--hicache-storage-backend-extra-config"
-_SGLANG_OPTIONS = ("backend_name", "module_path", "class_name", "interface_v1", "allocator")
+_SGLANG_OPTIONS = (
+    *("backend_name", "module_path", "class_name", "interface_v1", "allocator"),
+    "file_storage_path",  # SGLang adds this one when it is given --file-storage-path.
+    # The radix cache takes these out, but a decode server's offloading leaves them in.
+    *("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token"),
+    "hicache_storage_pass_prefix_keys",
+)
 _CHUNK_PAGES = (1, 2, 4, 8, 16, 32)  # A call has 128 pages, and its ends are stored twice.
 
 Extra: TypeAlias = HiCacheStorageExtraInfo | None
@@ -122,9 +138,14 @@ class TierdStorage(HiCacheStorage):
             namespace(each, block_bytes(sizes, pages), key_scheme=self._scheme(pages))
             for each, pages in zip(names, (1, size))
         )
+        listed = namespace(
+            lists_name(self._model_id), size * KEY_BYTES, key_scheme=self._scheme(size)
+        )
+        lists = PageLists(listed, patience=self._settings.lookup_timeout / 2)
         if name in self._pools:
-            self._pools[name].pages.close()
-        self._pools[name] = ChunkedPool(PageMover(whole, host_pool, sizes), single, whole, size)
+            self._pools[name].close()
+        mover = PageMover(whole, host_pool, sizes)
+        self._pools[name] = ChunkedPool(mover, single, whole, lists, size)
 
     def exists(self, key: str) -> bool:
         return bool(self.batch_exists([key]))
@@ -139,7 +160,7 @@ class TierdStorage(HiCacheStorage):
         extra_info: Extra = None,
     ) -> PoolTransferResult:
         transfers, request_id = pool_transfers or [], _request_id(extra_info)
-        if not (stored := self._look_up(_binary(keys), transfers, request_id)):
+        if not (stored := self._look_up(_binary(keys), transfers, extra_info)):
             self._monitor.count("skipped_loads", "unavailable")
             return PoolTransferResult.empty()
         found = {name: each.pages for name, each in stored.items()}
@@ -197,7 +218,7 @@ class TierdStorage(HiCacheStorage):
         for threads in (self._threads, self._movers):
             threads.shutdown(wait=False, cancel_futures=True)
         for pool in self._pools.values():
-            pool.pages.close()
+            pool.close()
         self._monitor.close()
 
     def _scheme(self, pages: int) -> str:
@@ -212,12 +233,19 @@ class TierdStorage(HiCacheStorage):
         return min(sizes, key=lambda size: abs(math.log2(size * page_bytes / wanted)))
 
     def _look_up(
-        self, keys: list[bytes], transfers: Sequence[PoolTransfer], request_id: str | None
+        self, keys: list[bytes], transfers: Sequence[PoolTransfer], extra: Extra
     ) -> dict[str, PoolLookup]:
+        before, request_id = (extra and extra.prefix_keys) or (), _request_id(extra)
+
         def ask() -> dict[str, PoolLookup]:
-            sparse = {each.name: each.hit_policy != PoolHitPolicy.ALL_PAGES for each in transfers}
-            pools = {PoolName.KV: False, **sparse}.items()
-            return {name: self._pools[name].look_up(keys, gaps, request_id) for name, gaps in pools}
+            found = {PoolName.KV: self._pools[PoolName.KV].look_up(keys, before, request_id)}
+            reach = found[PoolName.KV].pages.prefix
+            for name, policy in {each.name: each.hit_policy for each in transfers}.items():
+                if policy != PoolHitPolicy.ALL_PAGES:
+                    found[name] = self._pools[name].look_up_sparse(keys, reach, before, request_id)
+                elif name not in found:
+                    found[name] = self._pools[name].look_up(keys, before, request_id)
+            return found
 
         if self._overdue and not self._overdue.done():
             return {}

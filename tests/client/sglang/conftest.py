@@ -2,6 +2,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from tests.client.sglang import pools
+from tests.client.sglang.engine import Engine
 
 
 @pytest.fixture
@@ -19,6 +20,11 @@ def backend(daemon, request):
         return storage
 
     return make
+
+
+@pytest.fixture
+def engine(backend):
+    return lambda pool=None, **options: Engine(backend, pool or pools.mha_pool(), **options)
 
 
 @pytest.fixture

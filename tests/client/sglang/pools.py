@@ -1,16 +1,20 @@
 """SGLang's own host pools, and its own factory's way to a backend."""
 
 from array import array
+from unittest.mock import patch
 
 import torch
 from sglang.srt.mem_cache.device_pool_info import (
     KVBufferLayout,
     KVBuffers,
+    KVScaleBuffers,
+    KVScaleLayout,
     MambaStateBufferInfo,
     MHABufferInfo,
     MLABufferInfo,
 )
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+from sglang.srt.mem_cache.pool_host import mha_mxfp8
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
@@ -23,8 +27,8 @@ _CPU = torch.device("cpu")
 _SIZE = {"device_capacity_tokens": TOKENS, "start_layer": 0, "end_layer": LAYERS}
 
 
-def _layers(heads, width, dtype):
-    layers = tuple(torch.zeros(TOKENS, heads, width, dtype=dtype) for _ in range(LAYERS))
+def _layers(heads, width, dtype, count=LAYERS, tokens=TOKENS):
+    layers = tuple(torch.zeros(tokens, heads, width, dtype=dtype) for _ in range(count))
     return layers, torch.tensor([layer.data_ptr() for layer in layers], dtype=torch.uint64)
 
 
@@ -35,17 +39,44 @@ def _unified(layout, heads, width, is_mla):
     return PageUnifiedLayout(page_size=PAGE, layer_num=LAYERS, is_mla=is_mla, **shape)
 
 
-def mha_pool(layout="page_first", dtype=torch.bfloat16, width=32):
-    (k, k_pointers), (v, v_pointers) = _layers(2, width, dtype), _layers(2, width, dtype)
+def _mha_info(dtype, width, heads=2, layers=LAYERS, page=PAGE, tokens=TOKENS, **more):
+    (k, k_pointers), (v, v_pointers) = (_layers(heads, width, dtype, layers, tokens) for _ in "kv")
     buffers = KVBuffers(
         k=k, v=v, k_data_ptrs=k_pointers, v_data_ptrs=v_pointers, layout=KVBufferLayout.NHD
     )
-    shape = {"head_num": 2, "head_dim": width, "v_head_dim": width}
-    info = MHABufferInfo(buffers=buffers, page_size=PAGE, dtype=dtype, device=_CPU, **shape)
-    unified = _unified(layout, 2, width, False)
+    shape = {"head_num": heads, "head_dim": width, "v_head_dim": width}
+    return MHABufferInfo(buffers=buffers, page_size=page, dtype=dtype, device=_CPU, **shape, **more)
+
+
+def mha_pool(layout="page_first", dtype=torch.bfloat16, width=32):
+    info, unified = _mha_info(dtype, width), _unified(layout, 2, width, False)
     return MHATokenToKVPoolHost(
         info, 2, 0, PAGE, layout, pin_memory=False, page_unified_layout=unified, **_SIZE
     )
+
+
+def tiny_pool(page, pages):
+    """A pool of 8 bytes for each token, so that a daemon can hold a whole trace."""
+    info = _mha_info(torch.bfloat16, 2, heads=1, layers=1, page=page, tokens=pages * page)
+    size = {"device_capacity_tokens": pages * page, "start_layer": 0, "end_layer": 1}
+    return MHATokenToKVPoolHost(info, 2, 0, page, "page_first", pin_memory=False, **size)
+
+
+def mxfp8_pool():
+    """Stand-ins tell the pool that it has the GPU kernels on which it insists. None is called."""
+    kind, shape = mha_mxfp8.MHATokenToKVPoolMXFP8Host, (TOKENS // PAGE, 2, PAGE)
+    k, v = (tuple(torch.zeros(shape, dtype=torch.uint8) for _ in range(LAYERS)) for _ in "kv")
+    scales = KVScaleBuffers(k=k, v=v, layout=KVScaleLayout.MXFP8_INTERLEAVED)
+
+    def staging(pool, *_):
+        pool.can_use_write_back_jit, pool.staging_page_capacity = True, 1
+
+    with (
+        patch.object(kind, "_init_write_back_staging_buffers", staging),
+        patch.object(mha_mxfp8, "can_use_write_back_jit_kernel", return_value=True),
+    ):
+        info = _mha_info(torch.uint8, 32, scales=scales)
+        return kind(info, 2, 0, PAGE, "page_first", pin_memory=False, **_SIZE)
 
 
 def mla_pool(layout="page_first"):
@@ -101,6 +132,11 @@ def backend(daemon, pool, options=None, **config):
     storage.on_host_pools_registered()
     assert extra["interface_v1"]
     return storage
+
+
+def blocks_in_ram(status):
+    """How many blocks a namespace of the daemon's status has. Each takes a multiple of 4 KiB."""
+    return status.ram_bytes // (-(-status.namespace.block_bytes // 4096) * 4096)
 
 
 def page_keys(tokens, seed=None):

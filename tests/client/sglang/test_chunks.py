@@ -3,7 +3,6 @@
 import random
 
 import pytest
-import torch
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorageExtraInfo,
     PoolHitPolicy,
@@ -11,8 +10,10 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransfer,
 )
 
+from tests.client.sglang.engine import SIZE, prompt
 from tests.client.sglang.pools import (
     PAGE,
+    blocks_in_ram,
     contents,
     indices,
     mha_pool,
@@ -26,64 +27,13 @@ from tests.support.daemon import eventually
 from tierd_client.router import stored_models
 from tierd_client.sglang import chunks
 
-SIZE = 4  # pages in a chunk
-
-
-def prompt(*runs):
-    """Tokens, from pairs of a word and its number of pages."""
-    return [word for word, pages in zip(runs[::2], runs[1::2]) for _ in range(pages * PAGE)]
-
-
-class Engine:
-    """Each page's bytes follow from its key. Reads get no prefix, since SGLang's is partial."""
-
-    def __init__(self, backend, pool, name=PoolName.KV, **options):
-        self.pool, self._name, self._bytes = pool, name, len(contents(pool)[0])
-        self.storage = backend(pool, {"chunk_bytes": SIZE * self._bytes, **options})
-        self.storage.register_mem_host_pool_v2(pool, name)
-
-    def store(self, tokens, start=0, stop=None, before="right"):
-        keys, transfer = self._call(tokens, start, stop)
-        extra = HiCacheStorageExtraInfo(page_keys(tokens)[:start] if before == "right" else before)
-        for key, at in zip(keys, transfer.host_indices[::PAGE].tolist()):
-            page = torch.frombuffer(bytearray(self._page(key)), dtype=self.pool.dtype)
-            self.pool.set_from_flat_data_page(at, page)
-        return sum(self.storage.batch_set_v2([transfer], extra)[self._name])
-
-    def exists(self, tokens, start=0):
-        return self.storage.batch_exists(page_keys(tokens)[start:])
-
-    def load(self, tokens, start=0, stop=None):
-        keys, transfer = self._call(tokens, start, stop)
-        expected = contents(scramble(self.pool, 7))
-        count = sum(self.storage.batch_get_v2([transfer])[self._name])
-        for key, at in zip(keys[:count], transfer.host_indices[::PAGE].tolist()):
-            expected[at // PAGE] = self._page(key)
-        assert contents(self.pool) == expected
-        return count
-
-    def _page(self, key):
-        return random.Random(key).randbytes(self._bytes)
-
-    def _call(self, tokens, start, stop):
-        keys = page_keys(tokens)[start:stop]
-        places = indices(self.pool, random.Random(start).sample(range(32), len(keys)))
-        return keys, PoolTransfer(self._name, places, keys=keys)
-
-
-@pytest.fixture
-def engine(backend):
-    return lambda pool=None, **options: Engine(backend, pool or mha_pool(), **options)
-
 
 def stored(daemon):
-    """Each namespace's pages in a block, and its blocks in RAM."""
+    """For each namespace of pages or chunks: its pages in a block, and its blocks in RAM."""
     found = [each for each in daemon.client().status().namespaces if each.ram_bytes]
+    found = [each for each in found if "/page_lists/" not in each.namespace.name]
     page = min(each.namespace.block_bytes for each in found)
-    return sorted(
-        (each.namespace.block_bytes // page, each.ram_bytes // each.namespace.block_bytes)
-        for each in found
-    )
+    return sorted((each.namespace.block_bytes // page, blocks_in_ram(each)) for each in found)
 
 
 def test_by_default_small_pages_make_blocks_of_about_2_mib(backend, daemon):
@@ -118,7 +68,7 @@ def test_stores_of_any_length_add_up_to_whole_chunks(engine, daemon):
 def test_a_prompt_that_parts_from_another_inside_a_chunk_is_whole_elsewhere(engine, own):
     first, second, writer = prompt(1, 12), prompt(1, 6, 2, own), engine()
     writer.store(first)
-    assert engine().exists(prompt(1, 6, 3, 6)) == SIZE  # which is what chunks cost
+    assert engine().exists(prompt(1, 6, 3, 6)) == 6
     assert writer.store(second, 6) == own
     assert engine().exists(second) == engine().load(second) == 6 + own
     assert engine().exists(prompt(1, 6, 3, 6)) == 6

@@ -11,6 +11,7 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransfer,
 )
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
+from sglang.srt.mem_cache.pool_host.mha_mxfp8 import NPUModelSlimMXFP8KDynamicVPerChannelHost
 from sglang.srt.mem_cache.utils import storage_namespace_seed
 
 from tests.client.sglang.pools import (
@@ -20,12 +21,13 @@ from tests.client.sglang.pools import (
     mamba_pool,
     mha_pool,
     mla_pool,
+    mxfp8_pool,
     page_keys,
     scramble,
 )
 from tests.support.daemon import eventually, python
 from tests.support.shortage import no_new_threads
-from tierd_client import InvalidArgument
+from tierd_client import InvalidArgument, Unsupported
 from tierd_client.router import stored_models
 
 TOKENS = list(range(4 * PAGE))
@@ -53,6 +55,31 @@ def test_pages_return_to_other_places_and_leave_their_neighbours(backend, make, 
     assert reader.batch_get_v1(KEYS, indices(target, [2, 7, 3, 4])) == [True, True, True, False]
     expected[2], expected[7], expected[3] = (contents(source)[page] for page in (5, 0, 9))
     assert contents(target) == expected
+
+
+@pytest.mark.parametrize("chunk_bytes", [1, 12_000])
+def test_an_mxfp8_page_returns_with_its_scales(backend, chunk_bytes):
+    def by_page(pool):
+        payload = pool.kv_buffer.unflatten(1, (-1, PAGE))
+        return [*payload, pool.k_scale_host, pool.v_scale_host]
+
+    source, target = mxfp8_pool(), mxfp8_pool()
+    for buffer in by_page(source) + by_page(target):
+        buffer.random_()
+    expected = [buffer.clone() for buffer in by_page(target)]
+    writer, reader = (backend(pool, {"chunk_bytes": chunk_bytes}) for pool in (source, target))
+    assert all(store(writer, KEYS[:3]))
+    assert reader.batch_get_v1(KEYS, indices(target, [7, 2, 9, 4])) == [True, True, True, False]
+    for wanted, stored, loaded in zip(expected, by_page(source), by_page(target)):
+        wanted[[7, 2, 9]] = stored[:3]
+        assert torch.equal(loaded, wanted)
+
+
+def test_a_pool_whose_pages_lack_their_scales_is_refused(backend):
+    pool = mha_pool("page_first_direct")
+    pool.__class__ = NPUModelSlimMXFP8KDynamicVPerChannelHost  # Only an NPU can build one.
+    with pytest.raises(Unsupported, match="leaves the scales out"):
+        backend(pool)
 
 
 def test_whatever_changes_the_bytes_is_a_miss(backend):
@@ -174,7 +201,7 @@ def test_a_load_is_skipped_when_recomputing_is_sooner(backend, metric):
     assert metric(fast, "skipped_loads_total", reason="slower") == 1
 
 
-@pytest.mark.parametrize(("chunk_bytes", "namespaces"), [(1, 1), (2 << 20, 2)])
+@pytest.mark.parametrize(("chunk_bytes", "namespaces"), [(1, 1), (2 << 20, 3)])
 def test_a_requests_repeated_lookups_count_once(backend, daemon, chunk_bytes, namespaces):
     storage = backend(mha_pool(), {"chunk_bytes": chunk_bytes})
     extra = HiCacheStorageExtraInfo(extra_info={"request_id": "r"})
@@ -200,11 +227,26 @@ def test_clearing_spares_shared_pages_unless_it_is_allowed(backend):
     assert storage.batch_exists(KEYS) == 0
 
 
+def test_sglangs_own_keys_in_the_extra_config_are_accepted(backend):
+    """A decode server's offloading passes on what the user wrote, and the radix cache adds one."""
+    theirs = {
+        "prefetch_threshold": 64,
+        "prefetch_timeout_base": 2,
+        "prefetch_timeout_per_ki_token": 0.5,
+        "hicache_storage_pass_prefix_keys": True,
+        "file_storage_path": "/unused",
+        "allocator": "shm",
+    }
+    assert all(store(backend(mha_pool(), theirs)))
+    assert backend(mha_pool()).batch_exists(KEYS) == 4
+
+
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
         ({"weights_id": ""}, 'set "weights_id"'),
         ({"timeot": 1}, "did you mean timeout"),
+        ({"prefetch_treshold": 1}, "did you mean prefetch_threshold"),
         ({"timeout": "5"}, "must be a number"),
     ],
 )
