@@ -43,6 +43,14 @@ def test_pin_promotes_and_an_unpin_removes_only_its_own_label(client, roomy_daem
     assert blocks.demote(keys) == 3
 
 
+def test_unpin_of_a_whole_label_needs_no_keys_and_spares_other_labels(client):
+    put(blocks := client.namespace("m", KI), keys := chain("a", 3))
+    assert (blocks.pin(keys, label="lease"), blocks.pin(keys[:1], label="other")) == (3, 1)
+    assert blocks.unpin([], label="lease") == blocks.demote(keys) == 0
+    assert blocks.unpin([], label="lease", whole_label=True) == 0
+    assert blocks.demote(keys) == 2
+
+
 def test_pin_ends_at_its_latest_time(client):
     put(blocks := client.namespace("m", KI), keys := chain("a", 2))
     assert blocks.pin(keys, ttl=3600) == 2

@@ -18,6 +18,7 @@ from pathlib import Path
 import lmdb
 
 from tierd.cli.main import main
+from tierd.index.fleet.member import Changes
 from tierd.settings import memory
 from tierd.tiers.ram.holds import PrefetchHolds
 
@@ -57,6 +58,11 @@ def shifted(real, unit):
 def expire(holds, real):
     odd_error_if("odd_bug")
     return real(holds)
+
+
+def note(changes, real, *arguments):
+    if "unlisted" not in faults():  # The fleet index is far behind.
+        real(changes, *arguments)
 
 
 def delay(fd):
@@ -139,6 +145,7 @@ if __name__ == "__main__":
     lmdb.open = partial(Environment, lmdb.open)
     ctypes.memmove = partial(memmove, ctypes.memmove)
     PrefetchHolds.expire = partialmethod(expire, PrefetchHolds.expire)
+    Changes.note = partialmethod(note, Changes.note)
     if (FOLDER / "clock").exists():
         time.time = partial(shifted, time.time, 1)
         time.time_ns = partial(shifted, time.time_ns, 10**9)

@@ -31,6 +31,11 @@ def slot_layout(block_bytes: int, window_bytes: int | None) -> tuple[int, int]:
     return max(size, block_bytes), count
 
 
+def ipc_bytes(window_bytes: int | None) -> int:
+    """Returns the GPU memory that mode `ipc` takes: the window, and the daemon's context."""
+    return CONTEXT_BYTES + (window_bytes or WINDOW_BYTES)
+
+
 class GpuWindow(Window):
     """A slot that the engine gathers into and scatters from, at `pointer` on the GPU."""
 
@@ -170,7 +175,7 @@ class GpuWindows:
         return window
 
     def _check_memory(self, session: Session) -> None:
-        needed, free = CONTEXT_BYTES + self._size * self._count, self._gpu.free_bytes()
+        needed, free = ipc_bytes(self._size * self._count), self._gpu.free_bytes()
         if free < needed and self._gpu.uuid not in session.greeting().open_gpus:
             raise CudaUnavailable(
                 f"the GPU has {free >> 20} MiB free, but the daemon's context and the window "

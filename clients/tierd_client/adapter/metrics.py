@@ -51,6 +51,7 @@ class HealthMonitor:
 
     def __init__(self, client: Client, model: str, key_schemes: Collection[str]) -> None:
         self.client, self.model = client, model
+        self.fleet_id = ""  # This is the daemon's, once it has answered.
         self._key_schemes = set(key_schemes)
         self._other_schemes: set[str] = set()
         self._lock = threading.Lock()
@@ -112,9 +113,11 @@ class HealthMonitor:
             self._closed.wait(_TICK_SECONDS)
 
     def _compare_key_schemes(self) -> None:
+        status = self.client.status()
+        self.fleet_id = status.fleet_id
         others = {
             each.namespace.key_scheme
-            for each in self.client.status().namespaces
+            for each in status.namespaces
             if each.namespace.model == self.model and each.last_use > time.time() - _RECENT_SECONDS
         } - self._key_schemes
         if others - self._other_schemes:

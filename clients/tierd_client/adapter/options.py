@@ -56,10 +56,11 @@ def _problem(value: Any, default: Any) -> str:
     return ""
 
 
-def require(engine: str, series: str) -> None:
+def require(engine: str, *series: str) -> None:
     """Refuses other releases of an engine, whose plug-in interface changes with each minor one."""
-    if not (installed := version(engine)).startswith(f"{series}."):
+    if not (installed := version(engine)).startswith(tuple(f"{each}." for each in series)):
+        known = " or ".join(f"{each}.x" for each in series)
         raise Unsupported(
-            f"this tierd_client works with {engine} {series}.x, but {installed} is installed: "
-            f"install {engine} {series}.x, or the tierd release made for {installed}"
+            f"this tierd_client works with {engine} {known}, but {installed} is installed: "
+            f"install {engine} {series[-1]}.x, or the tierd release made for {installed}"
         )

@@ -8,7 +8,7 @@ which tierd stores as one block.
 
 from tierd_client.adapter.options import require
 
-require("vllm", "0.35")
+require("vllm", "0.35", "0.36")
 
 from tierd_client.vllm.connector import TierdConnector  # noqa: E402
 

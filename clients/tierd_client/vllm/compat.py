@@ -13,8 +13,10 @@ from functools import wraps
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import AllBlocksCleared
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiKVConnectorMetadata
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.utils.hashing import get_hash_fn_by_name
@@ -22,10 +24,12 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.kv_offload.cpu import hints
 from vllm.v1.request import Request
 from vllm.v1.worker.worker_base import WorkerBase
 
 from tierd_client.errors import Unsupported
+from tierd_client.vllm.messages import StepMetadata
 
 LINEAR_LAYERS = (LinearBase, torch.nn.Linear)
 UNKNOWN_RUNNER = (
@@ -72,18 +76,31 @@ class ModelRunner:
     def flush_before_blocks_change(self, flush: Callable[[Any], None]) -> None:
         """Has the runner call `flush` with a step's metadata before it overwrites reused blocks.
 
-        vLLM's own hook, `handle_preemptions`, comes only after it has zeroed and copied into them.
+        In vLLM 0.35, `handle_preemptions` comes only after it has zeroed and copied into them.
         """
         if not (update := getattr(type(self._runner), "update_requests", None)):
             raise Unsupported(UNKNOWN_RUNNER)
 
         def update_requests(scheduler_output: Any) -> None:
-            step = scheduler_output.kv_connector_metadata
-            if step and step.jobs_to_flush:  # A warm-up step has no metadata.
-                flush(step)
+            for step in _each_connectors(scheduler_output.kv_connector_metadata):
+                if isinstance(step, StepMetadata) and step.jobs_to_flush:
+                    flush(step)
             update(self._runner, scheduler_output)
 
         self._runner.update_requests = update_requests
+
+
+def _each_connectors(metadata: Any) -> Iterator[Any]:
+    if isinstance(metadata, MultiKVConnectorMetadata):
+        for each in metadata.metadata:
+            yield from _each_connectors(each)
+    else:
+        yield metadata
+
+
+def _children(connector: Any) -> list[Any]:
+    nested = getattr(connector, "sub_connectors", None)
+    return [each for child in nested for each in _children(child)] if nested else [connector]
 
 
 class EngineLoop:
@@ -96,6 +113,17 @@ class EngineLoop:
     @property
     def is_paused(self) -> bool:
         return bool(self._scheduler.pause_state != PauseState.UNPAUSED)
+
+    @property
+    def connectors(self) -> list[Any]:
+        """The engine's only connector, or all that are inside its MultiConnector."""
+        return _children(self._scheduler.connector)
+
+    def recompute_failed_loads(self) -> bool:
+        """Overrides `kv_load_failure_policy`. Returns whether that was needed."""
+        was_needed = not self._scheduler.recompute_kv_load_failures
+        self._scheduler.recompute_kv_load_failures = True
+        return was_needed
 
     def wake(self) -> None:
         if self._inputs and self._inputs.empty():
@@ -149,6 +177,25 @@ def model_runner() -> ModelRunner:
 def engine_loop() -> EngineLoop | None:
     """Returns the loop, if it is vLLM's own. Call it from the handshake's hook in the scheduler."""
     return EngineLoop(core) if (core := _core.get()) else None
+
+
+def lease_actions(request: Request) -> tuple[list[str], dict[str, float], bool]:
+    """Returns the leases that `kv_hints` releases and retains, and whether it forbids a store."""
+    if not hasattr(hints, "CPUActions"):  # This is vLLM 0.35.
+        releases, retains = hints.parse_cpu_actions(request.kv_hints)
+        return releases, retains, False
+    actions = hints.parse_cpu_actions(request.kv_hints, request.session_id)
+    return actions.releases + actions.invalidations, actions.retains, actions.invalidate_request
+
+
+def layer_specs(group: Any) -> list[Any]:
+    """Returns a KV group's specs. Only vLLM 0.35 has those of the other pipeline stages too."""
+    return list(getattr(group, "distinct_specs", None) or group.kv_cache_specs.values())
+
+
+def has_fixed_kv_size(engine: VllmConfig) -> bool:
+    """Whether the user has sized the KV cache in bytes. A saved start-up plan sets that too."""
+    return bool(engine.cache_config.kv_cache_memory_bytes) and not envs.VLLM_ENABLE_STARTUP_PLAN
 
 
 def lora_tensors(adapter: Any) -> dict[str, Any]:

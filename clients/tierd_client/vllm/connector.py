@@ -1,16 +1,16 @@
 """The connector that vLLM loads, and the offloading spec that builds its two halves."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import KVCacheEvent
-from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import yield_req_data
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
-from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
@@ -37,7 +37,15 @@ from tierd_client.vllm import compat
 from tierd_client.vllm.messages import ShardInfo, StepMetadata, WorkerReport
 from tierd_client.vllm.model import GroupShape
 from tierd_client.vllm.scheduler.manager import Manager
-from tierd_client.vllm.settings import Settings, blocks_per_chunk, checked_settings, offloading_view
+from tierd_client.vllm.scheduler.weights import log
+from tierd_client.vllm.settings import (
+    Settings,
+    blocks_per_chunk,
+    checked_settings,
+    may_span_nodes,
+    offloading_view,
+)
+from tierd_client.vllm.worker.errands import Errands
 from tierd_client.vllm.worker.identity import layout_of
 from tierd_client.vllm.worker.jobs import Worker
 
@@ -67,6 +75,23 @@ class TierdSpec(OffloadingSpec):
         return {METRIC_PREFIX + name: each for name, each in (gauges | counters).items()}
 
     def get_manager(self) -> Manager:
+        shapes, lookahead = self._shapes(), self._engine.num_hash_lookahead_tokens
+        monitor = self._monitor(shapes)
+        return Manager(self._settings, monitor, shapes, lookahead, self.replicated_layout)
+
+    def get_worker(self, caches: CanonicalKVCaches) -> Worker:
+        engine, settings, errands = self._engine, self._settings, None
+        if may_span_nodes(engine):
+            shapes = self._shapes()
+            errands = Errands(self._monitor(shapes), settings, shapes, self.config.parallel.rank)
+        per_chunk = self.blocks_per_chunk
+        return Worker(engine, settings, self._model, caches, self.layout, per_chunk, errands)
+
+    def _monitor(self, shapes: list[GroupShape]) -> HealthMonitor:
+        schemes = [shape.key_scheme for shape in shapes]
+        return HealthMonitor(self._settings.client(), self._model, schemes)
+
+    def _shapes(self) -> list[GroupShape]:
         lookahead, media, shapes = self._engine.num_hash_lookahead_tokens, self._media_scheme(), []
         for group in self.config.groups:
             tokens = group.tokens_per_block * self.blocks_per_chunk
@@ -74,13 +99,7 @@ class TierdSpec(OffloadingSpec):
             scheme = vllm_scheme(tokens, lookahead) + media
             hashes = tokens // self.tokens_per_hash
             shapes.append(GroupShape(group.group_id, tokens, hashes, window, scheme))
-        schemes = [shape.key_scheme for shape in shapes]
-        monitor = HealthMonitor(self._settings.client(), self._model, schemes)
-        return Manager(self._settings, monitor, shapes, lookahead, self.replicated_layout)
-
-    def get_worker(self, caches: CanonicalKVCaches) -> Worker:
-        rank = self.config.parallel.rank
-        return Worker(self._settings, self._model, caches, rank, self.layout, self.blocks_per_chunk)
+        return shapes
 
     def _media_scheme(self) -> str:
         """Names vLLM's hash in the key scheme if the model takes media, whose keys come from it."""
@@ -106,7 +125,7 @@ class TierdConnector(OffloadingConnector):
         # This skips the parent's __init__, whose spec would see only the user's extra config.
         KVConnectorBase_V1.__init__(self, vllm_config, role, kv_cache_config)
         self._engine, self._cache_config = vllm_config, kv_cache_config
-        settings = checked_settings(vllm_config)
+        settings = self._settings = checked_settings(vllm_config)
         # The scheduler reads this next. Its default would end a request whose load failed.
         vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
         sparse = vllm_config.cache_config.prefix_cache_retention_interval
@@ -114,7 +133,7 @@ class TierdConnector(OffloadingConnector):
             vllm_config,
             # By default vLLM offers sliding windows only at a prompt's end, never in a reply.
             dense=settings.store_replies and not sparse and not kv_cache_config.has_mamba_layers,
-            blocks_per_chunk=blocks_per_chunk(vllm_config, kv_cache_config, settings.chunk_bytes),
+            blocks_per_chunk=blocks_per_chunk(vllm_config, kv_cache_config, settings),
             offload_prompt_only=not settings.store_replies,
         )
         self._spec = TierdSpec(build_offloading_config(view, kv_cache_config), view, settings)
@@ -137,11 +156,8 @@ class TierdConnector(OffloadingConnector):
     # These hooks run in each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        if has_kv_transfer_group() and isinstance(get_kv_transfer_group(), MultiConnector):
-            raise Unsupported(
-                "TierdConnector does not work inside MultiConnector: make it the only kv_connector"
-            )
-        self._spec.layout = layout_of(self._engine, self._cache_config, kv_caches)
+        per_head = self._settings.across_tp_sizes
+        self._spec.layout = layout_of(self._engine, self._cache_config, kv_caches, per_head)
         super().register_kv_caches(kv_caches)
         assert self.connector_worker
         self._worker = self.connector_worker.worker
@@ -160,14 +176,13 @@ class TierdConnector(OffloadingConnector):
     def handle_preemptions(self, kv_connector_metadata: StepMetadata) -> None:
         if kv_connector_metadata is not self._begun:
             self._begun = kv_connector_metadata
-            self._worker.begin_step(kv_connector_metadata.weights_report_epoch)
+            self._worker.begin_step(kv_connector_metadata)
             super().handle_preemptions(kv_connector_metadata)
 
     def build_connector_worker_meta(self) -> WorkerReport | None:
-        jobs, (shards, counts) = super().build_connector_worker_meta(), self._worker.take_news()
-        if not (jobs or shards or counts):
-            return None
-        return WorkerReport(**vars(jobs) if jobs else {}, shards=shards, counts=counts)
+        jobs = super().build_connector_worker_meta()
+        self._worker.add_news(report := WorkerReport(**vars(jobs) if jobs else {}))
+        return report if jobs or report.shards or report.counts or report.answers else None
 
     # These hooks run in the scheduler.
 
@@ -177,9 +192,24 @@ class TierdConnector(OffloadingConnector):
         self._manager.bind(cache, self._spec.blocks_per_chunk, replayed)
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, ShardInfo]) -> None:
-        if self._manager.announcer:
-            self._manager.announcer.engine_loop = compat.engine_loop()
+        if any(each.blocks_per_chunk != self._spec.blocks_per_chunk for each in metadata.values()):
+            raise Unsupported(
+                'the pipeline stages disagree on the size of a chunk: set "chunk_bytes" to 1 in '
+                "kv_connector_extra_config, which stores each block alone"
+            )
+        if loop := compat.engine_loop():
+            self._join(loop)
         self._manager.workers_have(list(metadata.values()))
+
+    def _join(self, loop: compat.EngineLoop) -> None:
+        """Fits into the engine. A child of MultiConnector sees only a copy of its config."""
+        if sum(isinstance(each, TierdConnector) for each in loop.connectors) > 1:
+            raise Unsupported("MultiConnector has more than one TierdConnector: list it only once")
+        self._manager.has_siblings = len(loop.connectors) > 1
+        if loop.recompute_failed_loads():
+            log.info("tierd has set kv_load_failure_policy to recompute, for every connector")
+        if self._manager.announcer:
+            self._manager.announcer.engine_loop = loop
 
     def on_new_request(self, request: Request) -> None:
         super().on_new_request(request)
@@ -188,22 +218,26 @@ class TierdConnector(OffloadingConnector):
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
         self._manager.registry.engine_is_awake()
         self._manager.considered(request, num_computed_tokens)
+        if self._manager.awaits_prefiller(request):
+            return None, False
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
     def update_state_after_alloc(
         self, request: Request, blocks: Any, num_external_tokens: int
     ) -> None:
-        self._manager.admitted(request)
+        self._manager.admitted(request, num_external_tokens)
         self._manager.gpu_cache.allocated(chain(*blocks.get_block_ids()))
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepMetadata:
+        self._manager.notice_foreign_load()
         new = (groups or () for _, groups, _ in yield_req_data(scheduler_output))
         self._manager.gpu_cache.allocated(id for groups in new for ids in groups for id in ids)
         if scheduler_output.total_num_scheduled_tokens:
             self._manager.registry.engine_is_awake()
         step = super().build_connector_meta(scheduler_output)
-        return StepMetadata(**vars(step), weights_report_epoch=self._manager.registry.sent_epoch)
+        epoch, errands = self._manager.registry.sent_epoch, self._manager.daemons.take_errands()
+        return StepMetadata(**vars(step), weights_report_epoch=epoch, errands=errands)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         if report := connector_output.kv_connector_worker_meta:
@@ -211,15 +245,25 @@ class TierdConnector(OffloadingConnector):
                 self._manager.workers_have(report.shards)
             for (name, label), times in report.counts.items():
                 self._manager.monitor.count(name, label, times)
+            self._manager.daemons.answered(report.answers)
         super().update_connector_output(connector_output)
+
+    def request_finished(self, request: Request, block_ids: Any) -> Any:
+        keeps_blocks, _ = super().request_finished(request, block_ids)
+        return keeps_blocks, self._manager.handoff(request)
+
+    def request_finished_all_groups(self, request: Request, block_ids: Any) -> Any:
+        keeps_blocks, _ = super().request_finished_all_groups(request, block_ids)
+        return keeps_blocks, self._manager.handoff(request)
 
     def take_events(self) -> list[KVCacheEvent]:
         return self._manager.announcer.take_events() if self._manager.announcer else []
 
     def has_pending_push_work(self) -> bool:
-        """Keeps the engine stepping while there are KV events to publish."""
+        """Keeps the engine stepping while there are KV events to publish, or errands to send."""
         announcer = self._manager.announcer
-        return bool(super().has_pending_push_work() or (announcer and announcer.has_news))
+        has_news = self._manager.daemons.has_errands or (announcer and announcer.has_news)
+        return bool(super().has_pending_push_work() or has_news)
 
     def get_kv_connector_stats(self) -> OffloadingConnectorStats | None:
         if not self.connector_scheduler:
@@ -227,8 +271,19 @@ class TierdConnector(OffloadingConnector):
         stats = super().get_kv_connector_stats() or OffloadingConnectorStats()
         for (name, label), times in self._manager.monitor.take_counts().items():
             stats.increase_counter(METRIC_PREFIX + name, times, (label,))
-        if (gauges := self._manager.monitor.gauges()) != self._gauges:
+        gauges = self._manager.monitor.gauges() | {
+            "connected": int(self._manager.daemons.connected)
+        }
+        if gauges != self._gauges:
             self._gauges = gauges
             for name, value in gauges.items():
                 stats.set_gauge(METRIC_PREFIX + name, value)
         return None if stats.is_empty() else stats
+
+
+# MultiConnector finds the class that decodes a child's metrics by this name. A user's own plug-in
+# may have registered it already.
+with suppress(ValueError):
+    KVConnectorFactory.register_connector(
+        TierdConnector.__name__, __name__, TierdConnector.__name__
+    )

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import socket
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,9 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from tierd_client.adapter.options import MAX_CHUNK_TOKENS, EngineSettings
-from tierd_client.errors import InvalidArgument, Unsupported
+from tierd_client.client import Client
+from tierd_client.errors import InvalidArgument
+from tierd_client.vllm import compat
 
 
 @dataclass(frozen=True)
@@ -23,20 +26,34 @@ class Settings(EngineSettings):
     window_bytes: int = 0
     keep_tokens: bool = False
     announce_chunks: int = 131_072
+    across_tp_sizes: bool = False
+    prefill_wait: float = 1.0
+    trust_other_connectors: bool = False
 
 
 def checked_settings(engine: VllmConfig) -> Settings:
-    transfer, parallel = engine.kv_transfer_config, engine.parallel_config
+    transfer = engine.kv_transfer_config
     if transfer.kv_role != "kv_both":
         raise InvalidArgument(f'kv_role is "{transfer.kv_role}", but tierd needs "kv_both"')
-    if parallel.nnodes_within_dp > 1:
-        raise Unsupported(
-            "tierd needs all of an engine's ranks on one node: lower --nnodes, or leave tierd out"
+    settings = Settings.parse(transfer.kv_connector_extra_config, "kv_connector_extra_config")
+    if settings.across_tp_sizes and not settings.weights_id:
+        raise InvalidArgument(
+            '"across_tp_sizes" needs "weights_id" in kv_connector_extra_config, since the hash of '
+            "a rank's weights changes with the number of ranks"
         )
-    return Settings.parse(transfer.kv_connector_extra_config, "kv_connector_extra_config")
+    return settings
 
 
-def blocks_per_chunk(engine: VllmConfig, cache: KVCacheConfig, chunk_bytes: int) -> int:
+def may_span_nodes(engine: VllmConfig) -> bool:
+    return bool(engine.parallel_config.nnodes_within_dp > 1 or engine.parallel_config.use_ray)
+
+
+def daemon_name(client: Client) -> str:
+    """Returns a name that two of an engine's processes share only if they use the same daemon."""
+    return f"{socket.gethostname()} {client.address}"
+
+
+def blocks_per_chunk(engine: VllmConfig, cache: KVCacheConfig, settings: Settings) -> int:
     """Returns the power of two that brings a chunk nearest to `chunk_bytes`.
 
     It uses the average number of layers and not this worker's, since all pipeline stages must
@@ -47,9 +64,14 @@ def blocks_per_chunk(engine: VllmConfig, cache: KVCacheConfig, chunk_bytes: int)
         return 1
     shares = len(groups) * engine.parallel_config.pipeline_parallel_size
     layers = engine.model_config.get_total_num_hidden_layers() / shares
-    page = max(spec.page_size_bytes for group in groups for spec in group.distinct_specs)
+    page = max(
+        spec.page_size_bytes // (spec.num_kv_heads if settings.across_tp_sizes else 1)
+        for group in groups
+        for spec in compat.layer_specs(group)
+    )
     most = MAX_CHUNK_TOKENS / max(group.block_size for group in groups)
-    power = min(round(math.log2(chunk_bytes / (page * layers))), math.floor(math.log2(most)))
+    nearest = round(math.log2(settings.chunk_bytes / (page * layers)))
+    power = min(nearest, math.floor(math.log2(most)))
     return int(2 ** max(0, power))
 
 

@@ -10,6 +10,8 @@ from tests.support.data import KI, MI, chain, content, get, put
 from tests.support.faulty import FaultyDaemon
 from tests.support.fleet import blocks_of, holders, listed_blocks, wait_for_peer
 from tests.support.valkey import make_certificate
+from tierd.index.fleet.layout import name
+from tierd_client import InvalidArgument
 
 pytestmark = pytest.mark.fleet
 
@@ -24,6 +26,39 @@ def behind_relay(fleet, start_relay):
         return fleet.node("a", **addresses, **settings), relay
 
     return start
+
+
+def test_lookup_that_names_a_node_needs_no_entry_in_the_index(fleet):
+    a, b = fleet.node("a", FaultyDaemon, fault="unlisted"), fleet.node("b")
+    on_a, on_b, nodes = blocks_of(a), blocks_of(b), [a.client().status().fleet_id]
+    for stored in 5, 12:
+        put(on_a, KEYS[:stored])
+        eventually(lambda n=stored: on_b.lookup(KEYS, request_id="r", nodes=nodes).prefix == n)
+    assert [b.metric("lookup_blocks_total", tier=tier) for tier in ("peer", "none")] == [12, 0]
+    out = bytearray(12 * on_b.block_bytes)
+    assert on_b.lookup(KEYS).prefix == on_b.get(KEYS, out, request_id="another") == 0
+    assert on_b.get(KEYS, out, request_id="r") == 12
+    assert get(on_b, KEYS) == 12
+
+
+def test_lookup_asks_only_named_nodes_that_the_index_lists(fleet):
+    a, b = fleet.node("a"), fleet.node("b")
+    put(blocks_of(a), KEYS)
+    wait_for_peer(on_b := blocks_of(b), KEYS)
+    strangers = ["", "nobody", "*", a.settings["cluster_listen"], b.client().status().fleet_id]
+    assert on_b.lookup(KEYS, nodes=strangers).prefix == 12  # The index still knows.
+    assert on_b.lookup(chain("b", 2), nodes=strangers).prefix == 0
+    with pytest.raises(InvalidArgument, match="at most 64 nodes"):
+        on_b.lookup(KEYS, nodes=["a"] * 65)
+
+
+def test_fleet_id_outlasts_a_restart_and_its_entry_is_kept_alive(fleet):
+    a = fleet.node("a", cluster_lease="1s")
+    key = name(f"name:{a.client().status().fleet_id}")
+    a.crash_and_restart()
+    assert key == name(f"name:{a.client().status().fleet_id}")
+    eventually(lambda: fleet.index.client.expire(key, 100))
+    eventually(lambda: fleet.index.client.ttl(key) > 100)
 
 
 def test_miss_reads_from_a_peers_ram_and_disk(fleet):

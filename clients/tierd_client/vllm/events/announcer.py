@@ -21,7 +21,6 @@ from tierd_client.errors import TierdError
 from tierd_client.vllm.compat import EngineLoop
 from tierd_client.vllm.events.metadata import ChunkDescriber, MetadataStore
 from tierd_client.vllm.events.table import AnnouncementTable, location_bit, location_bits
-from tierd_client.vllm.model import ModelNamespaces
 from tierd_client.vllm.settings import Settings
 
 _BATCH_CHUNKS = 512  # This bounds each step, each hold of the lock and each call for metadata.
@@ -81,16 +80,15 @@ class Announcer:
         running = self.engine_loop is not None and not self.engine_loop.is_paused
         return running and self._router_listens and (self._cleared or self._table.has_news)
 
-    def start_over(self, model: ModelNamespaces | None) -> None:
-        """Withdraws all chunks, and follows the namespaces of other weights."""
+    def start_over(self, model_id: str, shards: Sequence[Blocks]) -> None:
+        """Withdraws all chunks, and follows this node's `shards` of other weights, if any."""
         with self._edit() as table:
             if self._follower:
                 self._follower.close()
             self._store = self._follower = None
             table.replace({}, 0)
-            if model:
-                self._store = MetadataStore(self._monitor, model.id, self._describer)
-                shards = model.groups[self.group].shards
+            if shards:
+                self._store = MetadataStore(self._monitor, model_id, self._describer)
                 self._follower = WatchFollower([self._store.blocks, *shards], self._edit)
 
     def used(

@@ -1,4 +1,4 @@
-"""Follows vLLM's own prefix cache: what it holds, and what in it comes from earlier weights."""
+"""Follows vLLM's own prefix cache: what it holds, and what in it may come from other weights."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -50,8 +50,10 @@ class GpuCacheTracker:
             self._chunks[block] = chunk
             self._reporters[group].holds([key])
 
-    def used(self, group: int, keys: Sequence[bytes]) -> None:
-        self._reporters[group].uses(keys)
+    def used(self, chains: Sequence[Sequence[bytes]]) -> None:
+        for reporter, keys in zip(self._reporters, chains):
+            if keys:
+                reporter.uses(keys)
 
     def allocated(self, block_ids: Iterable[int]) -> None:
         """Drops the chunks whose last block the engine has just given to another use."""
@@ -74,20 +76,25 @@ class GpuCacheTracker:
 
 
 class StaleKvTracker:
-    """Remembers which of the engine's cached KV comes from earlier weights.
+    """Remembers which of the engine's cached KV may come from other weights.
 
-    vLLM keeps its prefix cache when weights change, and a request that reuses that KV must not be
-    stored. `_keys` has the engine keys of stale blocks, by block hash. `_under_way` has the
-    requests with stale KV in blocks that get their hashes later.
+    vLLM keeps its prefix cache when weights change, and adds to it what other connectors load. A
+    request that reuses such KV must not be stored, and `advice` is then logged. `_keys` has the
+    engine keys of stale blocks, by block hash. `_under_way` has the requests with stale KV in
+    blocks that get their hashes later, and the position of each one's first stale hash.
     """
 
     def __init__(
-        self, cache: EngineCache, groups: Sequence[int], requests: Callable[[], Iterable[Request]]
+        self,
+        cache: EngineCache,
+        groups: Sequence[int],
+        requests: Callable[[], Iterable[Request]],
+        advice: Refused,
     ) -> None:
-        self._cache, self._groups, self._requests = cache, groups, requests
+        self._cache, self._groups, self._requests, self._advice = cache, groups, requests, advice
         self._keys: dict[_Scope, dict[bytes, list[bytes]]] = {}
         self._adapters: dict[_Scope, dict[int, str]] = {}
-        self._under_way: dict[str, Request] = {}
+        self._under_way: dict[str, tuple[Request, int]] = {}
 
     def mark(self, scope: _Scope = None) -> None:
         """Marks as stale all that the engine has cached, or has begun to load or compute."""
@@ -96,7 +103,14 @@ class StaleKvTracker:
             keys.setdefault(get_offload_block_hash(key), []).append(key)
         for request in self._requests():
             if request.num_computed_tokens and scope in (None, _scope(request)):
-                self._under_way[request.request_id] = request
+                self._under_way[request.request_id] = request, 0
+
+    def mark_request(self, request: Request, tokens: int) -> None:
+        """Marks as stale all of a request's KV after its first `tokens`."""
+        first = tokens // self._cache.tokens_per_hash
+        _, before = self._under_way.get(request.request_id, (request, first))
+        self._under_way[request.request_id] = request, min(first, before)
+        log_miss(self._advice)
 
     def admitted(self, request: Request, adapter: dict[int, str]) -> None:
         """Notes a request whose adapter is unknown: its KV is stale for any that is known later."""
@@ -104,30 +118,38 @@ class StaleKvTracker:
             self._adapters[_scope(request)] = {}
 
     def covers(self, request: Request, adapter: dict[int, str], tokens: int) -> bool:
-        """Whether the engine's own hit of that many tokens comes from earlier weights."""
+        """Whether the engine's own hit of that many tokens is stale."""
         scope = _scope(request)
         if adapter and self._adapters.setdefault(scope, adapter) != adapter:
             self._adapters[scope] = adapter
             self.mark(scope)
         self._mark_finished()
         hit = request.block_hashes[: tokens // self._cache.tokens_per_hash]
-        covered = any(hit[0] in each.block_hashes[:1] for each in self._under_way.values() if hit)
+        covered = any(
+            hit[first] in each.block_hashes[first : first + 1]
+            for each, first in self._under_way.values()
+            if first < len(hit)
+        )
         for keys in filter(None, map(self._keys.get, {None, scope})):
-            for hash in keys.keys() & request.block_hashes:
-                if all(self._cache.block_id(key) is None for key in keys[hash]):
-                    del keys[hash]
+            self._forget_evicted(keys, keys.keys() & request.block_hashes)
             covered |= not keys.keys().isdisjoint(hit)
         if covered:
-            advice = "vLLM reuses KV from before a weight update: reset its prefix cache"
-            log_miss(Refused(advice, reason="outdated"))
+            log_miss(self._advice)
         return covered
 
     def _mark_finished(self) -> None:
-        for request in [each for each in self._under_way.values() if each.is_finished()]:
+        for request, first in [each for each in self._under_way.values() if each[0].is_finished()]:
             del self._under_way[request.request_id]
             keys = self._keys.setdefault(_scope(request), {})
-            for hash in request.block_hashes:
+            for hash in request.block_hashes[first:]:
                 keys[hash] = [make_offload_key(hash, group) for group in self._groups]
+            if len(keys) > 2 * len(self._cache):  # At least half of them have been evicted.
+                self._forget_evicted(keys, list(keys))
+
+    def _forget_evicted(self, keys: dict[bytes, list[bytes]], hashes: Iterable[bytes]) -> None:
+        for hash in hashes:
+            if all(self._cache.block_id(key) is None for key in keys[hash]):
+                del keys[hash]
 
 
 def _scope(request: Request) -> _Scope:

@@ -1,8 +1,10 @@
 """Decides what each request loads from tierd and stores there."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
+from vllm.v1.kv_offload import base
 from vllm.v1.kv_offload.base import (
     LookupResult,
     OffloadingManager,
@@ -15,25 +17,31 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
+from tierd.v1 import wire
 from tierd_client.adapter.metrics import HealthMonitor, as_label
+from tierd_client.errors import Refused
 from tierd_client.vllm.compat import EngineCache
 from tierd_client.vllm.events.announcer import Announcer
 from tierd_client.vllm.events.metadata import ChunkDescriber
-from tierd_client.vllm.messages import Job, ShardInfo
-from tierd_client.vllm.model import GroupShape, lora_id
+from tierd_client.vllm.messages import Job, LookupAnswer, Pin, Question, ShardInfo, Use
+from tierd_client.vllm.model import GroupShape, hit_tokens, lora_id
+from tierd_client.vllm.scheduler.daemons import Daemons
 from tierd_client.vllm.scheduler.gpu_cache import GpuCacheTracker, StaleKvTracker
-from tierd_client.vllm.scheduler.lookups import LookupAnswer, Lookups
-from tierd_client.vllm.scheduler.requests import (
-    KeyChains,
-    KeyedRequest,
-    Place,
-    TrackedRequest,
-    read_hints,
-)
+from tierd_client.vllm.scheduler.handoff import Handoff, PrefillWait
+from tierd_client.vllm.scheduler.hints import Hints, PinLabels, read_hints
+from tierd_client.vllm.scheduler.requests import KeyChains, KeyedRequest, Place, TrackedRequest
 from tierd_client.vllm.scheduler.weights import WeightsRegistry
 from tierd_client.vllm.settings import Settings
 
 _SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "peer": CacheHitSource.P2P}
+_OUTDATED = Refused(
+    "vLLM reuses KV from before a weight update: reset its prefix cache", reason="outdated"
+)
+_FOREIGN = Refused(
+    "KV that another connector loaded may come from other weights, so it is not stored: if it "
+    'cannot, set "trust_other_connectors" in kv_connector_extra_config',
+    reason="foreign",
+)
 
 
 class Manager(OffloadingManager):
@@ -41,7 +49,7 @@ class Manager(OffloadingManager):
 
     The connector calls `arrived`, `considered` and `admitted` as a request goes through the queue.
     vLLM then asks about each chunk in `lookup`, and gets the workers' jobs from `prepare_load` and
-    `prepare_store`.
+    `prepare_store`. `has_siblings` says that other connectors are beside this one.
     """
 
     def __init__(
@@ -55,7 +63,11 @@ class Manager(OffloadingManager):
         self.monitor, self.registry = monitor, WeightsRegistry(monitor, shapes, replicated)
         self._settings, self._shapes, self._lookahead = settings, shapes, lookahead
         self._groups = {shape.id: number for number, shape in enumerate(shapes)}
-        self._lookups = Lookups(monitor, settings, shapes)
+        self.daemons = Daemons(monitor, settings, shapes)
+        self.has_siblings = False
+        self._pin_labels = PinLabels(settings.max_keep_seconds)
+        self._just_admitted: tuple[TrackedRequest, int] | None = None
+        monitor.count("skipped_loads", "prefiller", 0)
         self._requests: dict[str, TrackedRequest] = {}
         self._reset_epoch = 0
         self.announcer: Announcer | None = None
@@ -65,9 +77,8 @@ class Manager(OffloadingManager):
         socket.
         """
         self.gpu_cache = GpuCacheTracker(cache)
-        self._stale_kv = StaleKvTracker(
-            cache, list(self._groups), lambda: (each.request for each in self._requests.values())
-        )
+        self._stale_kv = StaleKvTracker(cache, list(self._groups), self._all_requests, _OUTDATED)
+        self._foreign_kv = StaleKvTracker(cache, list(self._groups), self._all_requests, _FOREIGN)
         full = [group for group, shape in enumerate(self._shapes) if not shape.window]
         if cache.publishes_events and full:  # llm-d scores only groups with full attention.
             shape, settings = self._shapes[full[0]], self._settings
@@ -76,11 +87,15 @@ class Manager(OffloadingManager):
 
     def workers_have(self, shards: Sequence[ShardInfo]) -> None:
         """Takes the workers' reports, and changes namespaces if their weights have changed."""
-        if self.registry.update(shards):
+        has_changed = self.registry.update(shards)
+        self.daemons.workers_are(self.registry.shards)
+        if has_changed:
+            model = self.registry.model
             self._stale_kv.mark()
-            self.gpu_cache.start_over(self.registry.model.groups if self.registry.model else ())
-            if self.announcer:
-                self.announcer.start_over(self.registry.model)
+            self.gpu_cache.start_over(model.groups if model else ())
+            if announcer := self.announcer:
+                watched = self.daemons.own_shards(model, announcer.group) if model else ()
+                announcer.start_over(model.id if model else "", watched)
 
     def arrived(self, request: Request) -> None:
         """Starts a new request's lookup, and asks the workers whether their weights have changed.
@@ -90,21 +105,27 @@ class Manager(OffloadingManager):
         the job.
         """
         self.gpu_cache.notice_reset()
+        hints = read_hints(request)
         if self._settings.salted_only and not request.cache_salt:
+            self._release(hints, None)
             return
-        hints = read_hints(request.kv_transfer_params, self._settings.max_keep_seconds)
         epoch = self.registry.request_report()
         waits = request.lora_request or not self._requests
         tracked = TrackedRequest(request, hints, epoch if waits else self._reset_epoch)
+        if hints.prefilled:
+            tracked.wait = PrefillWait(self._settings.prefill_wait, self._settings.timeout)
         self._requests[request.request_id] = tracked
         self._look_up(tracked)
+        self._release(hints, tracked.keyed)
 
     def considered(self, request: Request, local_tokens: int) -> None:
         """Repeats a lookup that is out of date, before vLLM asks what the request can load."""
+        self.notice_foreign_load()
         if tracked := self._requests.get(request.request_id):
-            tracked.local_tokens, tracked.skipped = local_tokens, ""
+            tracked.local_tokens, tracked.skipped, tracked.is_queued = local_tokens, "", True
             adapter = self.registry.adapter_of(request)
             tracked.stale = self._stale_kv.covers(request, adapter, local_tokens)
+            tracked.stale |= self._foreign_kv.covers(request, {}, local_tokens)
             keyed = self._current(tracked)
             if (
                 not keyed
@@ -114,16 +135,73 @@ class Manager(OffloadingManager):
             ):
                 self._look_up(tracked)
 
-    def admitted(self, request: Request) -> None:
+    def awaits_prefiller(self, request: Request) -> bool:
+        """Whether a decoder's request should wait for chunks that its prefiller is storing."""
+        tracked = self._requests.get(request.request_id)
+        if not (tracked and (wait := tracked.wait)) or self._is_anothers(request):
+            return False
+        keyed, handoff = self._current(tracked), tracked.hints.prefilled
+        if keyed and handoff and handoff.model == keyed.model.id:
+            wanted = min(handoff.tokens, hit_tokens(self._shapes, keyed.chains.all()))
+            if wanted > tracked.local_tokens and not request.skip_reading_external_kv:
+                if (answer := self.daemons.poll(keyed.lookup, waiting=True)) is None:
+                    return True
+                if not answer.skip and (found := hit_tokens(self._shapes, answer.tiers)) < wanted:
+                    if wait.goes_on(found):
+                        if wait.asks_again():
+                            self._look_up(tracked)
+                        return True
+                    self.monitor.count("skipped_loads", "prefiller")
+        tracked.wait = None
+        return False
+
+    def handoff(self, request: Request) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` for a prefiller's reply, which its decoder will get."""
+        tracked = self._requests.get(request.request_id)
+        if not (tracked and (request.kv_transfer_params or {}).get("do_remote_decode")):
+            return None
+        hints: dict[str, Any] = {} if tracked.hints.store else {"store": False}
+        if (keyed := self._current(tracked)) and not tracked.stale:
+            answer = self.daemons.poll(keyed.lookup, waiting=False)
+            tokens = hit_tokens(self._shapes, keyed.in_tierd(answer))
+            nodes = self.daemons.fleet_ids[: wire.MAX_NAMED_NODES]
+            handoff = Handoff(keyed.model.id, keyed.weights_name(), nodes, tokens)
+            hints["prefilled"] = handoff._asdict()
+        return {"tierd": hints}
+
+    def admitted(self, request: Request, loaded_tokens: int) -> None:
+        self.notice_foreign_load()
         if not (tracked := self._requests.get(request.request_id)):
             return
+        if tracked.is_queued and self.has_siblings:
+            self._just_admitted = tracked, tracked.local_tokens + loaded_tokens
+        tracked.is_queued = False
         self._stale_kv.admitted(request, self.registry.adapter_of(request))
         if tracked.skipped:
             self.monitor.count("skipped_loads", tracked.skipped)
         if (keyed := self._current(tracked)) and not keyed.loaded:
-            for group, shape in enumerate(self._shapes):
-                if count := tracked.local_tokens // shape.tokens:
-                    self.gpu_cache.used(group, keyed.chains.of(group)[:count])
+            held = [
+                keyed.chains.of(group)[: tracked.local_tokens // shape.tokens]
+                for group, shape in enumerate(self._shapes)
+            ]
+            self.gpu_cache.used(held)
+            self.daemons.used(keyed.model, Use(held))
+
+    def notice_foreign_load(self) -> None:
+        """Checks whether another connector is loading the request that was admitted last.
+
+        vLLM tells no connector that. It shows in the request's computed tokens, once vLLM has gone
+        on to the next request. Such KV is stored only if a prefiller has named the same weights.
+        """
+        admitted, self._just_admitted = self._just_admitted, None
+        if not admitted or self._settings.trust_other_connectors:
+            return
+        tracked, own_tokens = admitted
+        request, keyed, handoff = tracked.request, self._current(tracked), tracked.hints.prefilled
+        is_same = keyed and handoff and handoff.weights == keyed.weights_name()
+        if request.num_computed_tokens > own_tokens and not is_same:
+            tracked.stale = True
+            self._foreign_kv.mark_request(request, own_tokens)
 
     def on_new_request(self, context: ReqContext) -> RequestOffloadingContext:
         # Offer what the engine had cached too: the daemon may have lost it, or never had it.
@@ -131,13 +209,13 @@ class Manager(OffloadingManager):
 
     def lookup(self, key: bytes, context: ReqContext) -> LookupResult:
         tracked, place = self._requests.get(context.req_id), self._place(key, context)
-        if not tracked or not place:
+        if not tracked or not place or self._is_anothers(tracked.request):
             return LookupResult.MISS
         if not self.registry.has_reported(tracked.weights_report_epoch):
             return LookupResult.RETRY
         answer: LookupAnswer | None = LookupAnswer(skip="weights")
         if tracked.keyed:
-            answer = self._lookups.poll(tracked.keyed.lookup, waiting=True)
+            answer = self.daemons.poll(tracked.keyed.lookup, waiting=True)
         if answer is None:
             return LookupResult.RETRY
         if answer.skip and (answer.tier(*place) or not answer.tiers):
@@ -150,6 +228,12 @@ class Manager(OffloadingManager):
         tier = answer.tier(*place) if answer and place else None
         return _SOURCES.get(tier or "", CacheHitSource.EXTERNAL_UNSPECIFIED)
 
+    def commit_hits(
+        self, keys: Collection[bytes], context: ReqContext
+    ) -> dict[bytes, CacheHitSource] | None:
+        """vLLM 0.36 calls this instead of `get_load_source`."""
+        return {key: self.get_load_source(key, context) for key in keys} or None
+
     def prepare_load(self, keys: Collection[bytes], context: ReqContext) -> Job:
         tracked = self._requests[context.req_id]
         assert tracked.keyed
@@ -157,13 +241,13 @@ class Manager(OffloadingManager):
         return tracked.keyed.job(tracked.request, self._places(keys, context).values())
 
     def prepare_store(
-        self, keys: Collection[bytes], context: ReqContext, *, trigger: object
+        self, keys: Collection[bytes], context: ReqContext, *, trigger: object, drain: bool = False
     ) -> PrepareStoreOutput:
         tracked = self._requests.get(context.req_id)
         keyed = self._current(tracked) if tracked else None
         if not (tracked and keyed) or tracked.stale or not tracked.hints.store:
             return PrepareStoreOutput([], None, [])
-        answer, new = self._lookups.poll(keyed.lookup, waiting=False), {}
+        answer, new = self.daemons.poll(keyed.lookup, waiting=False), {}
         places = self._places(keys, context)
         if announcer := self.announcer:
             chunks = [chunk for group, chunk in places.values() if group == announcer.group]
@@ -177,7 +261,7 @@ class Manager(OffloadingManager):
                 known = bool(answer.tier(group, chunk))
             if not known:
                 new[key] = group, chunk
-        if new and not self._lookups.available:
+        if new and not self.daemons.available:
             self.monitor.count("errors", "store")
             new.clear()
         keyed.stored.update(new.values())
@@ -190,6 +274,13 @@ class Manager(OffloadingManager):
         tracked = self._requests[context.req_id]
         tracked.stores -= 1
         self._end_if_done(tracked)
+
+    def on_step_end(self, context: Any) -> Any:
+        """vLLM 0.36 calls this instead of `complete_store`. A load has no trigger."""
+        for each in context.transfers:
+            if each.trigger is not None:
+                self.complete_store(each.keys, each.req_context, trigger=each.trigger)
+        return base.StepResult()
 
     def on_request_finished(self, context: ReqContext) -> None:
         if tracked := self._requests.get(context.req_id):
@@ -207,9 +298,29 @@ class Manager(OffloadingManager):
     def shutdown(self) -> None:
         if self.announcer:
             self.announcer.close()
-        self._lookups.close()
+        self.daemons.close()
         self.gpu_cache.close()
         self.monitor.close()
+
+    def _all_requests(self) -> Iterator[Request]:
+        return (each.request for each in self._requests.values())
+
+    def _is_anothers(self, request: Request) -> bool:
+        """Whether another connector will fetch it from a prefiller, which waits for that."""
+        params = request.kv_transfer_params or {}
+        return self.has_siblings and bool(params.get("do_remote_prefill"))
+
+    def _release(self, hints: Hints, keyed: KeyedRequest | None) -> None:
+        """Ends the leases that a new request releases, and those that requests have yet to get."""
+        for lease in hints.releases:
+            for other in self._requests.values():
+                if other.hints.message_id != hints.message_id:
+                    other.hints.retains.pop(lease, None)
+            label = self._pin_labels.release(lease)
+            if model := self.registry.model:
+                # A daemon that does not know `whole_label` unpins only the keys that it is given.
+                keys = keyed.chains.all() if keyed else [[] for _ in self._shapes]
+                self.daemons.pin(model, Pin(keys, label, 0))
 
     def _current(self, tracked: TrackedRequest) -> KeyedRequest | None:
         if (keyed := tracked.keyed) and keyed.model is self.registry.model:
@@ -222,9 +333,16 @@ class Manager(OffloadingManager):
         if model and (adapter or not request.lora_request):
             lora = lora_id(adapter) if adapter else None
             chains = KeyChains(request, self._shapes, self._lookahead, lora)
-            keys = [list(chains.of(group)) for group in range(len(self._shapes))]
-            held = [self.gpu_cache.leading_chunks(request, shape) for shape in self._shapes]
-            lookup = self._lookups.start(as_label(request.request_id), model.groups, keys, held)
+            # What another connector fetches, or an earlier lookup has found, needs no promotion.
+            promoted = tracked.wait.tokens if tracked.wait else 0
+            promoted = request.num_tokens if self._is_anothers(request) else promoted
+            held = [
+                max(self.gpu_cache.leading_chunks(request, shape), promoted // shape.tokens)
+                for shape in self._shapes
+            ]
+            nodes = tracked.hints.prefilled.nodes if tracked.hints.prefilled else []
+            question = Question(as_label(request.request_id), chains.all(), held, nodes)
+            lookup = self.daemons.start(model, question)
             tracked.keyed = KeyedRequest(model, adapter, chains, lookup, request.num_preemptions)
 
     def _place(self, key: bytes, context: ReqContext) -> Place | None:
@@ -240,7 +358,7 @@ class Manager(OffloadingManager):
         if not tracked.finished or tracked.stores:
             return
         del self._requests[tracked.request.request_id]
-        if tracked.hints.keep_seconds and (keyed := tracked.keyed):
-            answer = self._lookups.poll(keyed.lookup, waiting=False)
-            for number, group in enumerate(keyed.model.groups):
-                self._lookups.pin(group, keyed.to_keep(number, answer), tracked.hints.keep_seconds)
+        if keyed := tracked.keyed:
+            for label, seconds in self._pin_labels.grant(tracked.hints):
+                keys = keyed.to_keep(self.daemons.poll(keyed.lookup, waiting=False))
+                self.daemons.pin(keyed.model, Pin(keys, label, seconds))

@@ -3,39 +3,19 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, NamedTuple
 
 from vllm.v1.request import Request
 
 from tierd_client.adapter.metrics import as_label
-from tierd_client.adapter.misses import log_miss
 from tierd_client.engine_keys import request_salt, with_lookahead
-from tierd_client.errors import InvalidArgument
-from tierd_client.keys import block_keys
-from tierd_client.vllm.messages import GroupChunks, Job
+from tierd_client.keys import block_keys, namespace_name
+from tierd_client.vllm.lookups import Lookup
+from tierd_client.vllm.messages import GroupChunks, Job, LookupAnswer
 from tierd_client.vllm.model import GroupShape, ModelNamespaces
-from tierd_client.vllm.scheduler.lookups import Lookup, LookupAnswer
+from tierd_client.vllm.scheduler.handoff import PrefillWait
+from tierd_client.vllm.scheduler.hints import Hints
 
 Place = tuple[int, int]  # A place is a KV group's number, and a chunk's position in its chain.
-
-
-class Hints(NamedTuple):
-    """What a request asks of the cache, under "tierd" in its `kv_transfer_params`."""
-
-    store: bool = True
-    keep_seconds: float = 0
-
-
-def read_hints(params: dict[str, Any] | None, max_keep_seconds: float) -> Hints:
-    """Parses the hints. One that makes no sense may have meant "do not store", and is taken so."""
-    given = (params or {}).get("tierd", {})
-    if isinstance(given, dict) and given.keys() <= set(Hints._fields):
-        store, seconds = Hints(**given)
-        if type(store) is bool and type(seconds) in (int, float) and seconds >= 0:
-            return Hints(store, min(seconds, max_keep_seconds))
-    advice = 'a request\'s hints must be {"store": false} or {"keep_seconds": 600}'
-    log_miss(InvalidArgument(advice, reason="hints"))
-    return Hints(store=False)
 
 
 class KeyChains:
@@ -53,6 +33,9 @@ class KeyChains:
         self._salt = request_salt(request.cache_salt, lora_id)
         self._keys: dict[int, list[bytes]] = {}  # Groups with chunks of one size share a chain.
         self._last: dict[int, bytes] = {}
+
+    def all(self) -> list[list[bytes]]:
+        return [list(self.of(group)) for group in range(len(self._shapes))]
 
     def of(self, group: int) -> list[bytes]:
         """Returns a key for each chunk that the request has filled so far."""
@@ -97,14 +80,29 @@ class KeyedRequest:
         adapter = request.lora_request.lora_int_id if request.lora_request else None
         return Job(as_label(request.request_id), groups, self.model.weights, adapter, self.adapter)
 
-    def to_keep(self, group: int, answer: LookupAnswer | None) -> list[bytes]:
-        """Returns the keys to pin: those that the conversation's next turn will load."""
-        chain = self.chains.of(group)
-        stored = [
-            answer is None or answer.tier(group, at) or (group, at) in self.stored
-            for at in range(len(chain))
+    def in_tierd(self, answer: LookupAnswer | None) -> list[list[bool]]:
+        """Says which of each group's chunks tierd had, or is getting from this request."""
+        return [
+            [
+                bool(answer is None or answer.tier(group, at) or (group, at) in self.stored)
+                for at in range(len(chain))
+            ]
+            for group, chain in enumerate(self.chains.all())
         ]
-        return [chain[at] for at in self.model.groups[group].needed(stored)]
+
+    def to_keep(self, answer: LookupAnswer | None) -> list[list[bytes]]:
+        """Returns each group's keys to pin: those that the conversation's next turn will load."""
+        return [
+            [chain[at] for at in group.needed(stored)]
+            for group, chain, stored in zip(
+                self.model.groups, self.chains.all(), self.in_tierd(answer)
+            )
+        ]
+
+    def weights_name(self) -> str:
+        """Returns a name that another engine has too only if it has the same weights."""
+        names = [sorted(set(each.values())) for each in (self.model.weights, self.adapter)]
+        return namespace_name("weights", names=names)
 
 
 @dataclass
@@ -113,7 +111,8 @@ class TrackedRequest:
 
     It loads nothing until the workers have answered `weights_report_epoch`. `keyed` is None while
     its weights are unknown. `local_tokens` is its hit in the engine's own cache, and `stale` says
-    that this hit comes from earlier weights. `skipped` is why it loaded nothing, for the metrics.
+    that some of its KV may come from other weights. `skipped` is why it loaded nothing, for the
+    metrics. `wait` is set until a decoder has stopped waiting for its prefiller's blocks.
     """
 
     request: Request
@@ -125,3 +124,5 @@ class TrackedRequest:
     skipped: str = ""
     stores: int = 0
     finished: bool = False
+    wait: PrefillWait | None = None
+    is_queued: bool = False  # vLLM has asked for its hit, and has yet to admit it.

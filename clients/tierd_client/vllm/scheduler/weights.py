@@ -37,6 +37,10 @@ class WeightsRegistry:
         """Lets the epoch go out. A sleeping engine takes steps too, with its weights unmapped."""
         self.sent_epoch = self._requested
 
+    @property
+    def shards(self) -> list[ShardInfo]:
+        return list(self._shards.values())
+
     def has_reported(self, epoch: int) -> bool:
         return all(shard.weights_report_epoch >= epoch for shard in self._shards.values())
 
@@ -53,8 +57,7 @@ class WeightsRegistry:
             return False
         self.model = None
         if all(self._weights()):
-            shards = list(self._shards.values())
-            self.model = ModelNamespaces(self._monitor, self._shapes, shards, self._replicated)
+            self.model = ModelNamespaces(self._monitor, self._shapes, self.shards, self._replicated)
             log.info("tierd stores %s as %s", self._monitor.model, self.model.id)
         return True
 

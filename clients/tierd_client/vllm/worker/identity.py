@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from blake3 import blake3
 from vllm.config import VllmConfig
-from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheSpec
 
 from tierd_client.adapter.misses import log_miss
 from tierd_client.adapter.weights import WeightsHasher
@@ -81,14 +82,23 @@ class _ServedWeights(WeightsHasher):
 class LoadedWeights:
     """The hashes of a worker's model, draft model and LoRA adapters, as they are in memory."""
 
-    def __init__(self, runner: compat.ModelRunner, weights_id: str, device: torch.device) -> None:
+    def __init__(
+        self,
+        runner: compat.ModelRunner,
+        weights_id: str,
+        device: torch.device,
+        shares_experts: bool = False,
+    ) -> None:
+        """With `shares_experts`, other engines hold a part of the weights that decide the KV."""
         if not (weights_id or runner.models):
             raise Unsupported(f"tierd cannot find this worker's weights: {_ASK}")
         self._runner, self._weights_id = runner, weights_id
         self._adapters: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         # Reading on the engine's stream would wait for the step that is running there.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._weights = [] if weights_id else list(map(_ServedWeights, runner.models))
+        self._is_partial = shares_experts and not weights_id
+        is_hashed = not (weights_id or shares_experts)
+        self._weights = list(map(_ServedWeights, runner.models)) if is_hashed else []
         try:
             self._digest()
         except Unsupported as error:
@@ -96,6 +106,9 @@ class LoadedWeights:
 
     def weights(self) -> str:
         """Returns the models' hash, or `weights_id`. It is empty while they cannot be read."""
+        if self._is_partial:
+            problem = "cannot see the weights of the experts on other data-parallel ranks"
+            log_miss(Unsupported(f"{problem}: {_ASK}", reason="experts"))
         try:
             return self._digest()
         except Unsupported as error:  # An update of the weights is under way.
@@ -118,8 +131,22 @@ class LoadedWeights:
             return self._weights_id or "+".join(each.digest() for each in self._weights)
 
 
-def layout_of(engine: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, torch.Tensor]) -> str:
-    """Returns a hash of the settings, apart from the weights, that decide the KV bytes."""
+def layout_of(
+    engine: VllmConfig,
+    cache: KVCacheConfig,
+    tensors: Mapping[str, torch.Tensor],
+    per_head: bool = False,
+) -> str:
+    """Returns a hash of the settings, apart from the weights, that decide the KV bytes.
+
+    With `per_head`, it describes one KV head, and is the same for any number of ranks.
+    """
+
+    def page(name: str, spec: KVCacheSpec) -> list[Any]:
+        if per_head and isinstance(spec, AttentionSpec):
+            return [repr(replace(spec, num_kv_heads=1)), tensors[name].shape[2:]]
+        return [repr(spec), tensors[name].shape[1:]]
+
     model, parallel, draft = engine.model_config, engine.parallel_config, engine.speculative_config
     config = json.dumps(_settings(model.hf_config.to_dict()), sort_keys=True, default=str)
     return namespace_name(
@@ -136,7 +163,7 @@ def layout_of(engine: VllmConfig, cache: KVCacheConfig, tensors: Mapping[str, to
         order=[cache.kv_cache_layout, os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")],
         groups=[
             [
-                [name, repr(spec), tensors[name].shape[1:], compat.attention_backend(engine, name)]
+                [name, *page(name, spec), compat.attention_backend(engine, name)]
                 for name, spec in group.kv_cache_specs.items()
                 if name in tensors
             ]

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 import torch
+from vllm.config import VllmConfig
 from vllm.v1.kv_offload.base import (
     CanonicalKVCaches,
     DevicePointers,
@@ -15,14 +15,16 @@ from vllm.v1.kv_offload.base import (
     TransferResult,
 )
 
-from tierd_client._transport.cuda import Mode
 from tierd_client.adapter.metrics import failure
 from tierd_client.adapter.transfers import TransferFence
 from tierd_client.blocks import Blocks
 from tierd_client.torch.paged import PagedCache
 from tierd_client.vllm.compat import ModelRunner
-from tierd_client.vllm.messages import GroupChunks, Job, ShardInfo
-from tierd_client.vllm.settings import Settings
+from tierd_client.vllm.messages import GroupChunks, Job, ShardInfo, StepMetadata, WorkerReport
+from tierd_client.vllm.settings import Settings, daemon_name
+from tierd_client.vllm.worker.errands import Errands
+from tierd_client.vllm.worker.gpu_memory import transfer_mode
+from tierd_client.vllm.worker.heads import by_head, own_heads
 from tierd_client.vllm.worker.identity import LoadedWeights
 
 _FLUSH_SECONDS = 1.0  # To reuse blocks, the model waits at most this long for the daemon.
@@ -49,7 +51,7 @@ def block_ids(pointers: DevicePointers, groups: list[list[torch.Tensor]]) -> Ite
 
 
 class GroupCache:
-    """Moves one KV group's chunks between its layers and one namespace."""
+    """Moves one KV group's chunks between one shard of its layers and that shard's namespace."""
 
     def __init__(
         self, windows: PagedCache, blocks: Blocks, layers: list[torch.Tensor], per_chunk: int
@@ -129,47 +131,60 @@ class Worker(OffloadingWorker):
 
     def __init__(
         self,
+        engine: VllmConfig,
         settings: Settings,
         model: str,
         caches: CanonicalKVCaches,
-        rank: int,
         layout: str,
         per_chunk: int,
+        errands: Errands | None,
     ) -> None:
-        self._client, self._model = settings.client(), model
+        self._client, self._model, self._errands = settings.client(), model, errands
         self._layers = layers_by_group(caches)
-        sizes = [per_chunk * sum(layer.shape[1] for layer in group) for group in self._layers]
-        largest = self._layers[sizes.index(max(sizes))]
+        heads = own_heads(engine, caches) if settings.across_tp_sizes else None
+        self._shards = [by_head(group, len(heads.own) if heads else 1) for group in self._layers]
+        sizes = [per_chunk * sum(layer.shape[1] for layer in each[0]) for each in self._shards]
+        largest = self._shards[sizes.index(max(sizes))][0]
         self._windows = PagedCache(
             self._client.namespace("vllm", max(sizes)),
             largest,
-            mode=cast(Mode, settings.transfer_mode),
+            mode=transfer_mode(settings, engine, largest[0].device),
             window_bytes=settings.window_bytes or None,
             blocks_per_key=per_chunk,
         )
         self._weights_id, self._device = settings.weights_id, largest[0].device
         self.loaded: LoadedWeights | None = None
-        self.shard = ShardInfo(rank, layout, per_chunk, sizes, weights="", adapters={})
+        parallel = engine.parallel_config
+        self._shares_experts = engine.model_config.is_moe and parallel.data_parallel_size > 1
+        self.shard = ShardInfo(parallel.rank, layout, per_chunk, sizes, "", {}, heads=heads)
+        self.shard.daemon = daemon_name(self._client) if errands else ""
         self._reported, self._checked = self.shard, False
-        self._groups: dict[int, GroupCache] = {}
+        self._groups: dict[int, list[GroupCache]] = {}
         self._running: dict[int, _Running] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
 
     def hash_weights(self, runner: ModelRunner) -> None:
         """Runs once, before the handshake. It raises Unsupported if the weights cannot be read."""
-        self.loaded = LoadedWeights(runner, self._weights_id, self._device)
+        self.loaded = LoadedWeights(runner, self._weights_id, self._device, self._shares_experts)
         self._reported, self._checked = self._current(), False
 
-    def begin_step(self, weights_report_epoch: int) -> None:
+    def begin_step(self, step: StepMetadata) -> None:
         """Starts a step. Weights change only between steps, so one check serves all its jobs."""
         self._checked = False
-        if weights_report_epoch != self.shard.weights_report_epoch:
-            self.shard = replace(self._current(), weights_report_epoch=weights_report_epoch)
+        if self._errands:
+            self._errands.start(step.errands)
+        if step.weights_report_epoch != self.shard.weights_report_epoch:
+            self.shard = replace(self._current(), weights_report_epoch=step.weights_report_epoch)
 
-    def take_news(self) -> tuple[list[ShardInfo], Counter[tuple[str, str]]]:
-        shards = [self.shard] if self.shard != self._reported else []
-        counts, self._counts, self._reported = self._counts, Counter(), self.shard
-        return shards, counts
+    def add_news(self, report: WorkerReport) -> None:
+        """Fills in all of a report that is tierd's own."""
+        if errands := self._errands:
+            report.answers = errands.take_answers()
+            self._counts += errands.monitor.take_counts()
+            fleet_id = errands.monitor.fleet_id
+            self.shard = replace(self.shard, connected=errands.available, fleet_id=fleet_id)
+        report.shards = [self.shard] if self.shard != self._reported else []
+        report.counts, self._counts, self._reported = self._counts, Counter(), self.shard
 
     def submit_store(self, job_id: int, pointers: DevicePointers, job: Job) -> bool:
         running = self._accept(job_id, "store", job, pointers)
@@ -198,8 +213,12 @@ class Worker(OffloadingWorker):
         for job_id in job_ids & self._running.keys():
             self._running[job_id].fence.close(max(0, deadline - time.monotonic()))
 
+    make_compute_wait = wait  # vLLM 0.36 calls this before it reuses blocks.
+
     def shutdown(self) -> None:
         self.wait(set(self._running))
+        if self._errands:
+            self._errands.close()
         self._windows.close()
         self._client.close()
 
@@ -225,18 +244,20 @@ class Worker(OffloadingWorker):
         for group, ids in enumerate(block_ids(pointers, self._layers)):
             if ids and not running.refused:
                 chunks = job.groups[group]
-                yield self._cache(group, chunks), chunks, ids, pointers.block_indices[group]
+                for cache in self._caches(group, chunks):
+                    yield cache, chunks, ids, pointers.block_indices[group]
 
-    def _cache(self, group: int, chunks: GroupChunks) -> GroupCache:
-        name, cache = chunks.names[self.shard.rank], self._groups.get(group)
-        if not cache or cache.blocks.name != name:
-            blocks = self._client.namespace(
-                name, self.shard.chunk_bytes[group], model=self._model, key_scheme=chunks.key_scheme
-            )
-            cache = self._groups[group] = GroupCache(
-                self._windows, blocks, self._layers[group], self.shard.blocks_per_chunk
-            )
-        return cache
+    def _caches(self, group: int, chunks: GroupChunks) -> list[GroupCache]:
+        names, caches = chunks.names[self.shard.rank], self._groups.get(group)
+        if not caches or caches[0].blocks.name != names[0]:
+            size, per_chunk = self.shard.chunk_bytes[group], self.shard.blocks_per_chunk
+            labels = {"model": self._model, "key_scheme": chunks.key_scheme}
+            namespaces = [self._client.namespace(name, size, **labels) for name in names]
+            caches = self._groups[group] = [
+                GroupCache(self._windows, blocks, layers, per_chunk)
+                for blocks, layers in zip(namespaces, self._shards[group], strict=True)
+            ]
+        return caches
 
     def _result(self, job_id: int, running: _Running) -> TransferResult:
         if running.refused:

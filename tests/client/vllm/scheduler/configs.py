@@ -35,6 +35,12 @@ CONNECTOR = {
 }
 
 
+def by_head(total):
+    """The settings of an engine that stores each of a model's `total` KV heads by itself."""
+    model = {"hf_overrides": {"num_key_value_heads": total}}
+    return {"model": model, "options": {"across_tp_sizes": True, "weights_id": "v1"}}
+
+
 def write_model(folder):
     sizes = {"hidden_size": 96, "num_attention_heads": 6, "num_hidden_layers": 2}
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **sizes}
@@ -72,8 +78,16 @@ def engine_config(folder, transfer, ranks, drafts, overlap, dtype="float16", **m
     return config
 
 
-def _layer(kind):
-    attention = {"block_size": BLOCK, "num_kv_heads": 1, "dtype": torch.float16}
+def heads_of(config, rank):
+    """A rank has one KV head of its own, unless the test gives the model's number."""
+    total, ranks = config.model_config.get_total_num_kv_heads(), config.parallel_config.world_size
+    if "num_key_value_heads" not in config.model_config.hf_overrides:
+        return [rank]
+    return [rank * total // ranks + at for at in range(max(1, total // ranks))]
+
+
+def _layer(kind, heads):
+    attention = {"block_size": BLOCK, "num_kv_heads": heads, "dtype": torch.float16}
     if kind == "mamba":
         spec = MambaSpec(block_size=BLOCK, shapes=((PAGE_BYTES,),), dtypes=(torch.uint8,))
         return KVCacheLayerConfig(MambaManager.config(enable_prefix_caching=True), spec)
@@ -89,12 +103,16 @@ def _layer(kind):
 def cache_configs(config, kinds, blocks):
     """Each worker's, then the scheduler's, and its block sizes."""
     ranks = config.parallel_config.world_size
-    layers = [{f"layers.{at}.{kind}": _layer(kind) for at, kind in enumerate(kinds)}] * ranks
+    heads = len(heads_of(config, 0))
+    layers = [{f"layers.{at}.{kind}": _layer(kind, heads) for at, kind in enumerate(kinds)}] * ranks
     config.cache_config.num_gpu_blocks = config.cache_config.num_gpu_blocks_override = blocks
     config.cache_config.mamba_block_size = BLOCK
     groups = planning.get_global_kv_cache_groups(config, layers)
-    workers = planning.get_kv_cache_configs(config, layers, [1 << 30] * ranks, groups)
-    scheduler = kv_cache_utils.generate_scheduler_kv_cache_config(workers)
+    if hasattr(planning, "plan_kv_cache"):  # from vLLM 0.36
+        scheduler, workers = planning.plan_kv_cache(config, layers, [1 << 30] * ranks, groups)
+    else:
+        workers = planning.get_kv_cache_configs(config, layers, [1 << 30] * ranks, groups)
+        scheduler = kv_cache_utils.generate_scheduler_kv_cache_config(workers)
     sizes = kv_cache_utils.resolve_kv_cache_block_sizes(scheduler, config)
     alignment = kv_cache_utils.resolve_cache_hit_alignment_tokens(scheduler, config, *sizes)
     for each in (*workers, scheduler):

@@ -1,5 +1,5 @@
 import pytest
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, ParallelConfig
 
 from tests.client.vllm.scheduler.configs import CONNECTOR, PAGE_BYTES, engine_config, write_model
 from tests.client.vllm.scheduler.driver import Driver
@@ -24,18 +24,27 @@ def start(daemon, model_folder, monkeypatch, request):
         kinds="full full", ranks=1, blocks=200, drafts=0, overlap=False, weight=1, **changes
     ):
         kinds, model = kinds.split(), changes.pop("model", {})
-        events = changes.pop("events", None)
+        events, nodes = changes.pop("events", None), changes.pop("nodes", ())
+        children = changes.pop("children", None)  # of a MultiConnector, where None is tierd
+        addresses = [nodes[rank * len(nodes) // ranks].address for rank in range(ranks) if nodes]
         options = {
-            "address": daemon.address,
+            "address": None if nodes else daemon.address,
             "lookup_timeout": 10,
             "chunk_bytes": 4 * PAGE_BYTES // len(set(kinds)),
             **changes.pop("options", {}),
         }
         transfer = {**CONNECTOR, "kv_connector_extra_config": options, **changes}
+        if children:
+            inner = {"connectors": [each or transfer for each in children]}
+            transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+            transfer["kv_connector_extra_config"] = inner
         config = engine_config(model_folder, transfer, ranks, drafts, overlap, **model)
         config.kv_events_config = events
         monkeypatch.setattr(ModelConfig, "use_mla", "mla" in kinds)
-        driver = Driver(config, kinds, blocks, weight)
+        if nodes:
+            monkeypatch.setattr(ParallelConfig, "nnodes_within_dp", len(nodes))
+            monkeypatch.setenv("TIERD_ADDRESS", daemon.address)  # the scheduler's own
+        driver = Driver(config, kinds, blocks, weight, addresses)
         request.addfinalizer(driver.close)
         eventually(lambda: driver.run([1]) == 0 and driver.metrics["connected",])
         return driver

@@ -1,11 +1,13 @@
 """vLLM's own scheduler, stepped as its engine core would, over ranks that check their KV."""
 
+import os
 import random
 import time
 from collections import Counter, deque
 from contextlib import suppress
 from hashlib import sha256
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 from vllm import SamplingParams
@@ -19,6 +21,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.client.vllm.scheduler.configs import cache_configs
 from tests.client.vllm.scheduler.rank import Rank
+from tierd_client.vllm.messages import StepMetadata, WorkerReport
 
 
 def tokens(seed, count):
@@ -36,8 +39,15 @@ def continued(prompt, count):
     return text, np.array(states)
 
 
+def tierds(message):
+    """Returns tierd's part of a step or a report, which MultiConnector wraps."""
+    parts = getattr(message, "metadata", [message])
+    return next((each for each in parts if isinstance(each, StepMetadata | WorkerReport)), None)
+
+
 class Driver:
-    def __init__(self, config, kinds, blocks, weight):
+    def __init__(self, config, kinds, blocks, weight, addresses=()):
+        """`addresses` has each rank's TIERD_ADDRESS, if they are on several nodes."""
         workers, cache, (block, hashed) = cache_configs(config, kinds, blocks)
         self._lookahead = config.num_hash_lookahead_tokens
         self._drafts = (
@@ -46,7 +56,12 @@ class Driver:
         self._depth = 2 if config.scheduler_config.async_scheduling else 1
         init_none_hash(engine_hash)
         self._hasher = get_request_block_hasher(hashed, engine_hash, self._lookahead)
-        self.ranks = [Rank(config, each, rank, weight) for rank, each in enumerate(workers)]
+        self.ranks = []
+        for rank, each in enumerate(workers):
+            with mock.patch.dict(
+                os.environ, {"TIERD_ADDRESS": addresses[rank]} if addresses else {}
+            ):
+                self.ranks.append(Rank(config, each, rank, weight))
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=cache,
@@ -67,10 +82,12 @@ class Driver:
         self.reused, self.metrics = {}, Counter()
         self.started, self.ended = Counter(), Counter()  # jobs
         self.loads = 0
+        self.reply_params = None  # the latest reply's kv_transfer_params
 
-    def add(self, prompt, reply=1, hints=None, **fields):
+    def add(self, prompt, reply=1, hints=None, params=None, **fields):
         id = str(len(self._truth))
-        extra = hints and {"kv_transfer_params": {"tierd": hints}}
+        params = {"tierd": hints} if hints else params
+        extra = params and {"kv_transfer_params": dict(params)}
         sampling = SamplingParams(max_tokens=reply, ignore_eos=True, extra_args=extra)
         self._truth[id] = continued(prompt, reply + 8)
         request = Request(id, prompt, sampling, None, block_hasher=self._hasher, **fields)
@@ -116,7 +133,7 @@ class Driver:
             publisher.shutdown()
 
     def _execute(self, output):
-        jobs = output.kv_connector_metadata
+        jobs = tierds(output.kv_connector_metadata)
         self.started.update([*jobs.load_jobs, *jobs.store_jobs])
         self.loads += len(jobs.load_jobs)
         stores = dict(jobs.store_jobs)
@@ -147,10 +164,13 @@ class Driver:
         return text[first : right + 1] if first >= request.num_tokens else []
 
     def _finish(self, output, result):
-        if outcome := result.kv_connector_output.kv_connector_worker_meta:
+        if outcome := tierds(result.kv_connector_output.kv_connector_worker_meta):
             self.ended.update(outcome.completed_jobs)
         for each in self.scheduler.update_from_output(output, result).values():
             stats = each.scheduler_stats and each.scheduler_stats.kv_connector_stats
+            stats = stats and stats.get("TierdConnector", stats)
+            for reply in each.outputs:
+                self.reply_params = reply.kv_transfer_params
             for name, series in stats["data"].items() if stats else ():
                 for labels, value in series.items() if "tierd" in name else ():
                     key = name.removeprefix("vllm:tierd_"), *labels

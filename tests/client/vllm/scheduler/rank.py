@@ -13,7 +13,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import WorkerBase
 
-from tests.client.vllm.scheduler.configs import BLOCK, WINDOW
+from tests.client.vllm.scheduler.configs import BLOCK, WINDOW, heads_of
 
 
 class Rank:
@@ -21,6 +21,7 @@ class Rank:
         config = copy.copy(config)
         config.parallel_config = copy.copy(config.parallel_config)
         config.parallel_config.rank = self._rank = rank
+        self._heads = np.array(heads_of(config, rank))
         self.model = torch.nn.Linear(1, 1, bias=False)
         self.model.weight.data.fill_(weight)
         self.model.register_buffer("layer_scalar", torch.ones(1))
@@ -71,8 +72,8 @@ class Rank:
     def forward(self, tables, states, start, stop):
         """`states[i]` stands for the KV of token i. Those before `start` must be there already."""
         for number, (group, name, pages) in enumerate(self._layers):
-            shard = 0 if name.endswith("mla") else self._rank
-            values = states + number + (shard << 8) + (int(self.model.weight.item()) << 16)
+            heads = np.array([0]) if name.endswith("mla") else self._heads
+            values = states[:, None] + number + (heads << 8) + (int(self.model.weight.item()) << 16)
             if self.draft and number == len(self._layers) - 1:  # the draft model's layer
                 values += int(self.draft.weight.item()) << 24
             table = np.array(tables[group])
@@ -80,11 +81,11 @@ class Rank:
                 right = not start or (pages[table[(start - 1) // BLOCK]] == values[start - 1]).all()
                 pages[table[(stop - 1) // BLOCK]] = values[stop - 1]
             else:
-                slots = pages.reshape(len(pages), BLOCK, -1)
+                slots = pages.reshape(len(pages), len(heads), BLOCK, -1)
                 old = np.arange(max(0, start - WINDOW + 1) if name.endswith("window") else 0, start)
-                right = (slots[table[old // BLOCK], old % BLOCK] == values[old, None]).all()
+                right = (slots[table[old // BLOCK], :, old % BLOCK] == values[old, :, None]).all()
                 new = np.arange(start, stop)
-                slots[table[new // BLOCK], new % BLOCK] = values[new, None]
+                slots[table[new // BLOCK], :, new % BLOCK] = values[new, :, None]
             assert right, f"rank {self._rank} read wrong KV in {name}, before token {start}"
 
     def end(self, output):

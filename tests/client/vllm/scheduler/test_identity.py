@@ -4,10 +4,11 @@ import subprocess
 
 import pytest
 import torch
-from vllm.config import LoRAConfig, MultiModalConfig, ParallelConfig
+from vllm.config import LoRAConfig, ModelConfig, MultiModalConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
+from tests.client.vllm.scheduler import conftest
 from tests.client.vllm.scheduler.configs import (
     CONNECTOR,
     cache_configs,
@@ -244,15 +245,25 @@ def test_bad_settings_say_what_to_change(start):
         start(options={"salted_only": "false"})
     with pytest.raises(InvalidArgument, match='needs "kv_both"'):
         start(kv_role="kv_producer")
-    multi = {"kv_connector": "MultiConnector", "kv_connector_module_path": None}
-    with pytest.raises(Unsupported, match="inside MultiConnector"):
-        start(**multi, kv_connector_extra_config={"connectors": [CONNECTOR]})
+    with pytest.raises(Unsupported, match="list it only once"):
+        start(children=[None, None])
+    with pytest.raises(InvalidArgument, match='needs "weights_id"'):
+        start(options={"across_tp_sizes": True})
 
 
-def test_an_engine_that_spans_nodes_is_refused(start, monkeypatch):
-    monkeypatch.setattr(ParallelConfig, "nnodes_within_dp", 2)
-    with pytest.raises(Unsupported, match="lower --nnodes"):
-        start()
+def test_experts_on_other_data_parallel_ranks_need_a_weights_id(start, monkeypatch, caplog):
+    def as_one_of_two(*arguments, **named):
+        config = engine_config(*arguments, **named)
+        config.parallel_config.data_parallel_size = 2
+        monkeypatch.setattr(ModelConfig, "is_moe", True)
+        return config
+
+    monkeypatch.setattr(conftest, "engine_config", as_one_of_two)
+    engine = start()
+    assert [engine.run(PROMPT) for _ in range(2)] == [0, 0] and not engine.started
+    assert "experts on other data-parallel ranks" in caplog.text
+    ranks = [start(options={"weights_id": "v1"}) for _ in range(2)]
+    assert [each.run(PROMPT) for each in ranks] == [0, 64]
 
 
 def test_a_runner_that_may_overwrite_blocks_unseen_is_refused(start, monkeypatch):
@@ -271,8 +282,8 @@ def test_a_worker_that_does_not_show_its_runner_is_refused(start, monkeypatch, n
 
 
 def test_another_vllm_release_is_refused(tmp_path):
-    (tmp_path / "vllm-0.36.0.dist-info").mkdir()
-    (tmp_path / "vllm-0.36.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.36.0\n")
+    (tmp_path / "vllm-0.37.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.37.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.37.0\n")
     script = "import sys; sys.path.insert(0, sys.argv[1]); import tierd_client.vllm"
     _, said = python(script, tmp_path, stderr=subprocess.PIPE).communicate()
-    assert "works with vllm 0.35.x, but 0.36.0 is installed" in said
+    assert "works with vllm 0.35.x or 0.36.x, but 0.37.0 is installed" in said

@@ -6,8 +6,9 @@ import time
 import pytest
 from vllm.v1.request import RequestStatus
 
-from tests.client.vllm.scheduler.configs import BLOCK
+from tests.client.vllm.scheduler.configs import BLOCK, by_head
 from tests.client.vllm.scheduler.driver import continued, tokens
+from tests.client.vllm.scheduler.fetcher_stand_in import FETCHER
 from tests.engines.peer_stand_in import answer_as_peer
 from tests.support.daemon import eventually
 from tests.support.shortage import no_new_threads
@@ -22,6 +23,8 @@ ENGINES = {
     "mla": {"kinds": "mla mla", "ranks": 2},
     "drafts": {"drafts": 3},
     "overlapped steps": {"kinds": "full window", "overlap": True},
+    "in MultiConnector": {"kinds": "full window", "children": [FETCHER, None]},
+    "by head": {"kinds": "full window", "ranks": 2, **by_head(4)},
 }
 
 
@@ -80,7 +83,8 @@ def test_aborts_and_preemptions_end_each_transfer_once_and_free_every_block(star
     assert set(engine.started.values()) == {1}
     assert engine.ended == dict.fromkeys(engine.started, len(engine.ranks))
     assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # less the null block
-    assert not engine.connector._manager._requests
+    tierd = getattr(engine.connector, "sub_connectors", [engine.connector])[-1]
+    assert not tierd._manager._requests
 
 
 def test_the_hit_is_the_longest_that_every_group_and_rank_can_load(start, daemon):

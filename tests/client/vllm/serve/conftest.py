@@ -1,12 +1,10 @@
 import shutil
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.client.vllm.serve.cache import Cache, story
-from tests.client.vllm.serve.engine import FORKED, MODEL, Engine, connector
+from tests.client.vllm.serve.engine import FORKED, Engine, connector, download
 from tests.support.faulty import FaultyDaemon
 
 # Lookups get longer than by default, so that a busy machine does not turn a hit into a miss.
@@ -15,8 +13,7 @@ PATIENT = {"timeout": 4, "lookup_timeout": 2}
 
 @pytest.fixture(scope="session")
 def weights():
-    patterns = ["*.json", "*.safetensors", "*.txt"]
-    return Path(snapshot_download(MODEL, allow_patterns=patterns))
+    return download()
 
 
 @pytest.fixture(scope="module")

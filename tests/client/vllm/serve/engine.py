@@ -6,7 +6,9 @@ import signal
 import subprocess
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
+from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.daemon import eventually, free_port
@@ -30,14 +32,21 @@ FORKED = ONE_RANK | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def connector(**options):
-    config = {
+def download():
+    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+def transfer_config(**options):
+    return {
         "kv_connector": "TierdConnector",
         "kv_connector_module_path": "tierd_client.vllm",
         "kv_role": "kv_both",
         "kv_connector_extra_config": options,
     }
-    return ["--kv-transfer-config", json.dumps(config)]
+
+
+def connector(**options):
+    return ["--kv-transfer-config", json.dumps(transfer_config(**options))]
 
 
 class Engine:
@@ -74,10 +83,13 @@ class Engine:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
-    def call(self, path, body=None):
+    def kill(self):
+        os.killpg(self._process.pid, signal.SIGKILL)
+
+    def call(self, path, body=None, headers=(), url=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
+            (url or self.url) + path, data, {"Content-Type": "application/json", **dict(headers)}
         )
         with _HTTP.open(request, timeout=200) as response:
             return response.read().decode()
@@ -85,10 +97,14 @@ class Engine:
     def tokens(self, text):
         return json.loads(self.call("/tokenize", {"prompt": text}))["tokens"]
 
-    def complete(self, prompt, **fields):
+    def reply(self, prompt, headers=(), url=None, **fields):
+        """`url` is that of a proxy in front of this engine."""
         body = {"model": NAME, "prompt": prompt, "temperature": 0, "max_tokens": 8, **fields}
         body |= {"ignore_eos": True, "return_token_ids": True}
-        return json.loads(self.call("/v1/completions", body))["choices"][0]
+        return json.loads(self.call("/v1/completions", body, headers, url))
+
+    def complete(self, prompt, **fields):
+        return self.reply(prompt, **fields)["choices"][0]
 
     def generate(self, prompt, forget=True, **fields):
         """The engine's own cache would hide what tierd does, so this empties it first."""

@@ -5,6 +5,8 @@ from vllm.platforms.interface import CpuArchEnum
 
 
 class PlainCpuPlatform(CpuPlatform):
+    ray_device_key = "GPU"  # Ray places workers only on devices, which a node may merely declare.
+
     @classmethod
     def get_cpu_architecture(cls):
         return CpuArchEnum.OTHER  # which selects the model runner that needs no Triton
