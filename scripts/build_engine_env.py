@@ -17,6 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TORCH = "torch==2.13.0"
 XGRAMMAR = "xgrammar==0.2.9"
+# For NixlConnector and Ray. vLLM has brought the rest of what they import.
+BESIDE_VLLM = ["nixl==1.5.2", "nixl-cu12==1.5.2", "ray==2.61.0", "msgpack"]
 SGLANG = ["sglang==1.0.1"]
 GPU_ONLY = re.compile(
     "torch|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed"
@@ -48,6 +50,7 @@ def requirements(python: Path, package: str) -> list[str]:
 def install_vllm(python: Path, release: str) -> None:
     install(python, "--no-deps", f"vllm=={release}", XGRAMMAR)
     install(python, TORCH, *(r for r in requirements(python, "vllm") if not GPU_ONLY.match(r)))
+    install(python, "--no-deps", *BESIDE_VLLM)
     install(python, "--editable", str(ROOT / "tests" / "engines" / "cpu_platform"))
 
 
