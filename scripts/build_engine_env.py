@@ -19,17 +19,19 @@ TORCH = "torch==2.13.0"
 XGRAMMAR = "xgrammar==0.2.9"
 # For NixlConnector and Ray. vLLM has brought the rest of what they import.
 BESIDE_VLLM = ["nixl==1.5.2", "nixl-cu12==1.5.2", "ray==2.61.0", "msgpack"]
-SGLANG = ["sglang==1.0.1"]
+SGLANG = ["sglang==1.0.1", "torchvision==0.28.0", XGRAMMAR]
 GPU_ONLY = re.compile(
     "torch|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed"
     "|humming|xgrammar"
 )
-# What SGLang's cache modules import. The rest of its requirements need a GPU.
-SGLANG_IMPORTS = (
-    "numpy tqdm requests pybase64 aiohttp msgspec packaging meteorjson psutil pyzmq pydantic triton"
-    " ninja"
+# Of SGLang's requirements, those that its server imports on a CPU or that tierd shares with it.
+SGLANG_NEEDS = re.compile(
+    "aiohttp|apache-tvm-ffi|blake3|compressed-tensors|einops|fastapi|gguf|grpcio|meteorjson|msgspec"
+    "|ninja|numpy|openai|packaging|partial_json_parser|pillow|prometheus-client|protobuf|psutil"
+    "|pybase64|pydantic|python-multipart|pyzmq|requests|sentencepiece|setproctitle|soundfile|tqdm"
+    "|transformers|uvicorn|uvloop|xxhash"
 )
-SHARED_WITH_TIERD = re.compile("grpcio|numpy|prometheus-client|protobuf|uvloop|xxhash")
+SGLANG_ALSO_IMPORTS = ["dill", "jsonschema", "triton"]  # Its other requirements would bring these.
 TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist"]
 
 
@@ -56,8 +58,8 @@ def install_vllm(python: Path, release: str) -> None:
 
 def install_sglang(python: Path) -> None:
     install(python, "--no-deps", *SGLANG)
-    shared = [r for r in requirements(python, "sglang") if SHARED_WITH_TIERD.match(r)]
-    install(python, *SGLANG_IMPORTS.split(), *shared)
+    needed = filter(SGLANG_NEEDS.match, requirements(python, "sglang"))
+    install(python, TORCH, *SGLANG_ALSO_IMPORTS, *needed)
 
 
 def main() -> None:
