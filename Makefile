@@ -5,7 +5,7 @@ KILLS ?= 1000
 SEED ?= 1
 OUT ?= gpu-proof
 
-.PHONY: test-llama bench-llama venv tools image test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines test test-install test-engines test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs surface
+.PHONY: test-llama bench-llama venv tools image test-abuse test-architectures soak fuzz docs test-deploy demo bench bench-peers bench-engines bench-shapes test test-install test-engines test-engines-long test-fleet test-oldest test-releases test-gpu prove-gpu lint stubs surface
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -96,17 +96,36 @@ test-oldest: .venv-oldest/.installed
 	$(PYTHON) scripts/build_engine_env.py $* .venv-$*
 	touch $@
 
+# Runs vLLM's suites in the environment $(1), with the cases that the marker expression $(2) picks.
+# The engines of `serve` download the model, which those of `shapes` then find offline.
+define test_vllm
+	$(1)/bin/pytest --quiet --numprocesses 2 tests/engines/test_install.py tests/client/vllm/scheduler
+	$(1)/bin/pytest --quiet --timeout 600 tests/client/vllm/serve
+	scripts/on_loopback.sh $(1)/bin/pytest --quiet --timeout 600 -m '$(2)' tests/client/vllm/shapes
+endef
+
 # Runs the real vLLM and SGLang on the CPU, each in an environment of its own. Needs g++ and the
-# OpenSSL headers, for SGLang's hash, and downloads one small model.
+# OpenSSL headers, for SGLang's hash; the programs of scripts/install_tools.sh; and ip and unshare.
+# It downloads one small model.
 test-engines: .venv-vllm/.installed .venv-sglang/.installed
-	.venv-sglang/bin/pytest --quiet tests/engines/test_install.py tests/client/sglang
-	.venv-vllm/bin/pytest --quiet --numprocesses 2 tests/engines/test_install.py \
-	  tests/client/vllm/scheduler
-	.venv-vllm/bin/pytest --quiet --timeout 600 tests/client/vllm/serve
+	.venv-sglang/bin/pytest --quiet -m 'not long' tests/engines/test_install.py tests/client/sglang
+	$(call test_vllm,.venv-vllm,not long)
+
+# The cases that test-engines leaves out, and then all of vLLM's on its newest supported release.
+test-engines-long: .venv-vllm/.installed .venv-vllm-newest/.installed .venv-sglang/.installed
+	.venv-sglang/bin/pytest --quiet -m long tests/client/sglang
+	$(call test_vllm,.venv-vllm-newest,)
+	scripts/on_loopback.sh .venv-vllm/bin/pytest --quiet --timeout 600 -m long tests/client/vllm/shapes
 
 bench-engines: .venv-vllm/.installed
 	.venv-vllm/bin/python -m benchmarks.engines.on_cpu conversations
 	.venv-vllm/bin/python -m benchmarks.engines.on_cpu first_token
+
+# The prefill/decode pair, and reuse across tensor-parallel sizes. Needs the same as test-engines.
+bench-shapes: .venv-vllm/.installed
+	.venv-vllm/bin/python -c 'from tests.client.vllm.serve.engine import download; download()'
+	scripts/on_loopback.sh .venv-vllm/bin/python -m benchmarks.engines.shapes pair
+	scripts/on_loopback.sh .venv-vllm/bin/python -m benchmarks.engines.shapes sizes
 
 .venv-mooncake/.installed .venv-lmcache/.installed: .venv-%/.installed: scripts/build_peer_env.py
 	$(PYTHON) scripts/build_peer_env.py $* .venv-$*

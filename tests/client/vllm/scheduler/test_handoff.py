@@ -86,8 +86,12 @@ def test_only_a_prefill_gets_params_in_its_reply(start):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"nodes": "a"}, {"nodes": [1]}, {"nodes": ["a"] * 65}, {"nodes": ["\ud800"]}, {"tokens": "1"}]
-    + [{"tokens": -1}, {"tokens": 10**18, "later": 1}, {"model": None}, {"nodes": ["a" * 254]}],
+    [
+        *({"nodes": nodes} for nodes in ("a", [1], ["a"] * 65, ["\ud800"], ["a" * 254])),
+        *({"tokens": tokens} for tokens in ("1", -1, 10**18)),
+        {"model": None},
+        {"later": 1},
+    ],
 )
 def test_a_handoff_that_makes_no_sense_costs_no_hit(start, wrong):
     engine = start(options={"prefill_wait": 100})

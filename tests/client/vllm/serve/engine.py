@@ -91,7 +91,7 @@ class Engine:
         request = urllib.request.Request(
             (url or self.url) + path, data, {"Content-Type": "application/json", **dict(headers)}
         )
-        with _HTTP.open(request, timeout=200) as response:
+        with _HTTP.open(request, timeout=400) as response:
             return response.read().decode()
 
     def tokens(self, text):

@@ -12,7 +12,8 @@ from tests.support.daemon import eventually
 
 class TestPair:
     @pytest.fixture(scope="class")
-    def pair(self, cluster, fleet_nodes):
+    @classmethod
+    def pair(cls, cluster, fleet_nodes):
         fleet_nodes[0].daemon.set_fault("unlisted")  # So nothing here can come through the index.
         engines = [cluster.engine(node.daemon) for node in fleet_nodes]
         for engine in engines:

@@ -20,7 +20,8 @@ class TestBesideACache:
     """The other connector keeps whole prompts in files, and logs each load."""
 
     @pytest.fixture(scope="class")
-    def engine(self, cluster, nodes, order):
+    @classmethod
+    def engine(cls, cluster, nodes, order):
         options = {"shared_storage_path": str(cluster.folder / "files")}
         other = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
         children = ordered(order, other | {"kv_connector_extra_config": options})

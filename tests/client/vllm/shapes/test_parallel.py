@@ -1,6 +1,7 @@
 """Engines with several ranks: on two nodes, in a pipeline, as replicas, and of different sizes."""
 
 import os
+import secrets
 import subprocess
 
 import pytest
@@ -21,27 +22,29 @@ def with_nnodes(cluster, nodes):
 
 def with_ray(cluster, nodes):
     port = free_port()
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "TORCHDYNAMO_DISABLE": "1"}
+    shared = {"RAY_USAGE_STATS_ENABLED": "0", "TORCHDYNAMO_DISABLE": "1"}
+    shared["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     head = "--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={cluster.folder}"
     for node, flags in zip(nodes, [head, [f"--address=127.0.0.1:{port}"]]):
         cluster.process(
             *("ray", "start", "--block", "--node-ip-address=127.0.0.1", "--disable-usage-stats"),
             *("--num-gpus=1", "--num-cpus=1", "--object-store-memory=100000000", *flags),
-            env=os.environ | quiet | {"TIERD_ADDRESS": node.daemon.address},
+            env=os.environ | shared | {"TIERD_ADDRESS": node.daemon.address},
             stdout=subprocess.DEVNULL,
         )
         wait_for_port(port)
     flags = PIPELINE, "--distributed-executor-backend=ray"
     variables = {"RAY_ADDRESS": f"127.0.0.1:{port}", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    return cluster.engine(nodes[0].daemon, SMALL_CHUNKS, *flags, **quiet, **variables)
+    return cluster.engine(nodes[0].daemon, SMALL_CHUNKS, *flags, **shared, **variables)
 
 
 class TestPipelineOnTwoNodes:
     start = staticmethod(with_nnodes)
 
     @pytest.fixture(scope="class")
-    def engine(self, cluster, nodes):
-        engine = self.start(cluster, nodes).ready()
+    @classmethod
+    def engine(cls, cluster, nodes):
+        engine = cls.start(cluster, nodes).ready()
         engine.wait_until_connected()
         return engine
 
@@ -112,9 +115,9 @@ class TestPipelineOnOneNode:
 
 class TestDataParallel:
     def test_the_ranks_share_their_blocks(self, cluster, nodes, tell):
-        node = nodes[0]
-        engine = cluster.engine(node.daemon, None, "--data-parallel-size=2", "--api-server-count=1")
-        engine.ready()
+        node, flags = nodes[0], ("--data-parallel-size=2", "--api-server-count=1")
+        # Without the variable, vLLM wants a NUMA node for each rank.
+        engine = cluster.engine(node.daemon, None, *flags, VLLM_CPU_SIM_MULTI_NUMA="1").ready()
         for first, second in ("0", "1"), ("1", "0"):
             prompt, expected = tell(f"from replica {first}")
             assert engine.generate(prompt, headers={"X-data-parallel-rank": first}) == expected
