@@ -21,7 +21,7 @@ INTERNAL_ATTRIBUTES = {
     *("model_runner", "get_model", "get_draft_model", "update_requests", "lora_manager", "loras"),
     *("static_forward_context", "get_attn_backend", "pause_state", "input_queue"),
 }
-NOT_VLLMS = {"_fields", "_non_persistent_buffers_set"}  # NamedTuple and torch own these.
+NOT_VLLMS = {"_asdict", "_fields", "_non_persistent_buffers_set"}  # NamedTuple's and torch's.
 STACK_WALKING = {
     *("_getframe", "_getframemodulename", "_current_frames", "currentframe", "getouterframes"),
     *("inspect.stack", "inspect.trace", "extract_stack", "walk_stack", "walk_tb"),

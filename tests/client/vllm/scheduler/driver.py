@@ -21,7 +21,6 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.client.vllm.scheduler.configs import cache_configs
 from tests.client.vllm.scheduler.rank import Rank
-from tierd_client.vllm.messages import StepMetadata, WorkerReport
 
 
 def tokens(seed, count):
@@ -42,7 +41,7 @@ def continued(prompt, count):
 def tierds(message):
     """Returns tierd's part of a step or a report, which MultiConnector wraps."""
     parts = getattr(message, "metadata", [message])
-    return next((each for each in parts if isinstance(each, StepMetadata | WorkerReport)), None)
+    return next((each for each in parts if type(each).__module__.startswith("tierd_client")), None)
 
 
 class Driver:
