@@ -1,6 +1,6 @@
 """Measures vLLM's prefill/decode pair, and reuse across tensor-parallel sizes, on the CPU.
 
-    scripts/on_loopback.sh .venv-vllm/bin/python -m benchmarks.engines.shapes pair|sizes [--rounds N]
+    scripts/on_loopback.sh .venv-vllm/bin/python -m benchmarks.engines.shapes pair|sizes
 
 `pair` needs the programs of scripts/install_tools.sh. Both alternate the order of what they
 compare, so that drift cancels.

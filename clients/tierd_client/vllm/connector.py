@@ -33,6 +33,7 @@ from vllm.v1.request import Request
 from tierd_client.adapter.metrics import COUNTERS, GAUGES, HealthMonitor, as_label
 from tierd_client.engine_keys import vllm_scheme
 from tierd_client.errors import Unsupported
+from tierd_client.keys import namespace_name
 from tierd_client.vllm import compat
 from tierd_client.vllm.messages import ShardInfo, StepMetadata, WorkerReport
 from tierd_client.vllm.model import GroupShape
@@ -46,7 +47,7 @@ from tierd_client.vllm.settings import (
     offloading_view,
 )
 from tierd_client.vllm.worker.errands import Errands
-from tierd_client.vllm.worker.identity import layout_of
+from tierd_client.vllm.worker.identity import layout_of, model_facts
 from tierd_client.vllm.worker.jobs import Worker
 
 METRIC_PREFIX = "vllm:tierd_"
@@ -76,8 +77,8 @@ class TierdSpec(OffloadingSpec):
 
     def get_manager(self) -> Manager:
         shapes, lookahead = self._shapes(), self._engine.num_hash_lookahead_tokens
-        monitor = self._monitor(shapes)
-        return Manager(self._settings, monitor, shapes, lookahead, self.replicated_layout)
+        monitor, facts = self._monitor(shapes), namespace_name("model", **model_facts(self._engine))
+        return Manager(self._settings, monitor, shapes, lookahead, self.replicated_layout, facts)
 
     def get_worker(self, caches: CanonicalKVCaches) -> Worker:
         engine, settings, errands = self._engine, self._settings, None
@@ -205,7 +206,7 @@ class TierdConnector(OffloadingConnector):
         """Fits into the engine. A child of MultiConnector sees only a copy of its config."""
         if sum(isinstance(each, TierdConnector) for each in loop.connectors) > 1:
             raise Unsupported("MultiConnector has more than one TierdConnector: list it only once")
-        self._manager.has_siblings = len(loop.connectors) > 1
+        self._manager.siblings = len(loop.connectors) - 1
         if loop.recompute_failed_loads():
             log.info("tierd has set kv_load_failure_policy to recompute, for every connector")
         if self._manager.announcer:

@@ -42,12 +42,15 @@ def test_lookup_that_names_a_node_needs_no_entry_in_the_index(fleet):
 
 
 def test_lookup_asks_only_named_nodes_that_the_index_lists(fleet):
-    a, b = fleet.node("a"), fleet.node("b")
-    put(blocks_of(a), KEYS)
-    wait_for_peer(on_b := blocks_of(b), KEYS)
-    strangers = ["", "nobody", "*", a.settings["cluster_listen"], b.client().status().fleet_id]
-    assert on_b.lookup(KEYS, nodes=strangers).prefix == 12  # The index still knows.
-    assert on_b.lookup(chain("b", 2), nodes=strangers).prefix == 0
+    a, b = fleet.node("a", FaultyDaemon), fleet.node("b")
+    put(blocks_of(a), KEYS[:5])
+    wait_for_peer(on_b := blocks_of(b), KEYS[:5])
+    a.set_fault("unlisted")
+    put(blocks_of(a), unlisted := chain("b", 2))
+    strangers = ["", "a", "*", a.settings["cluster_listen"], b.client().status().fleet_id]
+    assert on_b.lookup(KEYS, nodes=strangers).prefix == 5  # The index still knows.
+    assert on_b.lookup(unlisted, nodes=strangers).prefix == 0
+    assert on_b.lookup(unlisted, nodes=[*strangers, a.client().status().fleet_id]).prefix == 2
     with pytest.raises(InvalidArgument, match="at most 64 nodes"):
         on_b.lookup(KEYS, nodes=["a"] * 65)
 

@@ -65,12 +65,11 @@ class Announcer:
         self._uses: deque[_Use] = deque(maxlen=_MAX_USES_WAITING)
         self._cleared = self._closed = False
         self._work = threading.Event()
-        # Without a replay socket, what goes out before a router has subscribed is lost.
-        self._router_listens = replayed
+        self._router_listens = False
         self.engine_loop: EngineLoop | None = None  # Without it, events wait for a request's step.
         describer.cache.on_published_reset(self._note_reset)
-        # A restarted container keeps its address, so the router still has its old entries.
-        describer.cache.publish_reset()
+        if replayed:
+            self.begin()
         self._thread = BackgroundThread("tierd-announce")
         self._thread.start(self._run)
 
@@ -79,6 +78,15 @@ class Announcer:
         """Whether there are events worth a step. A paused engine may be asleep, so it has none."""
         running = self.engine_loop is not None and not self.engine_loop.is_paused
         return running and self._router_listens and (self._cleared or self._table.has_news)
+
+    def begin(self) -> None:
+        """Starts to publish. Without a replay socket, that waits for the engine's first request,
+        since what goes out before a router has subscribed is lost.
+        """
+        if not self._router_listens:
+            self._router_listens = True
+            # A restarted container keeps its address, so the router still has its old entries.
+            self._describer.cache.publish_reset()
 
     def start_over(self, model_id: str, shards: Sequence[Blocks]) -> None:
         """Withdraws all chunks, and follows this node's `shards` of other weights, if any."""
@@ -102,11 +110,11 @@ class Announcer:
                 self._work.set()
 
     def take_events(self) -> list[KVCacheEvent]:
-        self._router_listens = True
         if self._follower and not self._closed:  # Threads may have been short before.
             self._thread.start(self._run)
             self._follower.start()
-        if not self._lock.acquire(blocking=False):  # A step never waits for a snapshot.
+        # A step never waits for a snapshot.
+        if not (self._router_listens and self._lock.acquire(blocking=False)):
             return []
         try:
             if self._cleared:

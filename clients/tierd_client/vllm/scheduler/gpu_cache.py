@@ -110,7 +110,6 @@ class StaleKvTracker:
         first = tokens // self._cache.tokens_per_hash
         _, before = self._under_way.get(request.request_id, (request, first))
         self._under_way[request.request_id] = request, min(first, before)
-        log_miss(self._advice)
 
     def admitted(self, request: Request, adapter: dict[int, str]) -> None:
         """Notes a request whose adapter is unknown: its KV is stale for any that is known later."""

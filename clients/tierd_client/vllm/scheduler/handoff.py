@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from tierd.v1 import wire
 
-_ASK_AGAIN_SECONDS = 0.01
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.1
 
 
 class Handoff(NamedTuple):
@@ -43,7 +43,7 @@ class PrefillWait:
         self.tokens = -1  # This is the longest hit so far.
         self._patience, self._limit = patience, max(patience, limit)
         self._ends = self._stalls = math.inf
-        self._next_ask = 0.0
+        self._asked_at, self._pause = -math.inf, _FIRST_PAUSE_SECONDS
 
     def goes_on(self, tokens: int) -> bool:
         """Takes the latest lookup's hit, which is too short, and says whether to wait for more."""
@@ -51,11 +51,12 @@ class PrefillWait:
         self._ends = min(self._ends, now + self._limit)
         if tokens > self.tokens:
             self.tokens, self._stalls = tokens, now + self._patience
+            self._pause = _FIRST_PAUSE_SECONDS
         # A step can outlast the whole wait, so it ends only on a lookup that began after its end.
-        return self._next_ask - _ASK_AGAIN_SECONDS < min(self._ends, self._stalls)
+        return self._asked_at < min(self._ends, self._stalls)
 
     def asks_again(self) -> bool:
         """Says whether it is time for the next lookup, which the caller must then start."""
-        if is_due := (now := time.monotonic()) >= self._next_ask:
-            self._next_ask = now + _ASK_AGAIN_SECONDS
+        if is_due := (now := time.monotonic()) >= self._asked_at + self._pause:
+            self._asked_at, self._pause = now, min(1.5 * self._pause, _LONGEST_PAUSE_SECONDS)
         return is_due

@@ -15,10 +15,11 @@ from vllm.v1.kv_offload.base import (
     get_offload_group_idx,
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from tierd.v1 import wire
 from tierd_client.adapter.metrics import HealthMonitor, as_label
+from tierd_client.adapter.misses import log_miss
 from tierd_client.errors import Refused
 from tierd_client.vllm.compat import EngineCache
 from tierd_client.vllm.events.announcer import Announcer
@@ -38,8 +39,8 @@ _OUTDATED = Refused(
     "vLLM reuses KV from before a weight update: reset its prefix cache", reason="outdated"
 )
 _FOREIGN = Refused(
-    "KV that another connector loaded may come from other weights, so it is not stored: if it "
-    'cannot, set "trust_other_connectors" in kv_connector_extra_config',
+    "KV that another connector loaded may come from other weights, so it is not stored: see "
+    '"trust_other_connectors" in the docs',
     reason="foreign",
 )
 
@@ -49,7 +50,7 @@ class Manager(OffloadingManager):
 
     The connector calls `arrived`, `considered` and `admitted` as a request goes through the queue.
     vLLM then asks about each chunk in `lookup`, and gets the workers' jobs from `prepare_load` and
-    `prepare_store`. `has_siblings` says that other connectors are beside this one.
+    `prepare_store`. `siblings` counts the other connectors beside this one.
     """
 
     def __init__(
@@ -59,12 +60,13 @@ class Manager(OffloadingManager):
         shapes: Sequence[GroupShape],
         lookahead: int,
         replicated: bool,
+        model_facts: str,
     ) -> None:
         self.monitor, self.registry = monitor, WeightsRegistry(monitor, shapes, replicated)
         self._settings, self._shapes, self._lookahead = settings, shapes, lookahead
         self._groups = {shape.id: number for number, shape in enumerate(shapes)}
         self.daemons = Daemons(monitor, settings, shapes)
-        self.has_siblings = False
+        self.siblings, self._model_facts = 0, model_facts
         self._pin_labels = PinLabels(settings.max_keep_seconds)
         self._just_admitted: tuple[TrackedRequest, int] | None = None
         monitor.count("skipped_loads", "prefiller", 0)
@@ -105,6 +107,8 @@ class Manager(OffloadingManager):
         the job.
         """
         self.gpu_cache.notice_reset()
+        if self.announcer:
+            self.announcer.begin()
         hints = read_hints(request)
         if self._settings.salted_only and not request.cache_salt:
             self._release(hints, None)
@@ -123,13 +127,15 @@ class Manager(OffloadingManager):
         self.notice_foreign_load()
         if tracked := self._requests.get(request.request_id):
             tracked.local_tokens, tracked.skipped, tracked.is_queued = local_tokens, "", True
+            tracked.is_fetched = self._is_anothers(request)
             adapter = self.registry.adapter_of(request)
             tracked.stale = self._stale_kv.covers(request, adapter, local_tokens)
-            tracked.stale |= self._foreign_kv.covers(request, {}, local_tokens)
+            tracked.is_foreign = self._foreign_kv.covers(request, {}, local_tokens)
             keyed = self._current(tracked)
             if (
                 not keyed
                 or keyed.loaded  # That load failed, or the request would not be back.
+                or keyed.chains.is_outdated
                 or keyed.preemptions != request.num_preemptions
                 or keyed.lookup.fresh_until < time.monotonic()
             ):
@@ -161,11 +167,11 @@ class Manager(OffloadingManager):
         if not (tracked and (request.kv_transfer_params or {}).get("do_remote_decode")):
             return None
         hints: dict[str, Any] = {} if tracked.hints.store else {"store": False}
-        if (keyed := self._current(tracked)) and not tracked.stale:
+        if (keyed := self._current(tracked)) and tracked.is_own:
             answer = self.daemons.poll(keyed.lookup, waiting=False)
             tokens = hit_tokens(self._shapes, keyed.in_tierd(answer))
             nodes = self.daemons.fleet_ids[: wire.MAX_NAMED_NODES]
-            handoff = Handoff(keyed.model.id, keyed.weights_name(), nodes, tokens)
+            handoff = Handoff(keyed.model.id, keyed.weights_name(self._model_facts), nodes, tokens)
             hints["prefilled"] = handoff._asdict()
         return {"tierd": hints}
 
@@ -173,10 +179,14 @@ class Manager(OffloadingManager):
         self.notice_foreign_load()
         if not (tracked := self._requests.get(request.request_id)):
             return
-        if tracked.is_queued and self.has_siblings:
+        if tracked.is_queued and self.siblings:
             self._just_admitted = tracked, tracked.local_tokens + loaded_tokens
         tracked.is_queued = False
         self._stale_kv.admitted(request, self.registry.adapter_of(request))
+        if tracked.stale:  # What it computes is stale too, also once its hit has been evicted.
+            self._stale_kv.mark_request(request, tracked.local_tokens)
+        if tracked.is_foreign:
+            self._foreign_kv.mark_request(request, tracked.local_tokens)
         if tracked.skipped:
             self.monitor.count("skipped_loads", tracked.skipped)
         if (keyed := self._current(tracked)) and not keyed.loaded:
@@ -191,17 +201,15 @@ class Manager(OffloadingManager):
         """Checks whether another connector is loading the request that was admitted last.
 
         vLLM tells no connector that. It shows in the request's computed tokens, once vLLM has gone
-        on to the next request. Such KV is stored only if a prefiller has named the same weights.
+        on to the next request.
         """
         admitted, self._just_admitted = self._just_admitted, None
-        if not admitted or self._settings.trust_other_connectors:
-            return
-        tracked, own_tokens = admitted
-        request, keyed, handoff = tracked.request, self._current(tracked), tracked.hints.prefilled
-        is_same = keyed and handoff and handoff.weights == keyed.weights_name()
-        if request.num_computed_tokens > own_tokens and not is_same:
-            tracked.stale = True
-            self._foreign_kv.mark_request(request, own_tokens)
+        if admitted:
+            tracked, own_tokens = admitted
+            if tracked.request.num_computed_tokens > own_tokens and not self._trusts(tracked):
+                tracked.is_foreign = True
+                self._foreign_kv.mark_request(tracked.request, own_tokens)
+                log_miss(_FOREIGN)
 
     def on_new_request(self, context: ReqContext) -> RequestOffloadingContext:
         # Offer what the engine had cached too: the daemon may have lost it, or never had it.
@@ -245,7 +253,7 @@ class Manager(OffloadingManager):
     ) -> PrepareStoreOutput:
         tracked = self._requests.get(context.req_id)
         keyed = self._current(tracked) if tracked else None
-        if not (tracked and keyed) or tracked.stale or not tracked.hints.store:
+        if not (tracked and keyed) or not tracked.is_own or not tracked.hints.store:
             return PrepareStoreOutput([], None, [])
         answer, new = self.daemons.poll(keyed.lookup, waiting=False), {}
         places = self._places(keys, context)
@@ -305,10 +313,20 @@ class Manager(OffloadingManager):
     def _all_requests(self) -> Iterator[Request]:
         return (each.request for each in self._requests.values())
 
+    def _trusts(self, tracked: TrackedRequest) -> bool:
+        """Whether the KV that another connector is loading for a request may be stored."""
+        if tracked.request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
+            return False  # A load within the step is known to have failed only after the store.
+        keyed, handoff = self._current(tracked), tracked.hints.prefilled
+        # With two siblings, a cache may have been quicker than the connector that fetches.
+        is_prefillers = tracked.is_fetched and self.siblings == 1
+        is_same = keyed and handoff and handoff.weights == keyed.weights_name(self._model_facts)
+        return self._settings.trust_other_connectors or bool(is_prefillers and is_same)
+
     def _is_anothers(self, request: Request) -> bool:
         """Whether another connector will fetch it from a prefiller, which waits for that."""
         params = request.kv_transfer_params or {}
-        return self.has_siblings and bool(params.get("do_remote_prefill"))
+        return bool(self.siblings and params.get("do_remote_prefill"))
 
     def _release(self, hints: Hints, keyed: KeyedRequest | None) -> None:
         """Ends the leases that a new request releases, and those that requests have yet to get."""
@@ -329,10 +347,14 @@ class Manager(OffloadingManager):
 
     def _look_up(self, tracked: TrackedRequest) -> None:
         request, model = tracked.request, self.registry.model
-        adapter, tracked.keyed = self.registry.adapter_of(request), None
+        adapter, before = self.registry.adapter_of(request), self._current(tracked)
+        tracked.keyed = None
         if model and (adapter or not request.lora_request):
-            lora = lora_id(adapter) if adapter else None
-            chains = KeyChains(request, self._shapes, self._lookahead, lora)
+            if before and not before.chains.is_outdated:
+                chains = before.chains
+            else:
+                lora = lora_id(adapter) if adapter else None
+                chains = KeyChains(request, self._shapes, self._lookahead, lora)
             # What another connector fetches, or an earlier lookup has found, needs no promotion.
             promoted = tracked.wait.tokens if tracked.wait else 0
             promoted = request.num_tokens if self._is_anothers(request) else promoted

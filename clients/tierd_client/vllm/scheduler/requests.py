@@ -33,6 +33,12 @@ class KeyChains:
         self._salt = request_salt(request.cache_salt, lora_id)
         self._keys: dict[int, list[bytes]] = {}  # Groups with chunks of one size share a chain.
         self._last: dict[int, bytes] = {}
+        self._prompt_tokens = request.num_prompt_tokens
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the prompt has changed. NixlConnector cuts a prefiller's, after it arrives."""
+        return bool(self._prompt_tokens != self._request.num_prompt_tokens)
 
     def all(self) -> list[list[bytes]]:
         return [list(self.of(group)) for group in range(len(self._shapes))]
@@ -99,10 +105,10 @@ class KeyedRequest:
             )
         ]
 
-    def weights_name(self) -> str:
-        """Returns a name that another engine has too only if it has the same weights."""
+    def weights_name(self, facts: str) -> str:
+        """Returns a name that only engines with the same weights and model `facts` share."""
         names = [sorted(set(each.values())) for each in (self.model.weights, self.adapter)]
-        return namespace_name("weights", names=names)
+        return namespace_name("weights", names=names, facts=facts)
 
 
 @dataclass
@@ -111,8 +117,9 @@ class TrackedRequest:
 
     It loads nothing until the workers have answered `weights_report_epoch`. `keyed` is None while
     its weights are unknown. `local_tokens` is its hit in the engine's own cache, and `stale` says
-    that some of its KV may come from other weights. `skipped` is why it loaded nothing, for the
-    metrics. `wait` is set until a decoder has stopped waiting for its prefiller's blocks.
+    that this hit comes from earlier weights. `is_foreign` says that some of its KV comes from
+    another connector. `skipped` is why it loaded nothing, for the metrics. `wait` is set until a
+    decoder has stopped waiting for its prefiller's blocks.
     """
 
     request: Request
@@ -121,8 +128,15 @@ class TrackedRequest:
     keyed: KeyedRequest | None = None
     local_tokens: int = 0
     stale: bool = False
+    is_foreign: bool = False
     skipped: str = ""
     stores: int = 0
     finished: bool = False
     wait: PrefillWait | None = None
     is_queued: bool = False  # vLLM has asked for its hit, and has yet to admit it.
+    is_fetched: bool = False  # When vLLM last asked, another connector was to fetch it.
+
+    @property
+    def is_own(self) -> bool:
+        """Whether all of its KV is known to come from the present weights."""
+        return not (self.stale or self.is_foreign)

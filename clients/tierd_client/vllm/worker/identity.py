@@ -147,17 +147,11 @@ def layout_of(
             return [repr(replace(spec, num_kv_heads=1)), tensors[name].shape[2:]]
         return [repr(spec), tensors[name].shape[1:]]
 
-    model, parallel, draft = engine.model_config, engine.parallel_config, engine.speculative_config
-    config = json.dumps(_settings(model.hf_config.to_dict()), sort_keys=True, default=str)
+    parallel = engine.parallel_config
     return namespace_name(
         "layout",
         vllm=version("vllm"),
-        config=config,
-        # These two kinds of RoPE choose their scale by the longest sequence allowed.
-        length=model.max_model_len if '"longrope"' in config or '"dynamic"' in config else None,
-        types=[str(model.dtype), model.quantization, engine.cache_config.cache_dtype],
-        media=media_settings(engine),
-        draft=[engine.num_hash_lookahead_tokens, draft and draft.method],
+        **model_facts(engine),
         context=[parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size],
         interleave=parallel.cp_kv_cache_interleave_size,
         order=[cache.kv_cache_layout, os.environ.get("VLLM_SSM_CONV_STATE_LAYOUT")],
@@ -171,6 +165,20 @@ def layout_of(
             for group in cache.kv_cache_groups
         ],
     )
+
+
+def model_facts(engine: VllmConfig) -> dict[str, Any]:
+    """Returns the settings that decide the KV's values, however they are laid out."""
+    model, draft = engine.model_config, engine.speculative_config
+    config = json.dumps(_settings(model.hf_config.to_dict()), sort_keys=True, default=str)
+    return {
+        "config": config,
+        # These two kinds of RoPE choose their scale by the longest sequence allowed.
+        "length": model.max_model_len if '"longrope"' in config or '"dynamic"' in config else None,
+        "types": [str(model.dtype), model.quantization, engine.cache_config.cache_dtype],
+        "media": media_settings(engine),
+        "draft": [engine.num_hash_lookahead_tokens, draft and draft.method],
+    }
 
 
 def _settings(config: Any) -> Any:

@@ -77,18 +77,18 @@ class Driver:
         core = SimpleNamespace(scheduler=self.scheduler, model_executor=executor)
         EngineCore._set_kv_connector_handshake_metadata(core)
         self._aggregator = KVOutputAggregator(len(self.ranks))
-        self._truth, self._in_flight = {}, deque()
+        self.truth, self._in_flight = {}, deque()
         self.reused, self.metrics = {}, Counter()
         self.started, self.ended = Counter(), Counter()  # jobs
         self.loads = 0
         self.reply_params = None  # the latest reply's kv_transfer_params
 
     def add(self, prompt, reply=1, hints=None, params=None, **fields):
-        id = str(len(self._truth))
+        id = str(len(self.truth))
         params = {"tierd": hints} if hints else params
         extra = params and {"kv_transfer_params": dict(params)}
         sampling = SamplingParams(max_tokens=reply, ignore_eos=True, extra_args=extra)
-        self._truth[id] = continued(prompt, reply + 8)
+        self.truth[id] = continued(prompt, reply + 8)
         request = Request(id, prompt, sampling, None, block_hasher=self._hasher, **fields)
         self.scheduler.add_request(request)
         return request
@@ -148,7 +148,7 @@ class Driver:
         return self._aggregator.aggregate(results)
 
     def _forward(self, id, output):
-        request, (text, states) = self.scheduler.requests[id], self._truth[id]
+        request, (text, states) = self.scheduler.requests[id], self.truth[id]
         stop = request.num_computed_tokens
         start = stop - output.num_scheduled_tokens[id]
         self.reused.setdefault(id, start)
@@ -175,6 +175,6 @@ class Driver:
                     key = name.removeprefix("vllm:tierd_"), *labels
                     self.metrics[key] = value + (self.metrics[key] if labels else 0)
         for request in self.scheduler.running if self._drafts else ():
-            drafts = self._truth[request.request_id][0][request.num_tokens :][: self._drafts]
+            drafts = self.truth[request.request_id][0][request.num_tokens :][: self._drafts]
             drafts[request.num_tokens % self._drafts] += request.num_tokens % 2
             self.scheduler.update_draft_token_ids(DraftTokenIds([request.request_id], [drafts]))

@@ -1,4 +1,7 @@
-"""A stand-in for a connector that fetches a prefiller's KV. It claims to, and writes nothing."""
+"""A stand-in for a connector that fetches a prefiller's KV. It claims to, and writes nothing.
+
+A request's params may say that it has the prompt `cached`, or that it loads `at_once`, in the step.
+"""
 
 from dataclasses import dataclass
 
@@ -19,13 +22,14 @@ class Fetcher(KVConnectorBase_V1, SupportsHMA):
         self.fetched, self._new = [], set()
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
-        if not (params := request.kv_transfer_params or {}).get("do_remote_prefill"):
+        params = request.kv_transfer_params or {}
+        if not (params.get("do_remote_prefill") or params.get("cached")):
             return 0, False
         return request.num_tokens - 1 - num_computed_tokens, not params.get("at_once")
 
     def update_state_after_alloc(self, request, blocks, num_external_tokens):
         if num_external_tokens:
-            request.kv_transfer_params["do_remote_prefill"] = False
+            request.kv_transfer_params.update(do_remote_prefill=False, cached=False)
             self.fetched.append(num_external_tokens)
             if not request.kv_transfer_params.get("at_once"):
                 self._new.add(request.request_id)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.client.vllm.scheduler.driver import tokens
-from tests.client.vllm.scheduler.fetcher_stand_in import FETCHER
+from tests.client.vllm.scheduler.driver import continued, tokens
+from tests.client.vllm.scheduler.fetcher_stand_in import FETCHER, Fetcher
 from tests.client.vllm.scheduler.rank import Rank
 
 PROMPT, FETCH = tokens(1, 70), {"do_remote_prefill": True}
@@ -81,3 +81,61 @@ def test_a_prefillers_kv_is_stored_if_it_names_the_same_weights(
     unchecked()
     assert decoder.run(PROMPT, params=prefiller.reply_params | FETCH) == 69
     assert decoder.run(PROMPT) == stored
+
+
+def handoff_of(prefiller, daemon):
+    prefiller.run(PROMPT, params={"do_remote_decode": True})
+    daemon.client().purge_tenant()
+    return prefiller.reply_params
+
+
+def test_a_prefiller_with_another_config_is_not_trusted(start, daemon, children, unchecked):
+    params = handoff_of(start(model={"hf_overrides": {"rms_norm_eps": 0.5}}), daemon)
+    decoder = start(children=children)
+    unchecked()
+    assert (decoder.run(PROMPT, params=params | FETCH), decoder.run(PROMPT)) == (69, 0)
+
+
+@pytest.mark.parametrize(
+    ("children", "fetch"), [([None, FETCHER], {"cached": True}), ([FETCHER, None, FETCHER], FETCH)]
+)
+def test_a_prefiller_does_not_vouch_for_a_cache(start, daemon, unchecked, children, fetch):
+    params = handoff_of(start(), daemon)
+    decoder = start(children=children, options={"prefill_wait": 0.05})
+    unchecked()
+    assert (decoder.run(PROMPT, params=params | fetch), decoder.run(PROMPT)) == (69, 0)
+
+
+def test_a_load_within_a_step_is_never_trusted_since_it_may_fail(start, children, unchecked):
+    engine = start(children=children, options={"trust_other_connectors": True})
+    unchecked()
+    assert (engine.run(PROMPT, params=FETCH | {"at_once": True}), engine.run(PROMPT)) == (69, 0)
+
+
+def test_kv_that_builds_on_anothers_stays_unstored_once_that_is_evicted(start, unchecked):
+    engine = start("window window", blocks=24, children=[None, FETCHER])
+    longer = PROMPT + tokens(2, 200)
+    unchecked()
+    engine.run(PROMPT, params=FETCH)
+    engine.run(longer, forget=False)
+    for seed in range(2, 40, 2):  # In time, only the last window stays in the engine's cache.
+        engine.run(tokens(50 + seed, 33), forget=False, hints={"store": False})
+        engine.run(longer + tokens(seed, 3), forget=False)
+    assert engine.run(longer + tokens(77, 100), forget=False) == 256
+    assert not engine.started
+
+
+def test_keys_follow_a_prompt_that_another_connector_cuts(start, children, monkeypatch):
+    def cut(_, request):  # as NixlConnector does to a prefiller's, for some models
+        if request.kv_transfer_params:
+            del request.prompt_token_ids[-1], request._all_token_ids[-1]
+            request.num_prompt_tokens -= 1
+            request.block_hashes.clear()
+            request.update_block_hashes()
+            engine.truth[request.request_id] = continued(request.prompt_token_ids, 9)
+
+    engine, prompt = start(children=children, drafts=2), tokens(1, 65)
+    monkeypatch.setattr(Fetcher, "on_new_request", cut)
+    engine.add(list(prompt), params={"do_remote_decode": True})
+    engine.drain()
+    assert engine.run(prompt + tokens(2, 20)) == 32  # The second chunk looks at the last token.

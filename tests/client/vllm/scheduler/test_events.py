@@ -207,11 +207,11 @@ def test_past_its_limit_the_connector_withdraws_the_oldest_chunks(pod):
     engine, prompts = pod(announce_chunks=6), [tokens(seed, 6 * BLOCK) for seed in range(2, 6)]
     for prompt in prompts:
         engine.store(prompt)
-    assert [engine.score(prompt) for prompt in prompts] == pytest.approx([0, 0, 6 * RAM, 6 * RAM])
+    eventually(lambda: list(map(engine.score, prompts)) == pytest.approx([0, 0, 6 * RAM, 6 * RAM]))
     table = engine.engine.connector._manager.announcer._table
     assert len(table._chunks) == 6 and sum(map(len, table._children.values())) == 6
     engine.store(prompts[0])  # which tierd still has, so that Watch says nothing
-    assert [engine.score(prompt) for prompt in prompts] == pytest.approx([6 * RAM, 0, 0, 6 * RAM])
+    eventually(lambda: list(map(engine.score, prompts)) == pytest.approx([6 * RAM, 0, 0, 6 * RAM]))
 
 
 def test_a_paused_engine_takes_no_steps_for_its_news(pod, daemon):

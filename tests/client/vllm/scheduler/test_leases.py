@@ -1,5 +1,6 @@
 """The leases of `kv_hints`, which are pins."""
 
+from importlib.metadata import version
 from itertools import count
 
 import pytest
@@ -69,3 +70,14 @@ def test_max_keep_seconds_caps_a_lease_and_a_wrong_action_is_ignored(start, pinn
     eventually(lambda: pinned() == 2)
     eventually(lambda: pinned() == 0)
     assert engine.run(OTHER) == 96
+
+
+@pytest.mark.skipif(version("vllm").startswith("0.35."), reason="vLLM 0.35 has no such action")
+def test_an_invalidate_ends_a_lease_or_keeps_a_request_from_being_stored(start, pinned):
+    engine = start()
+    engine.run(PROMPT, **hints(retain("a")))
+    eventually(lambda: pinned() == 2)
+    actions = [("cpu.invalidate", each) for each in ({"lease_id": "a"}, {"scope": "request"})]
+    engine.run(OTHER, **hints(*actions))
+    eventually(lambda: pinned() == 0)
+    assert (engine.run(PROMPT), engine.run(OTHER)) == (64, 0)
