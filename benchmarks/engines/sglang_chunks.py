@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from sglang.srt.mem_cache.hicache_storage import STORAGE_BATCH_SIZE, HiCacheStorageExtraInfo
+from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.srt.mem_cache.utils import get_hash_str
 
 from tests.client.sglang.pools import backend, blocks_in_ram, indices, tiny_pool
@@ -52,13 +53,12 @@ def prompts(trace: Trace) -> Iterator[array]:
 class Server:
     """Stands in for one run of a server. It holds every page that it has loaded or computed."""
 
-    def __init__(self, daemon: ChildDaemon, page_tokens: int, chunk_pages: int) -> None:
-        pool = tiny_pool(page_tokens, STORAGE_BATCH_SIZE)
+    def __init__(self, daemon: ChildDaemon, pool: HostKVCache, chunk_pages: int) -> None:
         self._rows = pool.kv_buffer.view(torch.uint8).numpy().reshape(2, pool.page_num, -1)
         options = {"chunk_bytes": chunk_pages * self._rows[:, 0].size if chunk_pages > 1 else 1}
         self._storage = backend(daemon, pool, options, model_name="trace")
         self._indices = indices(pool, range(STORAGE_BATCH_SIZE))
-        self._page_tokens, self._held = page_tokens, set[str]()
+        self._page_tokens, self._held = pool.page_size, set[str]()
 
     def serve(self, prompt: array) -> range:
         """Loads what it can of the pages that it lacks, and stores the rest. Returns the loaded."""
@@ -112,21 +112,21 @@ class Outcome(NamedTuple):
     blocks: int
 
 
-def play(trace: Trace, page_tokens: int, chunk_pages: int, life: int) -> Outcome:
+def play(trace: Trace, pool: HostKVCache, chunk_pages: int, life: int) -> Outcome:
     """Gives the requests to a new daemon's server, which restarts after each `life` of them."""
     distinct = len(np.unique(np.concatenate(trace.chains))) + len(trace.chains)
-    pages, requests = distinct * trace.block_tokens // page_tokens, prompts(trace)
+    pages, requests = distinct * trace.block_tokens // pool.page_size, prompts(trace)
     hits: list[range] = []
     with ChildDaemon((32 << 20) + pages * PAGE * 11 // 10) as daemon, daemon.client() as client:
         while some := list(islice(requests, life)):
-            with closing(Server(daemon, page_tokens, chunk_pages)) as server:
+            with closing(Server(daemon, pool, chunk_pages)) as server:
                 hits += map(server.serve, some)
         return Outcome(hits, sum(map(blocks_in_ram, client.status().namespaces)))
 
 
 def compare(trace: Trace, page_tokens: int, life: int) -> Iterator[Row]:
-    size = CHUNK_TOKENS // page_tokens
-    chunked, single = (play(trace, page_tokens, pages, life) for pages in (size, 1))
+    size, pool = CHUNK_TOKENS // page_tokens, tiny_pool(page_tokens, STORAGE_BATCH_SIZE)
+    chunked, single = (play(trace, pool, pages, life) for pages in (size, 1))
 
     def row(what: str, chosen: Sequence[int]) -> Row:
         ours, best = (

@@ -34,7 +34,8 @@ spec:
       ports:
         - {name: http, containerPort: 30000}
       readinessProbe:
-        httpGet: {path: /health, port: http}
+        # Not /health, which generates a token and takes longer than a probe's one second.
+        httpGet: {path: /ready, port: http}
       resources:
         limits: {nvidia.com/gpu: 1}
       volumeMounts:

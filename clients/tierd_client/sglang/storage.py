@@ -116,7 +116,8 @@ class TierdStorage(HiCacheStorage):
         self._pools: dict[str, ChunkedPool] = {}
         self._threads = ThreadPoolExecutor(2, "tierd-lookup")
         self._movers = ThreadPoolExecutor(16, "tierd-move")
-        self._warned = False
+        # Only a decode server's offloading leaves this key in, and it never passes prefix keys.
+        self._warned = bool(config.extra_config.get("hicache_storage_pass_prefix_keys"))
         self._overdue: Future[Any] | None = None
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:

@@ -91,6 +91,11 @@ def test_without_prefix_keys_pages_go_singly(engine, daemon, caplog):
     assert engine().exists(tokens) == engine().load(tokens) == 11
 
 
+def test_a_decode_servers_offloading_is_not_told_to_set_what_it_has_set(engine, caplog):
+    assert engine(hicache_storage_pass_prefix_keys=True).store(prompt(1, 5), before=None) == 5
+    assert "hicache_storage_pass_prefix_keys" not in caplog.text
+
+
 def test_a_store_with_a_wrong_prefix_never_gives_wrong_pages(engine):
     tokens, other, writer = prompt(1, 12), prompt(2, 6), engine()
     writer.store(tokens, 0, 4)

@@ -18,6 +18,8 @@ from tests.support.daemon import eventually, free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[4]
+_POD = yaml.safe_load((ROOT / "examples/kubernetes/sglang.yaml").read_text())
+_EXAMPLE = _POD["spec"]["containers"][0]
 _EXTRA_CONFIG = "--hicache-storage-backend-extra-config"
 # In float32, a prompt's KV does not depend on how much of it was computed at once.
 _FLAGS = ("--host=127.0.0.1", "--dtype=float32", "--max-total-tokens=2048")
@@ -26,8 +28,7 @@ _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def example_flags(**options):
     """The flags of the example pod, with `options` added to its extra config."""
-    pod = yaml.safe_load((ROOT / "examples/kubernetes/sglang.yaml").read_text())
-    flags = [flag for flag in pod["spec"]["containers"][0]["args"] if "--host=" not in flag]
+    flags = [flag for flag in _EXAMPLE["args"] if "--host=" not in flag]
     at = flags.index(_EXTRA_CONFIG) + 1
     flags[at] = json.dumps(json.loads(flags[at]) | options)
     return flags
@@ -77,11 +78,20 @@ class Server:
         return self._log.read_text()
 
     def ready(self):
+        """Waits for the warm-up, and then for the example pod's probe to pass in its time."""
+        probe = _EXAMPLE["readinessProbe"]
+
         def warmed_up():
             assert self._process.poll() is None, self.log
             return "ready to roll" in self.log
 
+        def probed():
+            with suppress(OSError):
+                self.call(probe["httpGet"]["path"], seconds=probe.get("timeoutSeconds", 1))
+                return True
+
         eventually(warmed_up, 300)
+        eventually(probed)
         return self
 
     def kill(self):
@@ -89,12 +99,12 @@ class Server:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
-    def call(self, path, body=None):
+    def call(self, path, body=None, seconds=100):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             self._url + path, data, {"Content-Type": "application/json"}
         )
-        with _HTTP.open(request, timeout=100) as response:
+        with _HTTP.open(request, timeout=seconds) as response:
             return response.read().decode()
 
     def tokens(self, text):

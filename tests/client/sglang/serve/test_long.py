@@ -8,7 +8,6 @@ import pytest
 from tests.client.sglang.serve.checks import (
     CHUNKS_OF_4,
     PAGE,
-   
     same,
     served,
     stored_reply,
@@ -59,6 +58,7 @@ def test_a_conversation_hits_from_ram_and_from_disk(chat, daemon, start_server, 
     assert chat(server, "branch", stored_reply) == 6 * PAGE
     server.forget()
     assert chat(server, "second", stored_reply) == 8 * PAGE
+    assert "one by one" not in server.log
     assert served(daemon, "ram") and not served(daemon, "disk")
 
     daemon.wait_until_written()
