@@ -116,8 +116,7 @@ class TestPipelineOnOneNode:
 class TestDataParallel:
     def test_the_ranks_share_their_blocks(self, cluster, nodes, tell):
         node, flags = nodes[0], ("--data-parallel-size=2", "--api-server-count=1")
-        # Without the variable, vLLM wants a NUMA node for each rank.
-        engine = cluster.engine(node.daemon, None, *flags, VLLM_CPU_SIM_MULTI_NUMA="1").ready()
+        engine = cluster.engine(node.daemon, None, *flags).ready()
         for first, second in ("0", "1"), ("1", "0"):
             prompt, expected = tell(f"from replica {first}")
             assert engine.generate(prompt, headers={"X-data-parallel-rank": first}) == expected

@@ -1,3 +1,4 @@
+import os
 import time
 
 import torch
@@ -11,6 +12,7 @@ from vllm_plain_cpu import attention, batches
 class Worker(CPUWorker):
     def __init__(self, *arguments, **named):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        os.environ["VLLM_CPU_SIM_MULTI_NUMA"] = "1"  # Or each replica needs a NUMA node of its own.
         cpu_attn._get_attn_isa = lambda *_, **__: "vec"
         for name, op in (attention.OPS | batches.OPS).items():
             setattr(_cpu_ops, name, op)
