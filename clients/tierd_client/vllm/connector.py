@@ -206,7 +206,7 @@ class TierdConnector(OffloadingConnector):
         """Fits into the engine. A child of MultiConnector sees only a copy of its config."""
         if sum(isinstance(each, TierdConnector) for each in loop.connectors) > 1:
             raise Unsupported("MultiConnector has more than one TierdConnector: list it only once")
-        self._manager.siblings = len(loop.connectors) - 1
+        self._manager.siblings.count = len(loop.connectors) - 1
         if loop.recompute_failed_loads():
             log.info("tierd has set kv_load_failure_policy to recompute, for every connector")
         if self._manager.announcer:
@@ -231,7 +231,7 @@ class TierdConnector(OffloadingConnector):
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> StepMetadata:
-        self._manager.notice_foreign_load()
+        self._manager.siblings.notice_load()
         new = (groups or () for _, groups, _ in yield_req_data(scheduler_output))
         self._manager.gpu_cache.allocated(id for groups in new for ids in groups for id in ids)
         if scheduler_output.total_num_scheduled_tokens:

@@ -15,11 +15,10 @@ from vllm.v1.kv_offload.base import (
     get_offload_group_idx,
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
 from tierd.v1 import wire
 from tierd_client.adapter.metrics import HealthMonitor, as_label
-from tierd_client.adapter.misses import log_miss
 from tierd_client.errors import Refused
 from tierd_client.vllm.compat import EngineCache
 from tierd_client.vllm.events.announcer import Announcer
@@ -31,17 +30,13 @@ from tierd_client.vllm.scheduler.gpu_cache import GpuCacheTracker, StaleKvTracke
 from tierd_client.vllm.scheduler.handoff import Handoff, PrefillWait
 from tierd_client.vllm.scheduler.hints import Hints, PinLabels, read_hints
 from tierd_client.vllm.scheduler.requests import KeyChains, KeyedRequest, Place, TrackedRequest
+from tierd_client.vllm.scheduler.siblings import FOREIGN, Siblings
 from tierd_client.vllm.scheduler.weights import WeightsRegistry
 from tierd_client.vllm.settings import Settings
 
 _SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "peer": CacheHitSource.P2P}
 _OUTDATED = Refused(
     "vLLM reuses KV from before a weight update: reset its prefix cache", reason="outdated"
-)
-_FOREIGN = Refused(
-    "KV that another connector loaded may come from other weights, so it is not stored: see "
-    '"trust_other_connectors" in the docs',
-    reason="foreign",
 )
 
 
@@ -50,7 +45,7 @@ class Manager(OffloadingManager):
 
     The connector calls `arrived`, `considered` and `admitted` as a request goes through the queue.
     vLLM then asks about each chunk in `lookup`, and gets the workers' jobs from `prepare_load` and
-    `prepare_store`. `siblings` counts the other connectors beside this one.
+    `prepare_store`.
     """
 
     def __init__(
@@ -66,9 +61,8 @@ class Manager(OffloadingManager):
         self._settings, self._shapes, self._lookahead = settings, shapes, lookahead
         self._groups = {shape.id: number for number, shape in enumerate(shapes)}
         self.daemons = Daemons(monitor, settings, shapes)
-        self.siblings, self._model_facts = 0, model_facts
+        self._model_facts = model_facts
         self._pin_labels = PinLabels(settings.max_keep_seconds)
-        self._just_admitted: tuple[TrackedRequest, int] | None = None
         monitor.count("skipped_loads", "prefiller", 0)
         self._requests: dict[str, TrackedRequest] = {}
         self._reset_epoch = 0
@@ -80,7 +74,8 @@ class Manager(OffloadingManager):
         """
         self.gpu_cache = GpuCacheTracker(cache)
         self._stale_kv = StaleKvTracker(cache, list(self._groups), self._all_requests, _OUTDATED)
-        self._foreign_kv = StaleKvTracker(cache, list(self._groups), self._all_requests, _FOREIGN)
+        foreign = StaleKvTracker(cache, list(self._groups), self._all_requests, FOREIGN)
+        self.siblings = Siblings(foreign, self._model_facts, self._settings.trust_other_connectors)
         full = [group for group, shape in enumerate(self._shapes) if not shape.window]
         if cache.publishes_events and full:  # llm-d scores only groups with full attention.
             shape, settings = self._shapes[full[0]], self._settings
@@ -124,13 +119,11 @@ class Manager(OffloadingManager):
 
     def considered(self, request: Request, local_tokens: int) -> None:
         """Repeats a lookup that is out of date, before vLLM asks what the request can load."""
-        self.notice_foreign_load()
         if tracked := self._requests.get(request.request_id):
-            tracked.local_tokens, tracked.skipped, tracked.is_queued = local_tokens, "", True
-            tracked.is_fetched = self._is_anothers(request)
+            tracked.local_tokens, tracked.skipped = local_tokens, ""
+            self.siblings.considered(tracked)
             adapter = self.registry.adapter_of(request)
             tracked.stale = self._stale_kv.covers(request, adapter, local_tokens)
-            tracked.is_foreign = self._foreign_kv.covers(request, {}, local_tokens)
             keyed = self._current(tracked)
             if (
                 not keyed
@@ -144,7 +137,7 @@ class Manager(OffloadingManager):
     def awaits_prefiller(self, request: Request) -> bool:
         """Whether a decoder's request should wait for chunks that its prefiller is storing."""
         tracked = self._requests.get(request.request_id)
-        if not (tracked and (wait := tracked.wait)) or self._is_anothers(request):
+        if not (tracked and (wait := tracked.wait)) or self.siblings.will_fetch(request):
             return False
         keyed, handoff = self._current(tracked), tracked.hints.prefilled
         if keyed and handoff and handoff.model == keyed.model.id:
@@ -176,17 +169,12 @@ class Manager(OffloadingManager):
         return {"tierd": hints}
 
     def admitted(self, request: Request, loaded_tokens: int) -> None:
-        self.notice_foreign_load()
         if not (tracked := self._requests.get(request.request_id)):
             return
-        if tracked.is_queued and self.siblings:
-            self._just_admitted = tracked, tracked.local_tokens + loaded_tokens
-        tracked.is_queued = False
+        self.siblings.admitted(tracked, loaded_tokens)
         self._stale_kv.admitted(request, self.registry.adapter_of(request))
         if tracked.stale:  # What it computes is stale too, also once its hit has been evicted.
             self._stale_kv.mark_request(request, tracked.local_tokens)
-        if tracked.is_foreign:
-            self._foreign_kv.mark_request(request, tracked.local_tokens)
         if tracked.skipped:
             self.monitor.count("skipped_loads", tracked.skipped)
         if (keyed := self._current(tracked)) and not keyed.loaded:
@@ -197,27 +185,13 @@ class Manager(OffloadingManager):
             self.gpu_cache.used(held)
             self.daemons.used(keyed.model, Use(held))
 
-    def notice_foreign_load(self) -> None:
-        """Checks whether another connector is loading the request that was admitted last.
-
-        vLLM tells no connector that. It shows in the request's computed tokens, once vLLM has gone
-        on to the next request.
-        """
-        admitted, self._just_admitted = self._just_admitted, None
-        if admitted:
-            tracked, own_tokens = admitted
-            if tracked.request.num_computed_tokens > own_tokens and not self._trusts(tracked):
-                tracked.is_foreign = True
-                self._foreign_kv.mark_request(tracked.request, own_tokens)
-                log_miss(_FOREIGN)
-
     def on_new_request(self, context: ReqContext) -> RequestOffloadingContext:
         # Offer what the engine had cached too: the daemon may have lost it, or never had it.
         return RequestOffloadingContext(OffloadPolicy.REQUEST_LEVEL)
 
     def lookup(self, key: bytes, context: ReqContext) -> LookupResult:
         tracked, place = self._requests.get(context.req_id), self._place(key, context)
-        if not tracked or not place or self._is_anothers(tracked.request):
+        if not tracked or not place or self.siblings.will_fetch(tracked.request):
             return LookupResult.MISS
         if not self.registry.has_reported(tracked.weights_report_epoch):
             return LookupResult.RETRY
@@ -313,21 +287,6 @@ class Manager(OffloadingManager):
     def _all_requests(self) -> Iterator[Request]:
         return (each.request for each in self._requests.values())
 
-    def _trusts(self, tracked: TrackedRequest) -> bool:
-        """Whether the KV that another connector is loading for a request may be stored."""
-        if tracked.request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
-            return False  # A load within the step is known to have failed only after the store.
-        keyed, handoff = self._current(tracked), tracked.hints.prefilled
-        # With two siblings, a cache may have been quicker than the connector that fetches.
-        is_prefillers = tracked.is_fetched and self.siblings == 1
-        is_same = keyed and handoff and handoff.weights == keyed.weights_name(self._model_facts)
-        return self._settings.trust_other_connectors or bool(is_prefillers and is_same)
-
-    def _is_anothers(self, request: Request) -> bool:
-        """Whether another connector will fetch it from a prefiller, which waits for that."""
-        params = request.kv_transfer_params or {}
-        return bool(self.siblings and params.get("do_remote_prefill"))
-
     def _release(self, hints: Hints, keyed: KeyedRequest | None) -> None:
         """Ends the leases that a new request releases, and those that requests have yet to get."""
         for lease in hints.releases:
@@ -357,7 +316,7 @@ class Manager(OffloadingManager):
                 chains = KeyChains(request, self._shapes, self._lookahead, lora)
             # What another connector fetches, or an earlier lookup has found, needs no promotion.
             promoted = tracked.wait.tokens if tracked.wait else 0
-            promoted = request.num_tokens if self._is_anothers(request) else promoted
+            promoted = request.num_tokens if self.siblings.will_fetch(request) else promoted
             held = [
                 max(self.gpu_cache.leading_chunks(request, shape), promoted // shape.tokens)
                 for shape in self._shapes
