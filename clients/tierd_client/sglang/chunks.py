@@ -7,6 +7,7 @@ finds it through `page_lists`.
 """
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from tierd_client.sglang.page_lists import PageList, PageLists
 from tierd_client.sglang.pages import Call, Page, PageMover
 
 _REMEMBERED_PAGES = 1 << 18
+_REMEMBERED_GONE = 4096
 
 
 class PoolLookup(NamedTuple):
@@ -28,6 +30,14 @@ class PoolLookup(NamedTuple):
     cold: list[tuple[Blocks, list[bytes]]]
 
 
+class Query(NamedTuple):
+    """What one lookup from SGLang gives to each pool. The keys `before` may have gaps."""
+
+    before: Sequence[str]
+    request_id: str | None
+    began: float
+
+
 class _Search:
     """One lookup's answer so far: for each page, its tier and the block that holds it."""
 
@@ -35,6 +45,7 @@ class _Search:
         self.keys, self.request_id = keys, request_id
         self.tiers: list[str | None] = [None] * len(keys)
         self.chunks: list[PageList] = []  # The keys of each found chunk's last pages.
+        self.gone: list[PageList] = []  # These lists have some of the pages, but no chunk.
         self._single, self._whole, self._size = pool.single, pool.whole, pool.size
         self._sources: dict[int, tuple[Blocks, bytes]] = {}
         self._seconds = 0.0
@@ -68,6 +79,8 @@ class _Search:
             if tier and (new := [page for page in held[chunk] if not self.tiers[page]]):
                 self._found(new, tier, self._whole, chunk)
                 end = max(end, new[-1] + 1)
+            elif not tier:
+                self.gone.append(chunk)
         return end
 
     def result(self) -> PoolLookup:
@@ -115,20 +128,16 @@ class ChunkedPool:
         self.namespaces = (single, whole, lists.blocks)
         self._lists = lists
         self._places: OrderedDict[bytes, tuple[PageList, int]] = OrderedDict()
+        self._gone: OrderedDict[bytes, PageList] = OrderedDict()  # By the key of the first page.
         self._lock = threading.Lock()
 
-    def look_up(
-        self, keys: Sequence[bytes], before: Sequence[str], request_id: str | None
-    ) -> PoolLookup:
-        """Finds the tier of each page of the leading run, and maybe of later ones.
-
-        The keys `before` are only hints, so they may have gaps.
-        """
-        search = _Search(self, keys, request_id)
+    def look_up(self, keys: Sequence[bytes], query: Query) -> PoolLookup:
+        """Finds the tier of each page of the leading run, and maybe of later ones."""
+        search = _Search(self, keys, query.request_id)
         if self.size == 1 or not search.ask_likely():
             search.ask_all()
         while self.size > 1 and (missing := search.missing()):
-            end = self._ask_inside(search, missing[0], before)
+            end = self._ask_inside(search, missing[0], query)
             if not end or end == len(keys) or not search.tiers[missing[0]]:
                 break
             if not search.tiers[end] and end < missing[0] + self.size:
@@ -136,14 +145,12 @@ class ChunkedPool:
             search.ask_all()
         return self._finish(search)
 
-    def look_up_sparse(
-        self, keys: Sequence[bytes], reach: int, before: Sequence[str], request_id: str | None
-    ) -> PoolLookup:
+    def look_up_sparse(self, keys: Sequence[bytes], reach: int, query: Query) -> PoolLookup:
         """Finds each page's tier, in a pool that has gaps. No hit can go beyond `reach` pages."""
-        search = _Search(self, keys, request_id)
+        search = _Search(self, keys, query.request_id)
         search.ask_all()
         if last := [page for page in search.missing() if reach - self.size < page < reach]:
-            self._ask_inside(search, last[0], before)
+            self._ask_inside(search, last[0], query)
         return self._finish(search)
 
     def load(self, pages: list[Page], call: Call) -> int:
@@ -151,7 +158,8 @@ class ChunkedPool:
         done = self._load_known(pages, call)
         with suppress(TierdError):  # The load has met and logged the same error.
             while done < len(pages) and self.size > 1:  # SGLang may load without a lookup.
-                found = self.look_up([page.key for page in pages[done:]], (), call.request_id)
+                query = Query((), call.request_id, time.monotonic())
+                found = self.look_up([page.key for page in pages[done:]], query)
                 if not (count := found.pages.prefix and self._load_known(pages[done:], call)):
                     break
                 done += count
@@ -184,32 +192,47 @@ class ChunkedPool:
         keys = [chunk[-1].key for chunk in chunks]
         count = self.pages.store(self.whole, keys, chunks, parent, call)
         stored = [tuple(page.key for page in chunk) for chunk in chunks[:count]]
-        for each in stored:
+        for chunk, each in zip(chunks, stored):
             self._remember(each)
+            self._store_singly(chunk[: self._hidden_pages(each)], None, call)
         done += count * size
         if count == len(chunks):
             done += self._store_singly(pages[done:], None, call)
         previous = bytes.fromhex(before[start - size]) if start else None
-        self._lists.add(stored, previous, call.request_id)
+        self._lists.add(stored, previous, call)
         return max(0, done - len(head))
 
     def close(self) -> None:
         self.pages.close()
         self._lists.close()
 
-    def _ask_inside(self, search: _Search, gap: int, before: Sequence[str]) -> int:
+    def _ask_inside(self, search: _Search, gap: int, query: Query) -> int:
         """Looks for the page `gap`, and those after it, in chunks that end as other prompts do."""
         keys, first = search.keys, gap + 1 - self.size
         pages = range(gap, min(gap + self.size, len(keys)))
-        near = [*map(bytes.fromhex, before[first:] if first < 0 else ())]
+        near = [*map(bytes.fromhex, query.before[first:] if first < 0 else ())]
         near += keys[max(0, first) : gap + self.size - 1]
         with self._lock:
             known = [place[0] for page in pages if (place := self._places.get(keys[page]))]
-        return search.ask_inside([*known, *self._lists.find(near, search.request_id)], pages)
+        listed = self._lists.find(near, query.request_id, query.began)
+        return search.ask_inside([*known, *listed], pages)
+
+    def _hidden_pages(self, chunk: PageList) -> int:
+        """Counts the first pages of a chunk that are listed only for another one, which is gone.
+
+        A list cannot be replaced, so prompts that branch there find those pages only singly.
+        """
+        with self._lock:
+            other = self._gone.pop(chunk[0], chunk)
+        return next((at for at, pair in enumerate(zip(chunk, other)) if pair[0] != pair[1]), 0)
 
     def _finish(self, search: _Search) -> PoolLookup:
         for chunk in reversed(search.chunks):  # The head is loaded first, so it is forgotten last.
             self._remember(chunk)
+        with self._lock:
+            self._gone.update((each[0], each) for each in reversed(search.gone))
+            while len(self._gone) > _REMEMBERED_GONE:
+                self._gone.popitem(last=False)
         return search.result()
 
     def _store_singly(self, pages: list[Page], parent: bytes | None, call: Call) -> int:

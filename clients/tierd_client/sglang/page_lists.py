@@ -8,6 +8,7 @@ A list is only a hint. Its reader asks the daemon whether the chunk exists, and 
 keys inside the chunk. A list that is lost, slow or wrong thus shortens a hit, and does no more.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -16,7 +17,9 @@ from typing import Any, TypeVar
 from tierd_client.adapter.misses import log_miss, submit
 from tierd_client.blocks import Blocks
 from tierd_client.errors import TierdError
-from tierd_client.sglang.pages import KEY_BYTES
+from tierd_client.sglang.pages import KEY_BYTES, Call
+
+_MAX_RENEWALS_WAITING = 256
 
 PageList = tuple[bytes, ...]
 T = TypeVar("T")
@@ -33,43 +36,42 @@ class PageLists:
         self.blocks, self._patience = blocks, patience
         self._size = blocks.block_bytes // KEY_BYTES
         self._threads = ThreadPoolExecutor(4, "tierd-lists")
+        self._renewer = ThreadPoolExecutor(1, "tierd-renew")
+        self._renewals: set[Future[None]] = set()
         self._overdue: dict[str, Future[Any]] = {}
 
-    def find(self, keys: Sequence[bytes], request_id: str | None) -> list[PageList]:
-        """Returns the lists that are stored under any of these pages' keys."""
+    def find(self, keys: Sequence[bytes], request_id: str | None, began: float) -> list[PageList]:
+        """Returns the lists under any of these keys. Patience counts from when the lookup began."""
 
         def read() -> list[PageList]:
             tiers = self.blocks.lookup(keys, request_id=request_id).tiers
             return self._get([key for key, tier in zip(keys, tiers) if tier], request_id)
 
-        return self._run("find", read, self._patience) or []
+        return self._run("find", read, began + self._patience - time.monotonic()) or []
 
-    def add(self, chunks: Sequence[PageList], parent: bytes | None, request_id: str | None) -> None:
+    def add(self, chunks: Sequence[PageList], parent: bytes | None, call: Call) -> None:
         """Lists consecutive chunks. `parent` is the first page of the chunk before them."""
         if chunks:
-            self._run("add", partial(self._write, chunks, parent, request_id), self._patience)
+            seconds = min(self._patience, (call.deadline - time.monotonic()) / 2)
+            self._run("add", partial(self._write, chunks, parent, call.request_id), seconds)
 
     def renew(self, chunks: Sequence[PageList], request_id: str | None) -> None:
-        """Uses or rewrites loaded chunks' lists in the background, so that they last as long."""
-        if chunks:
-            self._run("renew", partial(self._write, chunks, None, request_id), 0)
+        """Uses or rewrites loaded chunks' lists in the background, which delays their eviction."""
+        if chunks and len(self._renewals) < _MAX_RENEWALS_WAITING:
+            write = partial(_attempt, partial(self._write, chunks, None, request_id))
+            self._renewals.add(renewal := submit(self._renewer, write))
+            renewal.add_done_callback(self._renewals.discard)
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._threads, self._renewer):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _run(self, kind: str, work: Callable[[], T], seconds: float) -> T | None:
         """Skips the work while the last of its kind is overdue, so that no queue builds up."""
-
-        def attempt() -> T | None:
-            try:
-                return work()
-            except TierdError as error:
-                log_miss(error)
-                return None
-
         if (last := self._overdue.get(kind)) and not last.done():
             return None
-        if wait([future := submit(self._threads, attempt)], seconds).not_done:
+        future = submit(self._threads, partial(_attempt, work))
+        if wait([future], max(0, seconds)).not_done:
             self._overdue[kind] = future
             return None
         return None if isinstance(future.exception(), TierdError) else future.result()
@@ -104,3 +106,11 @@ class PageLists:
         count = self.blocks.get(keys, data, request_id=request_id) if keys else 0
         pages = [bytes(data[at : at + KEY_BYTES]) for at in range(0, len(data), KEY_BYTES)]
         return [tuple(pages[at * self._size : (at + 1) * self._size]) for at in range(count)]
+
+
+def _attempt(work: Callable[[], T]) -> T | None:
+    try:
+        return work()
+    except TierdError as error:
+        log_miss(error)
+        return None

@@ -80,6 +80,7 @@ class Call(NamedTuple):
 
     request_id: str | None
     fence: TransferFence
+    deadline: float
 
 
 Contents = Sequence[Sequence[Page | None]]  # Each block has its pages, or None for unwanted ones.

@@ -28,7 +28,7 @@ from tierd_client.adapter.transfers import TransferFence
 from tierd_client.blocks import Found
 from tierd_client.engine_keys import sglang_scheme
 from tierd_client.errors import InvalidArgument, OutOfResources, TierdError, Timeout, Unsupported
-from tierd_client.sglang.chunks import ChunkedPool, PoolLookup
+from tierd_client.sglang.chunks import ChunkedPool, PoolLookup, Query
 from tierd_client.sglang.page_lists import PageLists
 from tierd_client.sglang.pages import (
     KEY_BYTES,
@@ -236,16 +236,16 @@ class TierdStorage(HiCacheStorage):
     def _look_up(
         self, keys: list[bytes], transfers: Sequence[PoolTransfer], extra: Extra
     ) -> dict[str, PoolLookup]:
-        before, request_id = (extra and extra.prefix_keys) or (), _request_id(extra)
+        query = Query((extra and extra.prefix_keys) or (), _request_id(extra), time.monotonic())
 
         def ask() -> dict[str, PoolLookup]:
-            found = {PoolName.KV: self._pools[PoolName.KV].look_up(keys, before, request_id)}
+            found = {PoolName.KV: self._pools[PoolName.KV].look_up(keys, query)}
             reach = found[PoolName.KV].pages.prefix
             for name, policy in {each.name: each.hit_policy for each in transfers}.items():
                 if policy != PoolHitPolicy.ALL_PAGES:
-                    found[name] = self._pools[name].look_up_sparse(keys, reach, before, request_id)
+                    found[name] = self._pools[name].look_up_sparse(keys, reach, query)
                 elif name not in found:
-                    found[name] = self._pools[name].look_up(keys, before, request_id)
+                    found[name] = self._pools[name].look_up(keys, query)
             return found
 
         if self._overdue and not self._overdue.done():
@@ -264,7 +264,7 @@ class TierdStorage(HiCacheStorage):
         self, operation: str, transfers: list[PoolTransfer], extra: Extra
     ) -> dict[str, list[bool]]:
         deadline, fence = time.monotonic() + self._settings.timeout, TransferFence()
-        call = Call(_request_id(extra), fence)
+        call = Call(_request_id(extra), fence, deadline)
         try:
             moves = [self._start(operation == "store", each, extra, call) for each in transfers]
             late = wait(moves, deadline - time.monotonic()).not_done

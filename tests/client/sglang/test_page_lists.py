@@ -101,6 +101,25 @@ def test_a_list_whose_chunk_is_gone_is_a_miss(engine, daemon):
     assert engine().exists(prompt(1, 3)) == engine().load(prompt(1, 3)) == 0
 
 
+def test_a_list_whose_chunk_is_gone_does_not_hide_the_chunks_after_it(engine, daemon):
+    size, hits = {"chunk_bytes": 100_000}, []  # 8 pages, of which a system prompt fills 6
+    engine(**size).store(prompt(1, 6, 2, 2))
+    namespace(daemon, "kv").purge()
+    for question in range(3, 7):
+        server, tokens = engine(**size), prompt(1, 6, question, 2)
+        hits.append(server.exists(tokens))
+        server.store(tokens, hits[-1])
+    assert hits == [0, 6, 6, 6]
+
+
+def test_a_chunk_that_returns_under_its_own_list_is_stored_once(engine, daemon):
+    engine().store(prompt(1, 8))
+    namespace(daemon, "kv").purge()
+    server = engine()
+    assert (server.exists(prompt(1, 8)), server.store(prompt(1, 8))) == (0, 8)
+    assert entries(daemon) == 2 + 2
+
+
 def test_a_wrong_list_never_gives_wrong_pages(engine, daemon):
     engine().store(prompt(1, 4))
     ours, theirs = page_keys(prompt(2, 3)), page_keys(prompt(1, 4))
@@ -115,6 +134,28 @@ def test_a_load_brings_lost_lists_back(engine, daemon):
     assert engine().exists(prompt(1, 10)) == 8
     assert engine().load(prompt(1, 12)) == 12
     eventually(lambda: engine().exists(prompt(1, 10)) == 10)
+
+
+def test_loads_in_quick_succession_bring_all_of_their_lists_back(engine, daemon, monkeypatch):
+    def slow(*arguments, **named):
+        time.sleep(0.05)
+        return get(*arguments, **named)
+
+    server, tokens, get = engine(), prompt(1, 48), Blocks.get
+    server.store(tokens)
+    namespace(daemon, "page_lists").purge()
+    monkeypatch.setattr(Blocks, "get", slow)
+    assert [server.load(tokens, at, at + 8) for at in range(0, 48, 8)] == [8] * 6
+    eventually(lambda: entries(daemon) == 2 * 48 // SIZE)
+
+
+def test_the_pools_of_a_hybrid_model_share_one_wait_for_slow_lists(engine, monkeypatch):
+    engine().store(prompt(1, 16))
+    engine(name=PoolName.SWA).store(prompt(1, 16))
+    reader, keys = engine(name=PoolName.SWA, lookup_timeout=1), page_keys(prompt(1, 10, 2, 3))
+    monkeypatch.setattr(Blocks, "get", lambda *_, **__: time.sleep(2) or 0)
+    sidecar = PoolTransfer(PoolName.SWA, keys=keys)
+    assert reader.storage.batch_exists_v2(keys, [sidecar]).kv_hit_pages == 8
 
 
 @pytest.mark.parametrize("fault", ["slow", "failing"])
