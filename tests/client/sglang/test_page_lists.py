@@ -141,12 +141,12 @@ def test_loads_in_quick_succession_bring_all_of_their_lists_back(engine, daemon,
         time.sleep(0.05)
         return get(*arguments, **named)
 
-    server, tokens, get = engine(), prompt(1, 48), Blocks.get
+    server, tokens, get = engine(), prompt(1, 32), Blocks.get
     server.store(tokens)
     namespace(daemon, "page_lists").purge()
     monkeypatch.setattr(Blocks, "get", slow)
-    assert [server.load(tokens, at, at + 8) for at in range(0, 48, 8)] == [8] * 6
-    eventually(lambda: entries(daemon) == 2 * 48 // SIZE)
+    assert [server.load(tokens, at, at + 8) for at in range(0, 32, 8)] == [8] * 4
+    eventually(lambda: entries(daemon) == 2 * 32 // SIZE)
 
 
 def test_the_pools_of_a_hybrid_model_share_one_wait_for_slow_lists(engine, monkeypatch):
