@@ -39,7 +39,9 @@ def holders(blocks, keys, **options):
 
 
 def wait_for_peer(blocks, keys):
+    """A peer is asked about all keys once the index lists one, so this waits for the last too."""
     eventually(lambda: blocks.lookup(keys).tiers == ["peer"] * len(keys))
+    eventually(lambda: blocks.lookup(keys[-1:]).tiers == ["peer"])
 
 
 def listed_blocks(server):
