@@ -24,8 +24,10 @@ class Group(NamedTuple):
     shards: Sequence[Blocks]
     window: int
 
-    def lookup(self, keys: Sequence[bytes], request_id: str | None = None) -> Found:
-        return self.shards[0].lookup(keys, also=self.shards[1:], request_id=request_id)
+    def lookup(
+        self, keys: Sequence[bytes], request_id: str | None = None, nodes: Sequence[str] = ()
+    ) -> Found:
+        return self.shards[0].lookup(keys, also=self.shards[1:], request_id=request_id, nodes=nodes)
 
     def promote(self, keys: Sequence[bytes], wait: bool, request_id: str | None = None) -> int:
         return self.shards[0].promote(keys, also=self.shards[1:], wait=wait, request_id=request_id)

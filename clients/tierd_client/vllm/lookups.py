@@ -122,8 +122,7 @@ class Lookups:
 def _look_up(group: Group, keys: list[bytes], question: Question) -> Found:
     if not group.shards:  # This node's pipeline stages have none of the group's layers.
         return Found(len(keys), ["ram"] * len(keys), 0.0)
-    first, *others = group.shards
-    return first.lookup(keys, also=others, request_id=question.request_id, nodes=question.nodes)
+    return group.lookup(keys, question.request_id, question.nodes)
 
 
 def _tell(groups: Sequence[Group], notice: Pin | Use) -> None:

@@ -25,10 +25,9 @@ class Handoff(NamedTuple):
     def parse(cls, given: Any) -> Self | None:
         """Returns None unless it is well formed. Fields that a later release adds are ignored."""
         match given:
-            case {"model": str(), "weights": str(), "nodes": [*nodes], "tokens": int()} if len(
-                nodes
-            ) <= wire.MAX_NAMED_NODES and all(map(_is_fleet_id, nodes)):
-                return cls(*(given[name] for name in cls._fields))
+            case {"model": str(), "weights": str(), "nodes": [*nodes], "tokens": int()}:
+                if len(nodes) <= wire.MAX_NAMED_NODES and all(map(_is_fleet_id, nodes)):
+                    return cls(*(given[name] for name in cls._fields))
         return None
 
 

@@ -139,20 +139,9 @@ class Manager(OffloadingManager):
         tracked = self._requests.get(request.request_id)
         if not (tracked and (wait := tracked.wait)) or self.siblings.will_fetch(request):
             return False
-        keyed, handoff = self._current(tracked), tracked.hints.prefilled
-        if keyed and handoff and handoff.model == keyed.model.id:
-            wanted = min(handoff.tokens, hit_tokens(self._shapes, keyed.chains.all()))
-            if wanted > tracked.local_tokens and not request.skip_reading_external_kv:
-                if (answer := self.daemons.poll(keyed.lookup, waiting=True)) is None:
-                    return True
-                if not answer.skip and (found := hit_tokens(self._shapes, answer.tiers)) < wanted:
-                    if wait.goes_on(found):
-                        if wait.asks_again():
-                            self._look_up(tracked)
-                        return True
-                    self.monitor.count("skipped_loads", "prefiller")
-        tracked.wait = None
-        return False
+        if not self._keeps_waiting(tracked, wait):
+            tracked.wait = None
+        return tracked.wait is not None
 
     def handoff(self, request: Request) -> dict[str, Any] | None:
         """Returns the `kv_transfer_params` for a prefiller's reply, which its decoder will get."""
@@ -287,6 +276,25 @@ class Manager(OffloadingManager):
     def _all_requests(self) -> Iterator[Request]:
         return (each.request for each in self._requests.values())
 
+    def _keeps_waiting(self, tracked: TrackedRequest, wait: PrefillWait) -> bool:
+        """Whether more of the prefiller's chunks may come. If so, it repeats the lookup in time."""
+        keyed, handoff = self._current(tracked), tracked.hints.prefilled
+        if not (keyed and handoff and handoff.model == keyed.model.id):
+            return False
+        wanted = min(handoff.tokens, hit_tokens(self._shapes, keyed.chains.all()))
+        if wanted <= tracked.local_tokens or tracked.request.skip_reading_external_kv:
+            return False
+        if (answer := self.daemons.poll(keyed.lookup, waiting=True)) is None:
+            return True
+        if answer.skip or (found := hit_tokens(self._shapes, answer.tiers)) >= wanted:
+            return False
+        if not wait.goes_on(found):
+            self.monitor.count("skipped_loads", "prefiller")
+            return False
+        if wait.asks_again():
+            self._look_up(tracked)
+        return True
+
     def _release(self, hints: Hints, keyed: KeyedRequest | None) -> None:
         """Ends the leases that a new request releases, and those that requests have yet to get."""
         for lease in hints.releases:
@@ -339,7 +347,7 @@ class Manager(OffloadingManager):
         if not tracked.finished or tracked.stores:
             return
         del self._requests[tracked.request.request_id]
-        if keyed := tracked.keyed:
-            for label, seconds in self._pin_labels.grant(tracked.hints):
-                keys = keyed.to_keep(self.daemons.poll(keyed.lookup, waiting=False))
+        if (keyed := tracked.keyed) and (pins := list(self._pin_labels.grant(tracked.hints))):
+            keys = keyed.to_keep(self.daemons.poll(keyed.lookup, waiting=False))
+            for label, seconds in pins:
                 self.daemons.pin(keyed.model, Pin(keys, label, seconds))

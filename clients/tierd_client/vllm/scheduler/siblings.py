@@ -30,6 +30,8 @@ class Siblings:
         return bool(self.count and (request.kv_transfer_params or {}).get("do_remote_prefill"))
 
     def considered(self, tracked: TrackedRequest) -> None:
+        if not self.count:
+            return
         self.notice_load()
         tracked.is_queued, tracked.is_fetched = True, self.will_fetch(tracked.request)
         tracked.is_foreign = self._foreign_kv.covers(tracked.request, {}, tracked.local_tokens)
@@ -37,7 +39,7 @@ class Siblings:
     def admitted(self, tracked: TrackedRequest, loaded_tokens: int) -> None:
         """`loaded_tokens` are those that tierd itself loads."""
         self.notice_load()
-        if tracked.is_queued and self.count:
+        if tracked.is_queued:
             self._just_admitted = tracked, tracked.local_tokens + loaded_tokens
         tracked.is_queued = False
         if tracked.is_foreign:

@@ -41,7 +41,7 @@ class Cluster(ExitStack):
         assert interfaces == ["lo"], "run this through scripts/on_loopback.sh"
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
 
-    def engine(self, daemon=None, transfer=None, *flags, model=None, **variables):
+    def engine(self, daemon=None, transfer=None, *flags, **variables):
         """Returns at once, so that engines start side by side."""
         variables = {"TORCHDYNAMO_DISABLE": "1", **FORKED, **variables}
         if any("parallel-size" in flag for flag in flags):
@@ -50,7 +50,7 @@ class Cluster(ExitStack):
             variables["TIERD_ADDRESS"] = daemon.address
             flags += ("--kv-transfer-config", json.dumps(transfer or tierd()))
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        engine = Engine(folder, model or download(), *flags, **variables)
+        engine = Engine(folder, download(), *flags, **variables)
         self.callback(engine.stop)
         return engine
 
