@@ -133,16 +133,30 @@ class EngineLoop:
 class EngineCache:
     """vLLM's own prefix cache. An engine key is one of its block hashes with a KV group's id."""
 
-    def __init__(self, pool: Any) -> None:
+    def __init__(self, connector: Any, pool: Any) -> None:
+        self._manager = connector._kv_cache_manager
         self._pool, self._cached = pool, pool.cached_block_hash_to_block
         self.tokens_per_hash: int = pool.hash_block_size
+        self.tokens_per_block: int = self._manager.coordinator.scheduler_block_size
         self.publishes_events: bool = pool.enable_kv_cache_events
 
     def __len__(self) -> int:
         return len(self._cached)
 
     def engine_keys(self) -> Iterator[bytes]:
-        return (key for block in self._pool.blocks if (key := block.block_hash))
+        yield from (key for block in self._pool.blocks if (key := block.block_hash))
+        for keys in self._pool.cached_block_hashes_by_block.values():  # These end inside a block.
+            yield from keys
+
+    def tail_tokens(self, request: Request, local_tokens: int) -> int:
+        """Returns the part of a hit that ends inside a block, which vLLM shows to no connector.
+
+        Only recurrent models have such hits, as with `--prefix-match-unit`.
+        """
+        if self._manager.kv_cache_config.cache_hit_alignment_tokens == self.tokens_per_block:
+            return 0
+        _, tokens, _ = self._manager.get_computed_blocks(request)
+        return max(0, int(tokens) - local_tokens)
 
     def block_id(self, engine_key: bytes) -> int | None:
         block = self._cached.get_one_block(engine_key)

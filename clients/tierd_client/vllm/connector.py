@@ -188,7 +188,7 @@ class TierdConnector(OffloadingConnector):
     # These hooks run in the scheduler.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        cache, events = compat.EngineCache(gpu_block_pool), self._engine.kv_events_config
+        cache, events = compat.EngineCache(self, gpu_block_pool), self._engine.kv_events_config
         replayed = bool(events and events.replay_endpoint)
         self._manager.bind(cache, self._spec.blocks_per_chunk, replayed)
 
@@ -219,7 +219,7 @@ class TierdConnector(OffloadingConnector):
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
         self._manager.registry.engine_is_awake()
         self._manager.considered(request, num_computed_tokens)
-        if self._manager.awaits_prefiller(request):
+        if self._manager.awaits_weights(request) or self._manager.awaits_prefiller(request):
             return None, False
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
@@ -234,8 +234,7 @@ class TierdConnector(OffloadingConnector):
         self._manager.siblings.notice_load()
         new = (groups or () for _, groups, _ in yield_req_data(scheduler_output))
         self._manager.gpu_cache.allocated(id for groups in new for ids in groups for id in ids)
-        if scheduler_output.total_num_scheduled_tokens:
-            self._manager.registry.engine_is_awake()
+        self._manager.will_compute(scheduler_output.num_scheduled_tokens)
         step = super().build_connector_meta(scheduler_output)
         epoch, errands = self._manager.registry.sent_epoch, self._manager.daemons.take_errands()
         return StepMetadata(**vars(step), weights_report_epoch=epoch, errands=errands)
@@ -247,6 +246,7 @@ class TierdConnector(OffloadingConnector):
             for (name, label), times in report.counts.items():
                 self._manager.monitor.count(name, label, times)
             self._manager.daemons.answered(report.answers)
+        self._manager.complete_handoffs()
         super().update_connector_output(connector_output)
 
     def request_finished(self, request: Request, block_ids: Any) -> Any:

@@ -12,6 +12,7 @@ from tierd_client.adapter.misses import log_miss
 from tierd_client.errors import Refused
 from tierd_client.vllm.compat import EngineCache
 from tierd_client.vllm.model import GroupShape
+from tierd_client.vllm.scheduler.requests import TrackedRequest
 
 _Scope = tuple[str, str] | None  # This is a LoRA adapter's name and path, or None for all requests.
 
@@ -116,9 +117,11 @@ class StaleKvTracker:
         if request.lora_request and not adapter:
             self._adapters[_scope(request)] = {}
 
-    def covers(self, request: Request, adapter: dict[int, str], tokens: int) -> bool:
-        """Whether the engine's own hit of that many tokens is stale."""
-        scope = _scope(request)
+    def covers(self, tracked: TrackedRequest, adapter: dict[int, str]) -> bool:
+        """Whether a request's hit in the engine's own cache is stale."""
+        request, scope = tracked.request, _scope(tracked.request)
+        # A tail may be copied from a block that was filled further, and so has a later hash.
+        tokens = tracked.local_tokens + self._cache.tokens_per_block * bool(tracked.tail_tokens)
         if adapter and self._adapters.setdefault(scope, adapter) != adapter:
             self._adapters[scope] = adapter
             self.mark(scope)

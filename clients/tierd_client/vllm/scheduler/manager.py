@@ -65,14 +65,15 @@ class Manager(OffloadingManager):
         self._pin_labels = PinLabels(settings.max_keep_seconds)
         monitor.count("skipped_loads", "prefiller", 0)
         self._requests: dict[str, TrackedRequest] = {}
-        self._reset_epoch = 0
+        self._handoffs: list[tuple[TrackedRequest, dict[str, Any]]] = []
+        self._awaited_epoch = 0  # No request starts before the workers have answered this one.
         self.announcer: Announcer | None = None
 
     def bind(self, cache: EngineCache, blocks_per_chunk: int, replayed: bool) -> None:
         """Starts to follow the engine's own cache. `replayed` says that events have a replay
         socket.
         """
-        self.gpu_cache = GpuCacheTracker(cache)
+        self._cache, self.gpu_cache = cache, GpuCacheTracker(cache)
         self._stale_kv = StaleKvTracker(cache, list(self._groups), self._all_requests, _OUTDATED)
         foreign = StaleKvTracker(cache, list(self._groups), self._all_requests, FOREIGN)
         self.siblings = Siblings(foreign, self._model_facts, self._settings.trust_other_connectors)
@@ -97,9 +98,9 @@ class Manager(OffloadingManager):
     def arrived(self, request: Request) -> None:
         """Starts a new request's lookup, and asks the workers whether their weights have changed.
 
-        Weights mostly change in an idle engine, where an answer takes no time, so a request waits
-        for it there. A busy engine goes on with what it knows: if that is wrong, the workers refuse
-        the job.
+        Weights mostly change in an idle engine, where an answer takes no time, so requests wait for
+        it there. A busy engine goes on with what it knows: if that is wrong, the workers refuse the
+        job.
         """
         self.gpu_cache.notice_reset()
         if self.announcer:
@@ -109,8 +110,10 @@ class Manager(OffloadingManager):
             self._release(hints, None)
             return
         epoch = self.registry.request_report()
-        waits = request.lora_request or not self._requests
-        tracked = TrackedRequest(request, hints, epoch if waits else self._reset_epoch)
+        if not self._requests:
+            self._awaited_epoch = epoch
+        awaited = epoch if request.lora_request else self._awaited_epoch
+        tracked = TrackedRequest(request, hints, awaited)
         if hints.prefilled:
             tracked.wait = PrefillWait(self._settings.prefill_wait, self._settings.timeout)
         self._requests[request.request_id] = tracked
@@ -121,9 +124,9 @@ class Manager(OffloadingManager):
         """Repeats a lookup that is out of date, before vLLM asks what the request can load."""
         if tracked := self._requests.get(request.request_id):
             tracked.local_tokens, tracked.skipped = local_tokens, ""
+            tracked.tail_tokens = self._cache.tail_tokens(request, local_tokens)
             self.siblings.considered(tracked)
-            adapter = self.registry.adapter_of(request)
-            tracked.stale = self._stale_kv.covers(request, adapter, local_tokens)
+            tracked.stale = self._stale_kv.covers(tracked, self.registry.adapter_of(request))
             keyed = self._current(tracked)
             if (
                 not keyed
@@ -134,6 +137,11 @@ class Manager(OffloadingManager):
             ):
                 self._look_up(tracked)
 
+    def awaits_weights(self, request: Request) -> bool:
+        """Whether a request should wait for the report that `arrived` or a reset has asked for."""
+        tracked = self._requests.get(request.request_id)
+        return bool(tracked and not self.registry.has_reported(tracked.weights_report_epoch))
+
     def awaits_prefiller(self, request: Request) -> bool:
         """Whether a decoder's request should wait for chunks that its prefiller is storing."""
         tracked = self._requests.get(request.request_id)
@@ -143,19 +151,35 @@ class Manager(OffloadingManager):
             tracked.wait = None
         return tracked.wait is not None
 
+    def will_compute(self, request_ids: Collection[str]) -> None:
+        """Hears of a step's requests. Each step of a prefill for a decoder checks the weights."""
+        if any(each.is_prefill for each in map(self._requests.get, request_ids) if each):
+            self.registry.request_report()
+        if request_ids:
+            self.registry.engine_is_awake()
+
     def handoff(self, request: Request) -> dict[str, Any] | None:
-        """Returns the `kv_transfer_params` for a prefiller's reply, which its decoder will get."""
+        """Returns the `kv_transfer_params` for a prefiller's reply, which its decoder will get.
+
+        vLLM asks for them before it passes on the workers' report of the last step, which may show
+        other weights. So `complete_handoffs` adds the weights' name, before the reply is sent.
+        """
         tracked = self._requests.get(request.request_id)
-        if not (tracked and (request.kv_transfer_params or {}).get("do_remote_decode")):
+        if not (tracked and tracked.is_prefill):
             return None
         hints: dict[str, Any] = {} if tracked.hints.store else {"store": False}
-        if (keyed := self._current(tracked)) and tracked.is_own:
-            answer = self.daemons.poll(keyed.lookup, waiting=False)
-            tokens = hit_tokens(self._shapes, keyed.in_tierd(answer))
-            nodes = self.daemons.fleet_ids[: wire.MAX_NAMED_NODES]
-            handoff = Handoff(keyed.model.id, keyed.weights_name(self._model_facts), nodes, tokens)
-            hints["prefilled"] = handoff._asdict()
+        self._handoffs.append((tracked, hints))
         return {"tierd": hints}
+
+    def complete_handoffs(self) -> None:
+        while self._handoffs:
+            tracked, hints = self._handoffs.pop()
+            if (keyed := self._current(tracked)) and tracked.is_own:
+                answer = self.daemons.poll(keyed.lookup, waiting=False)
+                tokens = hit_tokens(self._shapes, keyed.in_tierd(answer))
+                nodes = self.daemons.fleet_ids[: wire.MAX_NAMED_NODES]
+                weights = keyed.weights_name(self._model_facts)
+                hints["prefilled"] = Handoff(keyed.model.id, weights, nodes, tokens)._asdict()
 
     def admitted(self, request: Request, loaded_tokens: int) -> None:
         if not (tracked := self._requests.get(request.request_id)):
@@ -182,8 +206,6 @@ class Manager(OffloadingManager):
         tracked, place = self._requests.get(context.req_id), self._place(key, context)
         if not tracked or not place or self.siblings.will_fetch(tracked.request):
             return LookupResult.MISS
-        if not self.registry.has_reported(tracked.weights_report_epoch):
-            return LookupResult.RETRY
         answer: LookupAnswer | None = LookupAnswer(skip="weights")
         if tracked.keyed:
             answer = self.daemons.poll(tracked.keyed.lookup, waiting=True)
@@ -260,10 +282,10 @@ class Manager(OffloadingManager):
 
     def reset_cache(self) -> None:
         """Forgets the jobs, as vLLM has. Stored blocks stay: they are right for their weights."""
-        self._reset_epoch = self.registry.request_report()
+        self._awaited_epoch = self.registry.request_report()
         self.gpu_cache.notice_reset()
         for tracked in list(self._requests.values()):
-            tracked.stores, tracked.weights_report_epoch = 0, self._reset_epoch
+            tracked.stores, tracked.weights_report_epoch = 0, self._awaited_epoch
             self._end_if_done(tracked)
 
     def shutdown(self) -> None:

@@ -115,11 +115,11 @@ class KeyedRequest:
 class TrackedRequest:
     """A request, from its arrival until it has finished and its stores have ended.
 
-    It loads nothing until the workers have answered `weights_report_epoch`. `keyed` is None while
-    its weights are unknown. `local_tokens` is its hit in the engine's own cache, and `stale` says
-    that this hit comes from earlier weights. `is_foreign` says that some of its KV comes from
-    another connector. `skipped` is why it loaded nothing, for the metrics. `wait` is set until a
-    decoder has stopped waiting for its prefiller's blocks.
+    It waits until the workers have answered `weights_report_epoch`. `keyed` is None while its
+    weights are unknown. Its hit in the engine's own cache has `local_tokens` in whole blocks, and
+    then `tail_tokens`. `stale` says that this hit comes from earlier weights, and `is_foreign` that
+    some of its KV comes from another connector. `skipped` is why it loaded nothing, for the
+    metrics. `wait` is set until a decoder has stopped waiting for its prefiller's blocks.
     """
 
     request: Request
@@ -127,6 +127,7 @@ class TrackedRequest:
     weights_report_epoch: int
     keyed: KeyedRequest | None = None
     local_tokens: int = 0
+    tail_tokens: int = 0
     stale: bool = False
     is_foreign: bool = False
     skipped: str = ""
@@ -135,6 +136,11 @@ class TrackedRequest:
     wait: PrefillWait | None = None
     is_queued: bool = False  # vLLM has asked for its hit, and has yet to admit it.
     is_fetched: bool = False  # When vLLM last asked, another connector was to fetch it.
+
+    @property
+    def is_prefill(self) -> bool:
+        """Whether another engine will decode it."""
+        return bool((self.request.kv_transfer_params or {}).get("do_remote_decode"))
 
     @property
     def is_own(self) -> bool:

@@ -34,13 +34,14 @@ class Siblings:
             return
         self.notice_load()
         tracked.is_queued, tracked.is_fetched = True, self.will_fetch(tracked.request)
-        tracked.is_foreign = self._foreign_kv.covers(tracked.request, {}, tracked.local_tokens)
+        tracked.is_foreign = self._foreign_kv.covers(tracked, {})
 
     def admitted(self, tracked: TrackedRequest, loaded_tokens: int) -> None:
         """`loaded_tokens` are those that tierd itself loads."""
         self.notice_load()
         if tracked.is_queued:
-            self._just_admitted = tracked, tracked.local_tokens + loaded_tokens
+            own_tokens = tracked.local_tokens + max(tracked.tail_tokens, loaded_tokens)
+            self._just_admitted = tracked, own_tokens
         tracked.is_queued = False
         if tracked.is_foreign:
             self._foreign_kv.mark_request(tracked.request, tracked.local_tokens)
@@ -56,7 +57,7 @@ class Siblings:
             tracked, own_tokens = admitted
             if tracked.request.num_computed_tokens > own_tokens and not self._trusts(tracked):
                 tracked.is_foreign = True
-                self._foreign_kv.mark_request(tracked.request, own_tokens)
+                self._foreign_kv.mark_request(tracked.request, tracked.local_tokens)
                 log_miss(FOREIGN)
 
     def _trusts(self, tracked: TrackedRequest) -> bool:

@@ -26,6 +26,7 @@ def start(daemon, model_folder, monkeypatch, request):
         kinds, model = kinds.split(), changes.pop("model", {})
         events, nodes = changes.pop("events", None), changes.pop("nodes", ())
         children = changes.pop("children", None)  # of a MultiConnector, where None is tierd
+        match_unit = changes.pop("match_unit", None)
         addresses = [nodes[rank * len(nodes) // ranks].address for rank in range(ranks) if nodes]
         options = {
             "address": None if nodes else daemon.address,
@@ -39,7 +40,7 @@ def start(daemon, model_folder, monkeypatch, request):
             transfer = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
             transfer["kv_connector_extra_config"] = inner
         config = engine_config(model_folder, transfer, ranks, drafts, overlap, **model)
-        config.kv_events_config = events
+        config.kv_events_config, config.cache_config.prefix_match_unit = events, match_unit
         monkeypatch.setattr(ModelConfig, "use_mla", "mla" in kinds)
         if nodes:
             monkeypatch.setattr(ParallelConfig, "nnodes_within_dp", len(nodes))

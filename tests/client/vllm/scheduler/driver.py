@@ -169,7 +169,8 @@ class Driver:
             stats = each.scheduler_stats and each.scheduler_stats.kv_connector_stats
             stats = stats and stats.get("TierdConnector", stats)
             for reply in each.outputs:
-                self.reply_params = reply.kv_transfer_params
+                if reply.finished:
+                    self.reply_params = reply.kv_transfer_params
             for name, series in stats["data"].items() if stats else ():
                 for labels, value in series.items() if "tierd" in name else ():
                     key = name.removeprefix("vllm:tierd_"), *labels

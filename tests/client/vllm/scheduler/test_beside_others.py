@@ -89,6 +89,28 @@ def handoff_of(prefiller, daemon):
     return prefiller.reply_params
 
 
+def test_a_decoder_stores_its_first_fetch_after_an_update(start, daemon, children, unchecked):
+    params, decoder = handoff_of(start(weight=2), daemon), start(children=children)
+    decoder.ranks[0].model.weight.data.fill_(2)
+    unchecked()
+    assert (decoder.run(PROMPT, params=params | FETCH), decoder.run(PROMPT)) == (69, 64)
+
+
+def test_the_engines_own_hit_inside_a_block_is_not_taken_for_a_load(start, children):
+    engine = start("full mamba", children=children, match_unit=4)
+    engine.run(PROMPT[:26])
+    assert (engine.run(PROMPT, forget=False), engine.run(PROMPT)) == (24, 64)
+
+
+def test_anothers_load_that_ends_in_the_same_block_is_not_stored(start, children, unchecked):
+    engine = start("full mamba", children=children, match_unit=4)
+    engine.run(PROMPT[:22])
+    unchecked()
+    before, at_once = sum(engine.started.values()), FETCH | {"at_once": True}
+    assert engine.run(PROMPT[:27], reply=40, forget=False, params=at_once) == 26
+    assert sum(engine.started.values()) == before
+
+
 def test_a_prefiller_with_another_config_is_not_trusted(start, daemon, children, unchecked):
     params = handoff_of(start(model={"hf_overrides": {"rms_norm_eps": 0.5}}), daemon)
     decoder = start(children=children)

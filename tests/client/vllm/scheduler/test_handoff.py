@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.client.vllm.scheduler.driver import tokens
+from tests.client.vllm.scheduler.rank import Rank
 
 PROMPT, PREFILL = tokens(1, 260), {"do_remote_decode": True}
 
@@ -78,6 +79,29 @@ def test_a_request_that_is_not_stored_is_neither_awaited_nor_stored_by_the_decod
     params = prefill(prefiller, PREFILL | {"tierd": {"store": False}})
     assert decoder.run(PROMPT, params=params) == 0
     assert not prefiller.started and not decoder.started
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("weight", [1, 2])
+@pytest.mark.parametrize(("length", "computed"), [(20, 0), (110, 95)])
+def test_a_prefiller_names_its_weights_unless_it_has_replaced_them(
+    start, monkeypatch, overlap, weight, length, computed
+):
+    """The engine is busy, and its weights are set just before the prefill's last step."""
+    prefiller = start(overlap=overlap)
+    old = prefill(prefiller)["tierd"]["prefilled"]["weights"]
+    monkeypatch.setattr(Rank, "forward", lambda *_: None)  # vLLM mixes the old KV and the new
+    busy = prefiller.add([1], reply=400)
+    while busy.num_output_tokens < 5:
+        prefiller.step()
+    request = prefiller.add(tokens(2, length), params=PREFILL | {"tierd": {"store": False}})
+    while request.num_computed_tokens < computed:
+        prefiller.step()
+    prefiller.ranks[0].model.weight.data.fill_(weight)
+    while not request.is_finished():
+        prefiller.step()
+    named = prefiller.reply_params["tierd"].get("prefilled", {}).get("weights")
+    assert named == (old if weight == 1 else None)
 
 
 def test_only_a_prefill_gets_params_in_its_reply(start):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.config import LoRAConfig, ModelConfig, MultiModalConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from tests.client.vllm.scheduler import conftest
 from tests.client.vllm.scheduler.configs import (
@@ -115,9 +115,12 @@ def test_a_busy_engine_that_has_not_heard_of_a_reload_loads_nothing_stale(start)
     engine = start()
     engine.run(PROMPT)
     engine.scheduler.reset_prefix_cache()
-    engine.add([1])
+    busy = engine.add([1], reply=9)
+    while not busy.num_output_tokens:
+        engine.step()
     request = engine.add(PROMPT)
     eventually(engine.connector._manager._requests[request.request_id].keyed.lookup.future.done)
+    engine.scheduler.finish_requests(busy.request_id, RequestStatus.FINISHED_ABORTED)
     reload(engine, 2)
     engine.drain()
     assert engine.reused[request.request_id] == 0

@@ -45,14 +45,53 @@ def test_kv_that_was_loading_during_a_reload_is_not_stored(start, monkeypatch, r
 
 def test_a_block_that_was_part_filled_during_a_reload_is_not_stored(start, monkeypatch):
     engine, text = start(), continued([1, 2, 3], 70)[0] + tokens(2, 70)
-    engine.add(text[:3], reply=70)
-    engine.step()
+    running = engine.add(text[:3], reply=70)
+    while not running.num_output_tokens:
+        engine.step()
     with monkeypatch.context() as patch:
         patch.setattr(Rank, "forward", lambda *_: None)
         engine.ranks[0].model.weight.data.fill_(2)
         engine.run([1], forget=False)
         assert engine.run(text, forget=False) == 64
     assert start(weight=2).run(text) == 0
+
+
+def test_a_hit_that_ends_inside_a_block_of_old_weights_is_not_stored(start, monkeypatch):
+    engine = start("full mamba", match_unit=4)
+    engine.run(PROMPT[:10])
+    engine.ranks[0].model.weight.data.fill_(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Rank, "forward", lambda *_: None)
+        assert engine.run(PROMPT, forget=False) == 8
+    assert start("full mamba", match_unit=4, weight=2).run(PROMPT) == 0
+
+
+@pytest.mark.parametrize("shared", [8, 16])
+def test_a_new_state_beside_an_old_attention_block_is_not_stored(start, monkeypatch, shared):
+    engine = start("full mamba", match_unit=4)
+    old = engine.add(PROMPT[:shared] + tokens(2, 54))
+    engine.drain()
+    if shared == 8:  # vLLM may give a full block a second hash, for a part of it.
+        pool = engine.scheduler.kv_cache_manager.block_pool
+        (block,) = pool.get_cached_block(old.block_hashes[3], [0])
+        pool.cache_partial_block(old, block, 8, 0, 16)
+    engine.ranks[0].model.weight.data.fill_(2)
+    assert engine.run(PROMPT[:10], forget=False) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(Rank, "forward", lambda *_: None)
+        assert engine.run(PROMPT, forget=False) == 8
+    assert start("full mamba", match_unit=4, weight=2).run(PROMPT) == 0
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_a_short_first_prompt_after_an_update_and_a_reset_spoils_no_later_one(start, ahead):
+    engine = start()
+    engine.ranks[0].model.weight.data.fill_(2)
+    for _ in range(ahead):
+        engine.add([1])
+    engine.run(PROMPT[:20])  # This fills a block, but no chunk.
+    assert engine.run(PROMPT, forget=False) == 16
+    assert engine.run(PROMPT) == 64
 
 
 def test_a_sleeping_engines_weights_are_not_read(start, monkeypatch):
