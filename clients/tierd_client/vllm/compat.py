@@ -148,15 +148,31 @@ class EngineCache:
         for keys in self._pool.cached_block_hashes_by_block.values():  # These end inside a block.
             yield from keys
 
-    def tail_tokens(self, request: Request, local_tokens: int) -> int:
-        """Returns the part of a hit that ends inside a block, which vLLM shows to no connector.
+    def on_hit(self, callback: Callable[[Request, int], None]) -> None:
+        """Calls back with the tokens that vLLM finds here for a waiting request, even with 0.
 
-        Only recurrent models have such hits, as with `--prefix-match-unit`.
+        No hook shows a connector the part of a hit that ends inside a block, as a recurrent model's
+        may. And vLLM admits some requests without asking every child of a MultiConnector.
         """
-        if self._manager.kv_cache_config.cache_hit_alignment_tokens == self.tokens_per_block:
-            return 0
-        _, tokens, _ = self._manager.get_computed_blocks(request)
-        return max(0, int(tokens) - local_tokens)
+        find = self._manager.get_computed_blocks
+
+        def get_computed_blocks(request: Request, *arguments: Any, **named: Any) -> Any:
+            _, tokens, _ = found = find(request, *arguments, **named)
+            callback(request, tokens)
+            return found
+
+        self._manager.get_computed_blocks = get_computed_blocks
+
+    def on_reset(self, callback: Callable[[], None]) -> None:
+        """Calls back when this cache has been emptied, which means that no request holds KV."""
+        reset = self._manager.reset_prefix_cache
+
+        def reset_prefix_cache() -> Any:
+            if is_empty := reset():
+                callback()
+            return is_empty
+
+        self._manager.reset_prefix_cache = reset_prefix_cache
 
     def block_id(self, engine_key: bytes) -> int | None:
         block = self._cached.get_one_block(engine_key)

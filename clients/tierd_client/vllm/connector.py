@@ -218,7 +218,7 @@ class TierdConnector(OffloadingConnector):
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> Any:
         self._manager.registry.engine_is_awake()
-        self._manager.considered(request, num_computed_tokens)
+        self._manager.considered(request)
         if self._manager.awaits_weights(request) or self._manager.awaits_prefiller(request):
             return None, False
         return super().get_num_new_matched_tokens(request, num_computed_tokens)

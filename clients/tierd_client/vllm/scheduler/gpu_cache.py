@@ -65,10 +65,9 @@ class GpuCacheTracker:
             else:
                 self._reporters[chunk.group].dropped([chunk.key])
 
-    def notice_reset(self) -> None:
-        """Drops all chunks if the engine's cache is empty. vLLM tells no connector of a reset."""
-        if not len(self._cache):
-            self.allocated(list(self._chunks))
+    def clear(self) -> None:
+        """Drops all chunks, once the engine's cache is empty."""
+        self.allocated(list(self._chunks))
 
     def close(self) -> None:
         self._chunks.clear()
@@ -112,6 +111,11 @@ class StaleKvTracker:
         _, before = self._under_way.get(request.request_id, (request, first))
         self._under_way[request.request_id] = request, min(first, before)
 
+    def clear(self) -> None:
+        """Forgets the marks, once the engine's cache is empty and no request holds KV."""
+        self._keys.clear()
+        self._under_way.clear()
+
     def admitted(self, request: Request, adapter: dict[int, str]) -> None:
         """Notes a request whose adapter is unknown: its KV is stale for any that is known later."""
         if request.lora_request and not adapter:
@@ -125,7 +129,7 @@ class StaleKvTracker:
         if adapter and self._adapters.setdefault(scope, adapter) != adapter:
             self._adapters[scope] = adapter
             self.mark(scope)
-        self._mark_finished()
+        self._mark_freed(request)
         hit = request.block_hashes[: tokens // self._cache.tokens_per_hash]
         covered = any(
             hit[first] in each.block_hashes[first : first + 1]
@@ -139,8 +143,11 @@ class StaleKvTracker:
             log_miss(self._advice)
         return covered
 
-    def _mark_finished(self) -> None:
-        for request, first in [each for each in self._under_way.values() if each[0].is_finished()]:
+    def _mark_freed(self, waiting: Request) -> None:
+        """Marks by hash what finished requests have left, and what one that starts over has."""
+        for request, first in list(self._under_way.values()):
+            if not (request is waiting or request.is_finished()):
+                continue
             del self._under_way[request.request_id]
             keys = self._keys.setdefault(_scope(request), {})
             for hash in request.block_hashes[first:]:

@@ -43,9 +43,9 @@ _OUTDATED = Refused(
 class Manager(OffloadingManager):
     """Answers vLLM's offloading scheduler, and never waits for the daemon.
 
-    The connector calls `arrived`, `considered` and `admitted` as a request goes through the queue.
-    vLLM then asks about each chunk in `lookup`, and gets the workers' jobs from `prepare_load` and
-    `prepare_store`.
+    As a request goes through the queue, it passes `arrived`, `_hits_engine_cache`, `considered` and
+    `admitted`. vLLM asks about each chunk in `lookup`, and gets the workers' jobs from
+    `prepare_load` and `prepare_store`.
     """
 
     def __init__(
@@ -73,7 +73,9 @@ class Manager(OffloadingManager):
         """Starts to follow the engine's own cache. `replayed` says that events have a replay
         socket.
         """
-        self._cache, self.gpu_cache = cache, GpuCacheTracker(cache)
+        self._tokens_per_block, self.gpu_cache = cache.tokens_per_block, GpuCacheTracker(cache)
+        cache.on_hit(self._hits_engine_cache)
+        cache.on_reset(self._engine_cache_was_reset)
         self._stale_kv = StaleKvTracker(cache, list(self._groups), self._all_requests, _OUTDATED)
         foreign = StaleKvTracker(cache, list(self._groups), self._all_requests, FOREIGN)
         self.siblings = Siblings(foreign, self._model_facts, self._settings.trust_other_connectors)
@@ -102,7 +104,6 @@ class Manager(OffloadingManager):
         it there. A busy engine goes on with what it knows: if that is wrong, the workers refuse the
         job.
         """
-        self.gpu_cache.notice_reset()
         if self.announcer:
             self.announcer.begin()
         hints = read_hints(request)
@@ -120,18 +121,13 @@ class Manager(OffloadingManager):
         self._look_up(tracked)
         self._release(hints, tracked.keyed)
 
-    def considered(self, request: Request, local_tokens: int) -> None:
+    def considered(self, request: Request) -> None:
         """Repeats a lookup that is out of date, before vLLM asks what the request can load."""
         if tracked := self._requests.get(request.request_id):
-            tracked.local_tokens, tracked.skipped = local_tokens, ""
-            tracked.tail_tokens = self._cache.tail_tokens(request, local_tokens)
-            self.siblings.considered(tracked)
-            tracked.stale = self._stale_kv.covers(tracked, self.registry.adapter_of(request))
             keyed = self._current(tracked)
             if (
                 not keyed
                 or keyed.loaded  # That load failed, or the request would not be back.
-                or keyed.chains.is_outdated
                 or keyed.preemptions != request.num_preemptions
                 or keyed.lookup.fresh_until < time.monotonic()
             ):
@@ -140,7 +136,9 @@ class Manager(OffloadingManager):
     def awaits_weights(self, request: Request) -> bool:
         """Whether a request should wait for the report that `arrived` or a reset has asked for."""
         tracked = self._requests.get(request.request_id)
-        return bool(tracked and not self.registry.has_reported(tracked.weights_report_epoch))
+        if not tracked or request.skip_reading_external_kv:  # vLLM lets no connector delay these.
+            return False
+        return not self.registry.has_reported(tracked.weights_report_epoch)
 
     def awaits_prefiller(self, request: Request) -> bool:
         """Whether a decoder's request should wait for chunks that its prefiller is storing."""
@@ -282,10 +280,9 @@ class Manager(OffloadingManager):
 
     def reset_cache(self) -> None:
         """Forgets the jobs, as vLLM has. Stored blocks stay: they are right for their weights."""
-        self._awaited_epoch = self.registry.request_report()
-        self.gpu_cache.notice_reset()
+        self._await_report()
         for tracked in list(self._requests.values()):
-            tracked.stores, tracked.weights_report_epoch = 0, self._awaited_epoch
+            tracked.stores = 0
             self._end_if_done(tracked)
 
     def shutdown(self) -> None:
@@ -297,6 +294,25 @@ class Manager(OffloadingManager):
 
     def _all_requests(self) -> Iterator[Request]:
         return (each.request for each in self._requests.values())
+
+    def _hits_engine_cache(self, request: Request, tokens: int) -> None:
+        """Checks where the KV comes from that a request will reuse, if vLLM now admits it."""
+        if tracked := self._requests.get(request.request_id):
+            tracked.tail_tokens, tracked.skipped = tokens % self._tokens_per_block, ""
+            tracked.local_tokens = tokens - tracked.tail_tokens
+            self.siblings.considered(tracked)
+            tracked.stale = self._stale_kv.covers(tracked, self.registry.adapter_of(request))
+
+    def _engine_cache_was_reset(self) -> None:
+        for each in self.gpu_cache, self._stale_kv, self.siblings.foreign_kv:
+            each.clear()
+        self._await_report()
+
+    def _await_report(self) -> None:
+        """A reset often comes with new weights, so no request starts before they are known."""
+        self._awaited_epoch = self.registry.request_report()
+        for tracked in self._requests.values():
+            tracked.weights_report_epoch = self._awaited_epoch
 
     def _keeps_waiting(self, tracked: TrackedRequest, wait: PrefillWait) -> bool:
         """Whether more of the prefiller's chunks may come. If so, it repeats the lookup in time."""
@@ -330,7 +346,8 @@ class Manager(OffloadingManager):
                 self.daemons.pin(model, Pin(keys, label, 0))
 
     def _current(self, tracked: TrackedRequest) -> KeyedRequest | None:
-        if (keyed := tracked.keyed) and keyed.model is self.registry.model:
+        keyed = tracked.keyed
+        if keyed and keyed.model is self.registry.model and not keyed.chains.is_outdated:
             return keyed if keyed.adapter == self.registry.adapter_of(tracked.request) else None
         return None
 
@@ -339,7 +356,7 @@ class Manager(OffloadingManager):
         adapter, before = self.registry.adapter_of(request), self._current(tracked)
         tracked.keyed = None
         if model and (adapter or not request.lora_request):
-            if before and not before.chains.is_outdated:
+            if before:
                 chains = before.chains
             else:
                 lora = lora_id(adapter) if adapter else None

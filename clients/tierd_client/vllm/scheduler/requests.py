@@ -38,7 +38,8 @@ class KeyChains:
     @property
     def is_outdated(self) -> bool:
         """Whether the prompt has changed. NixlConnector cuts a prefiller's, after it arrives."""
-        return bool(self._prompt_tokens != self._request.num_prompt_tokens)
+        request = self._request  # Streamed input changes too, but its keys are never kept.
+        return not request.resumable and bool(self._prompt_tokens != request.num_prompt_tokens)
 
     def all(self) -> list[list[bytes]]:
         return [list(self.of(group)) for group in range(len(self._shapes))]
@@ -128,7 +129,7 @@ class TrackedRequest:
     keyed: KeyedRequest | None = None
     local_tokens: int = 0
     tail_tokens: int = 0
-    stale: bool = False
+    stale: bool = True  # That holds until its hit has been checked.
     is_foreign: bool = False
     skipped: str = ""
     stores: int = 0

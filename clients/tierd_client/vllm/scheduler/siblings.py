@@ -22,7 +22,7 @@ class Siblings:
 
     def __init__(self, foreign_kv: StaleKvTracker, model_facts: str, trusts_all: bool) -> None:
         self.count = 0
-        self._foreign_kv, self._model_facts, self._trusts_all = foreign_kv, model_facts, trusts_all
+        self.foreign_kv, self._model_facts, self._trusts_all = foreign_kv, model_facts, trusts_all
         self._just_admitted: tuple[TrackedRequest, int] | None = None
 
     def will_fetch(self, request: Request) -> bool:
@@ -34,7 +34,7 @@ class Siblings:
             return
         self.notice_load()
         tracked.is_queued, tracked.is_fetched = True, self.will_fetch(tracked.request)
-        tracked.is_foreign = self._foreign_kv.covers(tracked, {})
+        tracked.is_foreign = self.foreign_kv.covers(tracked, {})
 
     def admitted(self, tracked: TrackedRequest, loaded_tokens: int) -> None:
         """`loaded_tokens` are those that tierd itself loads."""
@@ -44,7 +44,7 @@ class Siblings:
             self._just_admitted = tracked, own_tokens
         tracked.is_queued = False
         if tracked.is_foreign:
-            self._foreign_kv.mark_request(tracked.request, tracked.local_tokens)
+            self.foreign_kv.mark_request(tracked.request, tracked.local_tokens)
 
     def notice_load(self) -> None:
         """Checks whether another connector is loading the request that was admitted last.
@@ -57,7 +57,7 @@ class Siblings:
             tracked, own_tokens = admitted
             if tracked.request.num_computed_tokens > own_tokens and not self._trusts(tracked):
                 tracked.is_foreign = True
-                self._foreign_kv.mark_request(tracked.request, tracked.local_tokens)
+                self.foreign_kv.mark_request(tracked.request, tracked.local_tokens)
                 log_miss(FOREIGN)
 
     def _trusts(self, tracked: TrackedRequest) -> bool:

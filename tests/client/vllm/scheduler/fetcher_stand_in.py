@@ -1,6 +1,7 @@
 """A stand-in for a connector that fetches a prefiller's KV. It claims to, and writes nothing.
 
-A request's params may say that it has the prompt `cached`, or that it loads `at_once`, in the step.
+A request's params may say that it has the prompt `cached`, that it loads `at_once`, in the step, or
+that it is `undecided`.
 """
 
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ class Fetcher(KVConnectorBase_V1, SupportsHMA):
 
     def get_num_new_matched_tokens(self, request, num_computed_tokens):
         params = request.kv_transfer_params or {}
+        if params.get("undecided"):
+            return None, False
         if not (params.get("do_remote_prefill") or params.get("cached")):
             return 0, False
         return request.num_tokens - 1 - num_computed_tokens, not params.get("at_once")

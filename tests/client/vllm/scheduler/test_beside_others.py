@@ -111,6 +111,31 @@ def test_anothers_load_that_ends_in_the_same_block_is_not_stored(start, children
     assert sum(engine.started.values()) == before
 
 
+def test_a_request_that_vllm_admits_without_asking_tierd_is_checked_too(start, unchecked):
+    engine = start(children=[FETCHER, None])
+    unchecked()
+    engine.run(PROMPT, params=FETCH)
+    request = engine.add(PROMPT + tokens(2, 40), params={"undecided": True})
+    request.prefix_cache_hit_limit = 80  # as `prompt_logprob_start` sets it
+    engine.drain()
+    assert (engine.reused[request.request_id], engine.started) == (64, {})
+
+
+def test_a_request_that_recomputes_anothers_load_is_stored(start, children, monkeypatch):
+    engine = start(children=children)
+    with monkeypatch.context() as patch:
+        patch.setattr(Rank, "forward", lambda *_: None)
+        request = engine.add(PROMPT, reply=9, params=FETCH)
+        while not request.num_output_tokens:
+            engine.step()
+    engine.scheduler._preempt_request(engine.scheduler.running.pop(), 0)
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    pool.free_blocks(pool.get_new_blocks(pool.get_num_free_blocks()))  # This evicts them all.
+    engine.drain()
+    assert engine.run(longer := PROMPT + tokens(2, 70), forget=False) == 64
+    assert engine.run(longer) == 128
+
+
 def test_a_prefiller_with_another_config_is_not_trusted(start, daemon, children, unchecked):
     params = handoff_of(start(model={"hf_overrides": {"rms_norm_eps": 0.5}}), daemon)
     decoder = start(children=children)
@@ -147,17 +172,30 @@ def test_kv_that_builds_on_anothers_stays_unstored_once_that_is_evicted(start, u
     assert not engine.started
 
 
-def test_keys_follow_a_prompt_that_another_connector_cuts(start, children, monkeypatch):
-    def cut(_, request):  # as NixlConnector does to a prefiller's, for some models
+def cut_prompts(engine):
+    def cut(request):  # as NixlConnector does to a prefiller's, for some models
         if request.kv_transfer_params:
             del request.prompt_token_ids[-1], request._all_token_ids[-1]
             request.num_prompt_tokens -= 1
             request.block_hashes.clear()
             request.update_block_hashes()
-            engine.truth[request.request_id] = continued(request.prompt_token_ids, 9)
+            engine.truth[request.request_id] = continued(request.prompt_token_ids, 12)
 
+    fetchers = [each for each in engine.connector.sub_connectors if isinstance(each, Fetcher)]
+    fetchers[-1].on_new_request = cut
+
+
+def test_keys_follow_a_prompt_that_another_connector_cuts(start, children):
     engine, prompt = start(children=children, drafts=2), tokens(1, 65)
-    monkeypatch.setattr(Fetcher, "on_new_request", cut)
+    cut_prompts(engine)
     engine.add(list(prompt), params={"do_remote_decode": True})
     engine.drain()
     assert engine.run(prompt + tokens(2, 20)) == 32  # The second chunk looks at the last token.
+
+
+def test_a_cut_prompt_that_tierd_was_not_asked_about_is_not_stored(start):
+    engine, prompt = start(children=[FETCHER, None, FETCHER]), tokens(1, 64)
+    cut_prompts(engine)
+    engine.add(list(prompt), reply=4, params={"undecided": True}).prefix_cache_hit_limit = 0
+    engine.drain()
+    assert engine.run(prompt + tokens(2, 20)) == 0

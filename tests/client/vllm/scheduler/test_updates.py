@@ -94,6 +94,33 @@ def test_a_short_first_prompt_after_an_update_and_a_reset_spoils_no_later_one(st
     assert engine.run(PROMPT) == 64
 
 
+def test_a_reset_after_an_update_lets_an_engine_that_stopped_at_its_last_reply_store(start):
+    engine = start()  # An engine in the caller's process takes no step after that reply.
+    request = engine.add(PROMPT[:20])
+    while not request.is_finished():
+        engine.step()
+    engine.ranks[0].model.weight.data.fill_(2)
+    engine.run(PROMPT[:20])
+    assert (engine.run(PROMPT, forget=False), engine.run(PROMPT)) == (16, 64)
+
+
+@pytest.mark.parametrize("noticed", [False, True])
+def test_a_reset_that_restarts_running_requests_lets_the_engine_store(start, monkeypatch, noticed):
+    engine = start()
+    running = engine.add(PROMPT[:20], reply=9)
+    while not running.num_output_tokens:
+        engine.step()
+    engine.ranks[0].model.weight.data.fill_(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Rank, "forward", lambda *_: None)
+        if noticed:
+            engine.add([1], reply=9)
+            engine.step()
+    engine.preempt_all(reset_connector=False)
+    engine.drain()
+    assert (engine.run(PROMPT, forget=False), engine.run(PROMPT)) == (16, 64)
+
+
 def test_a_sleeping_engines_weights_are_not_read(start, monkeypatch):
     engine = start()
     engine.run(PROMPT)
