@@ -102,9 +102,16 @@ class Driver:
         assert list(request.all_token_ids) == continued(prompt, reply)[0]
         return self.reused[request.request_id]
 
+    def reload(self, weight):
+        for rank in self.ranks:
+            rank.model.weight.data.fill_(weight)
+
     def drain(self):
+        self.step_until(lambda: not (self.scheduler.has_requests() or self._in_flight))
+
+    def step_until(self, condition):
         deadline = time.monotonic() + 60
-        while self.scheduler.has_requests() or self._in_flight:
+        while not condition():
             assert time.monotonic() < deadline
             self.step()
 

@@ -91,7 +91,7 @@ def handoff_of(prefiller, daemon):
 
 def test_a_decoder_stores_its_first_fetch_after_an_update(start, daemon, children, unchecked):
     params, decoder = handoff_of(start(weight=2), daemon), start(children=children)
-    decoder.ranks[0].model.weight.data.fill_(2)
+    decoder.reload(2)
     unchecked()
     assert (decoder.run(PROMPT, params=params | FETCH), decoder.run(PROMPT)) == (69, 64)
 
@@ -126,8 +126,7 @@ def test_a_request_that_recomputes_anothers_load_is_stored(start, children, monk
     with monkeypatch.context() as patch:
         patch.setattr(Rank, "forward", lambda *_: None)
         request = engine.add(PROMPT, reply=9, params=FETCH)
-        while not request.num_output_tokens:
-            engine.step()
+        engine.step_until(lambda: request.num_output_tokens)
     engine.scheduler._preempt_request(engine.scheduler.running.pop(), 0)
     pool = engine.scheduler.kv_cache_manager.block_pool
     pool.free_blocks(pool.get_new_blocks(pool.get_num_free_blocks()))  # This evicts them all.

@@ -198,7 +198,7 @@ def test_other_weights_withdraw_the_blocks_of_the_old_ones(pod):
     engine = pod(keep_tokens=True)
     engine.store()
     for weight, expected in ((2, 0), (1, 6 * RAM)):
-        engine.engine.ranks[0].model.weight.data.fill_(weight)
+        engine.engine.reload(weight)
         engine.run([1])
         engine.scores(expected)
 

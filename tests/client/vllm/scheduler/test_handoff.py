@@ -13,8 +13,7 @@ PROMPT, PREFILL = tokens(1, 260), {"do_remote_decode": True}
 def prefill(engine, params=PREFILL):
     """Stops at the reply, when the last chunks are still to be stored."""
     request = engine.add(PROMPT, params=params)
-    while not request.is_finished():
-        engine.step()
+    engine.step_until(request.is_finished)
     return engine.reply_params
 
 
@@ -92,14 +91,11 @@ def test_a_prefiller_names_its_weights_unless_it_has_replaced_them(
     old = prefill(prefiller)["tierd"]["prefilled"]["weights"]
     monkeypatch.setattr(Rank, "forward", lambda *_: None)  # vLLM mixes the old KV and the new
     busy = prefiller.add([1], reply=400)
-    while busy.num_output_tokens < 5:
-        prefiller.step()
+    prefiller.step_until(lambda: busy.num_output_tokens >= 5)
     request = prefiller.add(tokens(2, length), params=PREFILL | {"tierd": {"store": False}})
-    while request.num_computed_tokens < computed:
-        prefiller.step()
-    prefiller.ranks[0].model.weight.data.fill_(weight)
-    while not request.is_finished():
-        prefiller.step()
+    prefiller.step_until(lambda: request.num_computed_tokens >= computed)
+    prefiller.reload(weight)
+    prefiller.step_until(request.is_finished)
     named = prefiller.reply_params["tierd"].get("prefilled", {}).get("weights")
     assert named == (old if weight == 1 else None)
 

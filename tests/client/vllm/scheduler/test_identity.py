@@ -27,11 +27,6 @@ from tierd_client.vllm.worker.identity import LoadedWeights, layout_of
 PROMPT = tokens(1, 70)
 
 
-def reload(engine, weight):
-    for rank in engine.ranks:
-        rank.model.weight.data.fill_(weight)
-
-
 def test_whatever_changes_the_bytes_is_a_miss(start):
     start().run(PROMPT)
     assert start().run(PROMPT) == 64
@@ -90,9 +85,9 @@ def test_a_checkpoints_buffers_count_as_weights_and_scratch_does_not(start):
 def test_weights_reloaded_in_place_miss_and_the_old_ones_hit_when_they_return(start):
     engine = start(ranks=2)
     engine.run(PROMPT)
-    reload(engine, 2)
+    engine.reload(2)
     assert [engine.run(PROMPT), engine.run(PROMPT)] == [0, 64]
-    reload(engine, 1)
+    engine.reload(1)
     engine.scheduler.reset_prefix_cache(reset_connector=True)
     assert engine.run(PROMPT) == 64
 
@@ -104,7 +99,7 @@ def test_kv_from_before_a_reload_is_never_stored_for_either_weights(start, monke
         engine.step()
     with monkeypatch.context() as patch:  # the engine itself now mixes the two, as vLLM does
         patch.setattr(Rank, "forward", lambda *_: None)
-        reload(engine, 2)
+        engine.reload(2)
         engine.drain()
         assert engine.run(longer, forget=False) == 64
     assert start(weight=2).run(longer) == 0
@@ -116,12 +111,11 @@ def test_a_busy_engine_that_has_not_heard_of_a_reload_loads_nothing_stale(start)
     engine.run(PROMPT)
     engine.scheduler.reset_prefix_cache()
     busy = engine.add([1], reply=9)
-    while not busy.num_output_tokens:
-        engine.step()
+    engine.step_until(lambda: busy.num_output_tokens)
     request = engine.add(PROMPT)
     eventually(engine.connector._manager._requests[request.request_id].keyed.lookup.future.done)
     engine.scheduler.finish_requests(busy.request_id, RequestStatus.FINISHED_ABORTED)
-    reload(engine, 2)
+    engine.reload(2)
     engine.drain()
     assert engine.reused[request.request_id] == 0
     assert engine.metrics["skipped_loads", "weights"] == 1

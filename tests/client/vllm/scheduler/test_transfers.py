@@ -146,8 +146,7 @@ def test_a_frozen_daemon_holds_up_reuse_of_blocks_only_briefly(start, daemon):
     time.sleep(0.5)  # for its lookup
     with daemon.frozen():
         started = time.monotonic()
-        while not second.is_finished():
-            engine.step()
+        engine.step_until(second.is_finished)
         assert time.monotonic() - started < 10
     engine.drain()
     assert engine.metrics["timeouts", "store"]
@@ -174,8 +173,7 @@ def test_a_store_gathers_its_blocks_before_the_runner_zeroes_them(start):
     engine, prompt = start(blocks=28), tokens(1, 70)
     engine.scheduler.needs_kv_cache_zeroing = True
     first = engine.add(prompt)
-    while not first.is_finished():
-        engine.step()
+    engine.step_until(first.is_finished)
     manager = engine.scheduler.kv_cache_manager
     pool = manager.block_pool
     spare = pool.get_new_blocks(pool.get_num_free_blocks() - 5)

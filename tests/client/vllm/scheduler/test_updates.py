@@ -34,11 +34,10 @@ def test_kv_that_was_loading_during_a_reload_is_not_stored(start, monkeypatch, r
             slow.setattr(engine.ranks[0].connector._worker, "get_finished", list)
             while not engine.loads:
                 engine.step()
-            engine.ranks[0].model.weight.data.fill_(2)
+            engine.reload(2)
             engine.add([1])
             engine.step()
-        while not loading.num_output_tokens:
-            engine.step()
+        engine.step_until(lambda: loading.num_output_tokens)
         assert engine.run(longer, forget=False) == 64
     assert start(weight=2).run(longer) == 0
 
@@ -46,11 +45,10 @@ def test_kv_that_was_loading_during_a_reload_is_not_stored(start, monkeypatch, r
 def test_a_block_that_was_part_filled_during_a_reload_is_not_stored(start, monkeypatch):
     engine, text = start(), continued([1, 2, 3], 70)[0] + tokens(2, 70)
     running = engine.add(text[:3], reply=70)
-    while not running.num_output_tokens:
-        engine.step()
+    engine.step_until(lambda: running.num_output_tokens)
     with monkeypatch.context() as patch:
         patch.setattr(Rank, "forward", lambda *_: None)
-        engine.ranks[0].model.weight.data.fill_(2)
+        engine.reload(2)
         engine.run([1], forget=False)
         assert engine.run(text, forget=False) == 64
     assert start(weight=2).run(text) == 0
@@ -59,7 +57,7 @@ def test_a_block_that_was_part_filled_during_a_reload_is_not_stored(start, monke
 def test_a_hit_that_ends_inside_a_block_of_old_weights_is_not_stored(start, monkeypatch):
     engine = start("full mamba", match_unit=4)
     engine.run(PROMPT[:10])
-    engine.ranks[0].model.weight.data.fill_(2)
+    engine.reload(2)
     with monkeypatch.context() as patch:
         patch.setattr(Rank, "forward", lambda *_: None)
         assert engine.run(PROMPT, forget=False) == 8
@@ -75,7 +73,7 @@ def test_a_new_state_beside_an_old_attention_block_is_not_stored(start, monkeypa
         pool = engine.scheduler.kv_cache_manager.block_pool
         (block,) = pool.get_cached_block(old.block_hashes[3], [0])
         pool.cache_partial_block(old, block, 8, 0, 16)
-    engine.ranks[0].model.weight.data.fill_(2)
+    engine.reload(2)
     assert engine.run(PROMPT[:10], forget=False) == 0
     with monkeypatch.context() as patch:
         patch.setattr(Rank, "forward", lambda *_: None)
@@ -83,13 +81,14 @@ def test_a_new_state_beside_an_old_attention_block_is_not_stored(start, monkeypa
     assert start("full mamba", match_unit=4, weight=2).run(PROMPT) == 0
 
 
+@pytest.mark.parametrize("reset", [False, True])
 @pytest.mark.parametrize("ahead", [0, 1])
-def test_a_short_first_prompt_after_an_update_and_a_reset_spoils_no_later_one(start, ahead):
-    engine = start()
-    engine.ranks[0].model.weight.data.fill_(2)
+def test_a_short_first_prompt_after_an_update_spoils_no_later_one(start, ahead, reset):
+    engine = start()  # Its own cache is empty, so it needs no reset.
+    engine.reload(2)
     for _ in range(ahead):
         engine.add([1])
-    engine.run(PROMPT[:20])  # This fills a block, but no chunk.
+    engine.run(PROMPT[:20], forget=reset)  # This fills a block, but no chunk.
     assert engine.run(PROMPT, forget=False) == 16
     assert engine.run(PROMPT) == 64
 
@@ -97,9 +96,8 @@ def test_a_short_first_prompt_after_an_update_and_a_reset_spoils_no_later_one(st
 def test_a_reset_after_an_update_lets_an_engine_that_stopped_at_its_last_reply_store(start):
     engine = start()  # An engine in the caller's process takes no step after that reply.
     request = engine.add(PROMPT[:20])
-    while not request.is_finished():
-        engine.step()
-    engine.ranks[0].model.weight.data.fill_(2)
+    engine.step_until(request.is_finished)
+    engine.reload(2)
     engine.run(PROMPT[:20])
     assert (engine.run(PROMPT, forget=False), engine.run(PROMPT)) == (16, 64)
 
@@ -108,9 +106,8 @@ def test_a_reset_after_an_update_lets_an_engine_that_stopped_at_its_last_reply_s
 def test_a_reset_that_restarts_running_requests_lets_the_engine_store(start, monkeypatch, noticed):
     engine = start()
     running = engine.add(PROMPT[:20], reply=9)
-    while not running.num_output_tokens:
-        engine.step()
-    engine.ranks[0].model.weight.data.fill_(2)
+    engine.step_until(lambda: running.num_output_tokens)
+    engine.reload(2)
     with monkeypatch.context() as patch:
         patch.setattr(Rank, "forward", lambda *_: None)
         if noticed:
