@@ -8,7 +8,7 @@ RUN apt-get update \
 
 FROM python AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends binutils python3-venv
-ARG EXTRAS=cuda,s3,valkey
+ARG EXTRAS=cuda,encryption,s3,valkey
 # For a package mirror.
 ARG PIP_INDEX_URL
 ARG PIP_CERT

@@ -11,7 +11,7 @@ TORCH := torch==2.13.0
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable '.[transformers,cuda,llama,valkey,s3,dev]'
+	$(BIN)/pip install --quiet --editable '.[transformers,cuda,llama,valkey,s3,encryption,dev]'
 	touch $@ $(VENV)/.demo-installed
 
 # Only what the demo needs. It has a stamp of its own, so the other targets still add the rest.

@@ -9,7 +9,7 @@ import click
 from tierd.cli.parsing import PATH, command, offer
 from tierd.settings.fields import Choice, is_blank
 from tierd.settings.load import Source
-from tierd.settings.schema import SETTINGS, Setting
+from tierd.settings.schema import LISTS, SETTINGS, Setting
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def serve(config: str | None, check: bool, **typed: tuple[str, ...]) -> None:
     for name, setting in SETTINGS.items():
         if values := typed[setting.variable]:
             texts = [text for text in values if not is_blank(text)] or [""]
-            is_list = name == "disk.path" and len(texts) > 1
+            is_list = name in LISTS and len(texts) > 1
             flags[name] = json.dumps(texts, ensure_ascii=False) if is_list else texts[-1]
     settings = (source := Source(config, flags)).load(log.warning)
     if check:

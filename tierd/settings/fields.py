@@ -13,6 +13,7 @@ from tierd.core.units import format_size, parse_duration, parse_size
 from tierd.v1 import wire
 
 MAX_DRIVES = 64
+MAX_OLD_KEYS = 8
 _OFF = ("off", "false")
 
 
@@ -88,6 +89,14 @@ def parse_path(text: str) -> Path:
 
 
 def parse_paths(text: str) -> tuple[Path, ...]:
+    return _parse_list(text, "folder", "[/mnt/a/tierd, /mnt/b/tierd]", MAX_DRIVES)
+
+
+def parse_key_paths(text: str) -> tuple[Path, ...]:
+    return _parse_list(text, "file", "[/etc/tierd/a.key, /etc/tierd/b.key]", MAX_OLD_KEYS)
+
+
+def _parse_list(text: str, noun: str, example: str, most: int) -> tuple[Path, ...]:
     """Reads a YAML list of paths, or else one path, which may contain commas and colons."""
     if not text.startswith("["):
         return (parse_path(text),)
@@ -96,10 +105,10 @@ def parse_paths(text: str) -> tuple[Path, ...]:
     except (yaml.YAMLError, RecursionError):
         root = None
     if not root or not all(isinstance(each, yaml.ScalarNode) for each in root.value):
-        raise ValueError("write one folder, or a list such as [/mnt/a/tierd, /mnt/b/tierd]")
+        raise ValueError(f"write one {noun}, or a list such as {example}")
     items = [each.value.strip() for each in root.value if not is_blank_node(each)]
-    if not 1 <= len(items) <= MAX_DRIVES:
-        raise ValueError(f"list from 1 to {MAX_DRIVES} folders, or set it to off")
+    if not 1 <= len(items) <= most:
+        raise ValueError(f"list from 1 to {most} {noun}s, or set it to off")
     if any(each.lower() in _OFF for each in items):
         raise ValueError("off cannot be part of a list")
     paths = tuple(map(parse_path, items))

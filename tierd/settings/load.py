@@ -16,7 +16,7 @@ import yaml
 
 from tierd.core.errors import StartError
 from tierd.settings.fields import is_blank, is_blank_node, parse_timeout
-from tierd.settings.schema import SETTINGS, Settings
+from tierd.settings.schema import LISTS, SETTINGS, Settings
 
 log = logging.getLogger(__name__)
 
@@ -214,7 +214,7 @@ def _collect(node: yaml.Node | None, prefix: str, path: str, given: dict[str, _G
             raise StartError(f"{origin}: {name} is set twice (also {given[name].origin})")
         elif name == "tenants" and isinstance(value, yaml.MappingNode):
             given[name] = _Given(yaml.serialize(value), origin)
-        elif name == "disk.path" and isinstance(value, yaml.SequenceNode):
+        elif name in LISTS and isinstance(value, yaml.SequenceNode):
             value.flow_style = True
             given[name] = _Given(yaml.serialize(value, allow_unicode=True, width=math.inf), origin)
         elif not isinstance(value, yaml.ScalarNode):

@@ -19,6 +19,7 @@ from tierd.settings.fields import (
     optional,
     or_off,
     parse_index_url,
+    parse_key_paths,
     parse_lease,
     parse_node_name,
     parse_path,
@@ -35,6 +36,8 @@ from tierd.v1 import wire
 
 DEFAULT_HTTP = Address("127.0.0.1", 9470)
 _MIN_DRIVE_BYTES = 4 << 20
+
+LISTS = ("disk.path", "encryption.old_key_files")  # These settings take one path, or several.
 
 # A reload changes these settings in place. Read one each time that you use it, and keep no copy.
 LIVE = (
@@ -97,6 +100,11 @@ class DiskSettings:
         size_from(_MIN_DRIVE_BYTES),
         "The total size of all the folders, metadata included. Each gets an equal part. Required "
         "with disk.path.",
+    )
+    policy: str = setting(
+        "lru",
+        Choice("adaptive", "lru"),
+        "How the disk picks what to evict: adaptive, which learns, or lru. Default: lru.",
     )
     read_threads: int = setting(4, count(1, 256), "Reads in flight on each drive. Default: 4.")
     timeout: float = setting(
@@ -227,6 +235,56 @@ class ClusterSettings:
 
 
 @dataclass(frozen=True)
+class EncryptionSettings:
+    """The `encryption` section protects what the disk and the shared tier store."""
+
+    key_file: Path | None = optional(
+        parse_path,
+        "A file with at least 32 random bytes, or their base64. That key encrypts and "
+        "authenticates what is written to the disk and the shared tier.",
+    )
+    old_key_files: tuple[Path, ...] | None = optional(
+        parse_key_paths,
+        "Files with earlier keys, whose blocks stay readable. For several, repeat the flag or "
+        "give a list.",
+        "none",
+    )
+    refuse_clear_text: bool = setting(
+        False,
+        parse_switch,
+        "Whether blocks that are stored without encryption are misses: on or off. Only then is a "
+        "forged block sure to be a miss. Default: off.",
+    )
+
+    def __post_init__(self) -> None:
+        if self.refuse_clear_text and not self.key_file:
+            raise StartError(
+                "encryption.refuse_clear_text is on but encryption.key_file is not set, so the "
+                "daemon would refuse all that it writes"
+            )
+
+
+@dataclass(frozen=True)
+class TlsSettings:
+    """The `tls` section protects gRPC over TCP. The daemon reads changed files with no restart."""
+
+    cert_file: Path | None = optional(
+        parse_path, "The daemon's certificate chain, which turns on TLS for gRPC over TCP."
+    )
+    key_file: Path | None = optional(
+        parse_path, "The certificate's private key.", "read from tls.cert_file"
+    )
+    client_ca_file: Path | None = optional(
+        parse_path, "Each client over TCP must show a certificate that one of these has signed."
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("key_file", "client_ca_file"):
+            if getattr(self, name) and not self.cert_file:
+                raise StartError(f"tls.{name} is set but tls.cert_file is not: TLS would stay off")
+
+
+@dataclass(frozen=True)
 class Settings:
     """All of a daemon's settings. Creating it refuses settings that contradict each other."""
 
@@ -269,6 +327,8 @@ class Settings:
     index: IndexSettings = IndexSettings()
     record: RecordSettings = RecordSettings()
     cluster: ClusterSettings = ClusterSettings()
+    encryption: EncryptionSettings = EncryptionSettings()
+    tls: TlsSettings = TlsSettings()
 
     def __post_init__(self) -> None:
         if self.disk.path and not self.disk.size:

@@ -14,7 +14,7 @@ from tierd.core.blocks import Extent, Handles, Mask, Places, Tier, checksum, nam
 from tierd.core.columns import column
 from tierd.index.events import Events
 from tierd.index.node import Namespace, NodeIndex
-from tierd.policy.lru import Lru
+from tierd.policy import POLICIES
 from tierd.runtime import metrics
 from tierd.runtime.health import Health
 from tierd.runtime.metrics import Meter
@@ -141,7 +141,8 @@ class Drives:
         paths = enumerate(settings.path or ())
         self.each = [AsyncDrive(number, path, settings, self._sum_up) for number, path in paths]
         self.space = DriveSpaces([Space(0, []) for _ in self.each])
-        self.residency = Residency(Tier.DISK, self.space, Lru, quotas, index, events)
+        policy = POLICIES[settings.policy]
+        self.residency = Residency(Tier.DISK, self.space, policy, quotas, index, events)
         self.health = Health(Tier.DISK)  # It has an error while any drive has one.
         self.checksums = column(np.uint64, index.length)
         self.meter = Meter("read", Tier.DISK, guess=1e9)
