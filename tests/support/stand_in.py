@@ -20,6 +20,7 @@ import lmdb
 from tierd.cli.main import main
 from tierd.index.fleet.member import Changes
 from tierd.settings import memory
+from tierd.tiers.disk import drive
 from tierd.tiers.ram.holds import PrefetchHolds
 
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
@@ -133,6 +134,13 @@ def posix_fallocate(real, *arguments):
     return real(*arguments)
 
 
+def punch_hole(real, fd, *arguments):
+    hang_while("hung_wipe", fd)
+    fail_if("plain_file_system", errno.EOPNOTSUPP, fd)
+    fail_if("wipe_error", errno.EIO, fd)
+    return real(fd, *arguments)
+
+
 def memmove(real, *arguments):
     hang_while("hung_copy")
     return real(*arguments)
@@ -144,6 +152,7 @@ if __name__ == "__main__":
     for module, name in ((os, "open"), (os, "stat"), (os, "lstat"), (os, "mkdir"), (io, "open")):
         setattr(module, name, partial(on_volume, getattr(module, name)))
     os.posix_fallocate = partial(posix_fallocate, os.posix_fallocate)
+    drive.punch_hole = partial(punch_hole, drive.punch_hole)
     lmdb.open = partial(Environment, lmdb.open)
     ctypes.memmove = partial(memmove, ctypes.memmove)
     PrefetchHolds.expire = partialmethod(expire, PrefetchHolds.expire)

@@ -68,7 +68,7 @@ def _text(status: pb.StatusResponse) -> str:
             tier.blocks,
             _rate(tier.hit_blocks, status.lookup_blocks * (tier.tier != pb.TIER_GPU)),
             f"FAILED: {tier.error}" if tier.error else "ok",
-            tier.detail,
+            f"{tier.detail}, encrypted with key {tier.key_id}" if tier.key_id else tier.detail,
         )
         for tier in status.tiers
     ]
@@ -164,6 +164,14 @@ def _notices(status: pb.StatusResponse) -> Iterator[str]:
         yield f"a restart is needed for {', '.join(status.restart_needed)}"
     if status.refill_bytes:
         yield f"refilling RAM from disk: {format_size(status.refill_bytes)} to go"
+    for tier in status.tiers:
+        name = wire.TIER_NAMES[tier.tier]
+        if tier.old_blocks:
+            yield f"{name}: {tier.old_blocks:,} blocks left under an old key or in clear text"
+        if tier.unreadable_blocks:
+            yield f"{name}: {tier.unreadable_blocks:,} blocks that this node's keys cannot read"
+        if tier.unwiped_bytes:
+            yield f"{name}: {format_size(tier.unwiped_bytes)} of freed space left to wipe"
 
 
 def _rate(hits: int, blocks: int) -> str:

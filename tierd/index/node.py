@@ -215,6 +215,10 @@ class NodeIndex(Holds):
         namespace.purged = True
         del self.namespaces[namespace.id]
 
+    def purged_namespaces(self) -> list[Namespace]:
+        """Those that are retired, and still have entries or calls."""
+        return [each for each in self._numbered.values() if each.purged]
+
     def enter(self, namespace: Namespace, keys: Sequence[bytes]) -> Handles:
         """Finds or adds the keys, and holds them. The caller has made room."""
         offered, prints = self._take(len(keys)), fingerprints(namespace.id, keys)

@@ -128,6 +128,14 @@ UNWRITTEN_BYTES = _gauge(
     "Bytes that were put and are not yet written to the tier.",
     tier=("disk", "shared"),
 )
+UNWIPED_BYTES = _gauge(
+    "unwiped_bytes", "What the disk has yet to wipe after a purge or a change of key."
+)
+OLD_KEY_BLOCKS = _gauge(
+    "old_key_blocks",
+    "Readable blocks that are under an old key, or in clear text on a node that has a key.",
+    tier=("disk", "shared"),
+)
 SKIPPED_WRITES = _counter(
     "disk_skipped_blocks_total",
     "Blocks kept off the disk by disk.write_budget, or by disk.when_behind: skip.",

@@ -11,6 +11,7 @@ from tierd.index.identity import NodeIdentity
 from tierd.index.node import NodeIndex
 from tierd.index.purges import PurgeLog
 from tierd.runtime.health import PROGRESS
+from tierd.runtime.keyring import Keyring
 from tierd.runtime.tasks import spawn_vital
 from tierd.runtime.valkey_client import check_url
 from tierd.settings.schema import Settings
@@ -37,6 +38,7 @@ class Node:
         self.settings_error = ""  # This says why the last reload was refused, if it was.
         self.restart_needed: list[str] = []
         self.settings, cluster = settings, settings.cluster
+        self._keyring = _load_keys(settings)
         address = f"unix://{settings.socket}"
         self.identity = NodeIdentity(cluster.node, address, stable_id=f"{cluster.node} {address}")
         self.index = index = NodeIndex(max_blocks, [each.name for each in settings.tenants])
@@ -68,11 +70,12 @@ class Node:
         tiers: list[LowerTier] = []
         if settings.disk.path:
             quotas, in_fleet = [each.disk_quota for each in settings.tenants], bool(self.fleet)
-            tiers.append(DiskTier(settings.disk, quotas, ram, index, self.events, purges, in_fleet))
+            parts = quotas, ram, index, self.events, purges, in_fleet, self._keyring
+            tiers.append(DiskTier(settings.disk, *parts))
         if self.fleet:
             tiers.append(PeerTier(self.fleet, self._handshake, self.identity, index, purges, ram))
         if settings.shared.url:
-            tiers.append(SharedTier(settings.shared, self.tiers, index, purges))
+            tiers.append(SharedTier(settings.shared, self.tiers, index, purges, self._keyring))
         return tiers
 
     async def start(self) -> None:
@@ -130,12 +133,18 @@ class Node:
         await self.keeper.stop(leave_mark)
 
 
+def _load_keys(settings: Settings) -> Keyring:
+    own = settings.encryption
+    return Keyring.load(own.key_file, own.old_key_files or (), not own.refuse_clear_text)
+
+
 async def check_tiers(settings: Settings) -> None:
     """Raises StartError for settings that a tier would refuse. It changes and contacts nothing."""
+    keyring = _load_keys(settings)
     if settings.ram.path:
         check_folder(settings.ram.path)
     if settings.disk.path:
-        check_paths(settings.disk.path)
+        check_paths(settings.disk.path, keyring)
     if settings.shared.url:
         load_backend(settings.shared.url, settings.shared.size)
     if settings.cluster.index:

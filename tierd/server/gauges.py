@@ -32,6 +32,7 @@ def bind_gauges(node: Node, clients: Clients) -> None:
         metrics.PINNED_BYTES: lambda: ram.pins.pinned_bytes,
         metrics.HELD_BYTES: lambda: ram.prefetches.held_bytes,
         metrics.REFILL_BYTES: lambda: node.keeper.refill.bytes_left,
+        metrics.UNWIPED_BYTES: partial(of_tiers, Tier.DISK, "unwiped_bytes"),
         metrics.INDEX_BLOCKS: lambda: index.count + engines.count,
         metrics.INDEX_MAX_BLOCKS: lambda: index.max_blocks,
         metrics.CLIENTS: lambda: len(clients.attached),
@@ -42,6 +43,7 @@ def bind_gauges(node: Node, clients: Clients) -> None:
         fields = {"used_bytes": metrics.USED_BYTES, "capacity_bytes": metrics.CAPACITY_BYTES}
         if tier in tiers.writable:
             fields["unwritten_bytes"] = metrics.UNWRITTEN_BYTES
+            fields["old_blocks"] = metrics.OLD_KEY_BLOCKS
         for field, gauge in fields.items():
             gauges[gauge.labels(tier.name.label)] = partial(of_tiers, tier.name, field)
     metrics.keep_tenants(index.tenants)

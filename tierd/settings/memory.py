@@ -9,6 +9,7 @@ from tierd.settings.schema import Settings
 
 BASE_BYTES = 150 << 20  # An empty daemon needs this much, besides its RAM tier.
 BYTES_PER_BLOCK = 400
+SEAL_BYTES = 50  # With keys, a block on disk takes this much more.
 MAX_BLOCKS = 16_000_000
 
 
@@ -36,7 +37,8 @@ def index_capacity(settings: Settings) -> int:
     limit, whose = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"), "the machine's memory"
     if (container := cgroup_limit()) is not None and container < limit:
         limit, whose = container, "the container's limit"
-    room = (limit - settings.ram.size - BASE_BYTES) // BYTES_PER_BLOCK
+    has_keys = bool(settings.encryption.key_file or settings.encryption.old_key_files)
+    room = (limit - settings.ram.size - BASE_BYTES) // (BYTES_PER_BLOCK + SEAL_BYTES * has_keys)
     if room < 1024:
         raise StartError(
             f"ram.size is {format_size(settings.ram.size)} but {whose} is {format_size(limit)}, "

@@ -49,6 +49,10 @@ class TierStatus(NamedTuple):
     unwritten_bytes: int = 0
     error: str = ""
     detail: str = ""  # Where the tier is, and how it is reached.
+    key_id: str = ""  # The API's TierStatus explains these four.
+    old_blocks: int = 0
+    unreadable_blocks: int = 0
+    unwiped_bytes: int = 0
 
 
 class LowerTier(ABC):
@@ -115,12 +119,20 @@ class LocalTier(LowerTier):
         """The bytes that the node's state should fit in."""
         return 0
 
+    @property
+    def state_is_stale(self) -> bool:
+        """Whether its copy of the state may name purged blocks. A purge fires `purges.work`."""
+        return False
+
     async def load_states(self) -> list[bytes]:
         """The copies of the node's state that it has. They may be old or damaged."""
         return []
 
-    async def save_state(self, state: bytes) -> bool:
-        """Keeps the node's state for the next start. Returns False if that should have worked."""
+    async def save_state(self, state: bytes, last_purge: int) -> bool:
+        """Keeps the node's state for the next start. Returns False if that should have worked.
+
+        It names no block that was purged up to `last_purge`.
+        """
         return True
 
 

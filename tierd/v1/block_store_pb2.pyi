@@ -501,7 +501,7 @@ class StatusResponse(_message.Message):
     def __init__(self, version: _Optional[str] = ..., boot_id: _Optional[str] = ..., node: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Iterable[_Union[TierStatus, _Mapping]]] = ..., tenants: _Optional[_Iterable[_Union[TenantStatus, _Mapping]]] = ..., clients: _Optional[_Iterable[_Union[ClientStatus, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceStatus, _Mapping]]] = ..., index_blocks: _Optional[int] = ..., index_max_blocks: _Optional[int] = ..., pinned_bytes: _Optional[int] = ..., held_bytes: _Optional[int] = ..., page_locked_bytes: _Optional[int] = ..., fleet_id: _Optional[str] = ..., settings_error: _Optional[str] = ..., restart_needed: _Optional[_Iterable[str]] = ..., refill_bytes: _Optional[int] = ..., lookup_blocks: _Optional[int] = ..., address: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[StatusResponse, _Mapping]]] = ..., disk_shortfall_bytes: _Optional[int] = ...) -> None: ...
 
 class TierStatus(_message.Message):
-    __slots__ = ("tier", "capacity_bytes", "used_bytes", "blocks", "error", "detail", "unwritten_bytes", "hit_blocks")
+    __slots__ = ("tier", "capacity_bytes", "used_bytes", "blocks", "error", "detail", "unwritten_bytes", "hit_blocks", "key_id", "old_blocks", "unreadable_blocks", "unwiped_bytes")
     TIER_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -510,6 +510,10 @@ class TierStatus(_message.Message):
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     UNWRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     HIT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    KEY_ID_FIELD_NUMBER: _ClassVar[int]
+    OLD_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    UNREADABLE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    UNWIPED_BYTES_FIELD_NUMBER: _ClassVar[int]
     tier: Tier
     capacity_bytes: int
     used_bytes: int
@@ -518,7 +522,11 @@ class TierStatus(_message.Message):
     detail: str
     unwritten_bytes: int
     hit_blocks: int
-    def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., error: _Optional[str] = ..., detail: _Optional[str] = ..., unwritten_bytes: _Optional[int] = ..., hit_blocks: _Optional[int] = ...) -> None: ...
+    key_id: str
+    old_blocks: int
+    unreadable_blocks: int
+    unwiped_bytes: int
+    def __init__(self, tier: _Optional[_Union[Tier, str]] = ..., capacity_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., blocks: _Optional[int] = ..., error: _Optional[str] = ..., detail: _Optional[str] = ..., unwritten_bytes: _Optional[int] = ..., hit_blocks: _Optional[int] = ..., key_id: _Optional[str] = ..., old_blocks: _Optional[int] = ..., unreadable_blocks: _Optional[int] = ..., unwiped_bytes: _Optional[int] = ...) -> None: ...
 
 class TenantStatus(_message.Message):
     __slots__ = ("name", "ram_bytes", "disk_bytes", "ram_quota", "disk_quota", "lookup_blocks", "hit_blocks")

@@ -14,7 +14,7 @@ from tierd.core.columns import trim_heap
 from tierd.index.node import NodeIndex
 from tierd.index.purges import PurgeLog
 from tierd.runtime.health import PROGRESS
-from tierd.runtime.tasks import KEYS_PER_TURN, pause, spawn, spawn_vital, wait_until
+from tierd.runtime.tasks import KEYS_PER_TURN, pause, spawn, spawn_vital, wait_for_any, wait_until
 from tierd.store.restart.capture import Capture
 from tierd.store.restart.refill import Refill
 from tierd.store.restart.restore import Restore
@@ -23,7 +23,7 @@ from tierd.tiers.hierarchy import Hierarchy
 
 log = logging.getLogger(__name__)
 
-SAVE_SECONDS = 10.0  # The state is saved at most this often, or soon after the pins change.
+SAVE_SECONDS = 10.0  # The state is saved at most this often, or soon after a purge or a pin.
 _PIN_SECONDS = 0.5
 _TIME_SHARE = 0.01  # Saving takes at most this share of the time, and ten times that for pins.
 _BYTES_PER_SECOND = 100_000  # The same goes for the bytes that it writes.
@@ -95,30 +95,34 @@ class Keeper:
             except OSError as error:
                 log.error("RAM will start empty: cannot write its seal in ram.path: %s", error)
         if self._tiers.local:
-            saving = spawn(self._save(await self._state()))
+            saving = spawn(self._save(*await self._state()))
             await wait_until(saving, time.monotonic() + _STOP_SECONDS)
             if not (saving.done() and saving.result()):
                 log.warning("no drive took the state, so the next start has older pins, or none")
 
     async def _keep_saving(self) -> None:
         pins, saved, cost = self._ram.pins, None, 0.0
-        changes = pins.changes
+        changes, signals = pins.changes, [tier.purges.work for tier in self._tiers.local]
         while True:
             now = time.monotonic()
-            while changes == pins.changes and await pins.changed.wait(
-                now + max(SAVE_SECONDS, cost)
-            ):
-                pass
+            while changes == pins.changes and not self._is_stale:
+                if not await wait_for_any(now + max(SAVE_SECONDS, cost), pins.changed, *signals):
+                    break
             await asyncio.sleep(max(_PIN_SECONDS, now + cost / 10 - time.monotonic()))
             changes, settled = pins.changes, [tier.is_settled for tier in self._tiers.writable]
-            if saved != (saved := (self._active_at(), changes, self._ram.blocks, settled)):
-                began = time.monotonic()
+            seen = self._active_at(), changes, self._ram.blocks, settled
+            if saved != seen or self._is_stale:
+                saved, began = seen, time.monotonic()
                 await self._keep_pinned()
-                state = await self._state()
+                state, last_purge = await self._state()
                 cost = max((time.monotonic() - began) / _TIME_SHARE, len(state) / _BYTES_PER_SECOND)
-                await self._save(state)
+                await self._save(state, last_purge)
                 del state
                 await asyncio.to_thread(trim_heap)
+
+    @property
+    def _is_stale(self) -> bool:
+        return any(tier.state_is_stale for tier in self._tiers.local)
 
     async def _keep_pinned(self) -> None:
         """A lower tier sees no use of a block that only a pin keeps, and would evict it."""
@@ -132,12 +136,16 @@ class Keeper:
             self.refill.awaited, is_last=self.refill.stopped
         )
 
-    async def _state(self) -> bytes:
+    async def _state(self) -> tuple[bytes, int]:
+        """Returns the state, and the last purge of which it has no block, or else 0."""
         room = max(tier.state_room for tier in self._tiers.local)
-        return await asyncio.to_thread((await self._capture(sealing=False)).encode_within, room)
+        has_purged = any(any(each.blocks.values()) for each in self._index.purged_namespaces())
+        last_purge = 0 if has_purged else self._tiers.last_purge
+        snapshot = await self._capture(sealing=False)
+        return await asyncio.to_thread(snapshot.encode_within, room), last_purge
 
-    async def _save(self, state: bytes) -> bool:
-        return all([await tier.save_state(state) for tier in self._tiers.local])
+    async def _save(self, state: bytes, last_purge: int) -> bool:
+        return all([await tier.save_state(state, last_purge) for tier in self._tiers.local])
 
 
 async def _decode(data: bytes, what: str) -> Snapshot | None:

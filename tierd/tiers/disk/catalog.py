@@ -10,11 +10,11 @@ import os
 import struct
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import lmdb
 import numpy as np
@@ -24,6 +24,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from tierd.core.blocks import Extent, Generation, Mask, NamespaceId, microseconds
 from tierd.runtime.files import replacing, sync_folder
+from tierd.runtime.keyring import Keyring, UnknownKey
 from tierd.v1 import wire
 
 # A place on a drive is one integer: a file's number above an offset in that file.
@@ -74,13 +75,16 @@ class NamespaceRow(NamedTuple):
     born: int
     generation: Generation | None
 
-    def encode(self) -> bytes:
-        return with_checksum(json.dumps([*self.id, *self[2:]], ensure_ascii=False).encode())
+    def encode(self, keyring: Keyring | None = None) -> bytes:
+        text = json.dumps([*self.id, *self[2:]], ensure_ascii=False).encode()
+        if keyring and keyring.current:
+            text = keyring.wrap(_key(self.salt), text)
+        return with_checksum(text)
 
     @classmethod
-    def decode(cls, salt: int, value: bytes) -> Self:
-        """Raises ValueError on damage."""
-        match json.loads(checked(value)):
+    def decode(cls, salt: int, value: bytes, keyring: Keyring | None = None) -> Self:
+        """Raises ValueError on damage, and what `Keyring.unwrap` raises."""
+        match json.loads((keyring or Keyring()).unwrap(_key(salt), checked(value))):
             case [str(tenant), str(name), int(size), str(model), str(scheme), int(born), pair]:
                 match pair:
                     case None | [int(), int()] if 0 < size <= wire.MAX_BLOCK_BYTES:
@@ -94,7 +98,7 @@ class BlockRow(NamedTuple):
 
     place: int
     salt: int  # This is the salt of its namespace.
-    checksum: int
+    checksum: Any  # This is one of the codec's checks. Without keys, it is a number.
     written: int  # This is in seconds since the Unix epoch. `touch` moves it to a later use.
     key: bytes
     parent: bytes
@@ -174,13 +178,14 @@ class Catalog:
     `budget` is how many bytes of the drive's size are set aside for the file.
     """
 
-    def __init__(self, path: Path, budget: int) -> None:
+    def __init__(self, path: Path, budget: int, keyring: Keyring) -> None:
         self.path = path
+        self.length = 0  # The file's size after the last change.
         self.is_new = False  # This is set when it starts empty. The disk tier clears it.
         self.failures = 0  # This counts the changes that failed since blocks were last added.
         # A commit copies each page that it touches, and the file never shrinks.
         self.rows_per_commit = min(8192, max(4, budget >> 16))
-        self._budget = budget
+        self._budget, self._keyring = budget, keyring
         self._environment: lmdb.Environment | None = None
 
     def open(self) -> None:
@@ -192,14 +197,22 @@ class Catalog:
         self._map()
 
     def namespaces(self) -> list[NamespaceRow]:
+        """Leaves out damaged rows. Raises UnknownKey, since such a row may be sound."""
         rows = []
         with self._begin() as transaction:
             for key, value in transaction.cursor(self._namespaces):
-                with suppress(ValueError):
-                    rows.append(NamespaceRow.decode(int.from_bytes(key), bytes(value)))
+                try:
+                    salt = int.from_bytes(key)
+                    rows.append(NamespaceRow.decode(salt, bytes(value), self._keyring))
+                except UnknownKey:
+                    raise
+                except (ValueError, OverflowError):
+                    pass
         return rows
 
-    def blocks(self) -> Iterator[BlockRows]:
+    def blocks(
+        self, decode: Callable[[NDArray[np.int64], Sequence[bytes]], BlockRows]
+    ) -> Iterator[BlockRows]:
         """Yields all block rows in batches, in order of place."""
         with self._begin() as transaction:
             keys = transaction.cursor(self._blocks).iternext(values=False)
@@ -208,13 +221,14 @@ class Catalog:
                 if set(map(len, chunk)) != {8} or int.from_bytes(chunk[-1]) >> PLACE_BITS:
                     raise lmdb.CorruptedError("a row has no place")
                 places = np.frombuffer(b"".join(chunk), ">u8").astype(np.int64)
-                yield BlockRows(places, list(islice(values, len(chunk))))
+                yield decode(places, list(map(bytes, islice(values, len(chunk)))))
 
-    def add(self, namespaces: Sequence[NamespaceRow], blocks: Sequence[BlockRow]) -> None:
-        rows = [(_key(block.place), block.encode()) for block in blocks]
+    def add(self, namespaces: Sequence[NamespaceRow], blocks: dict[int, bytes]) -> None:
+        """`blocks` has the encoded row of each place."""
+        rows = [(_key(place), row) for place, row in blocks.items()]
         with self._change() as transaction:
             for row in namespaces:
-                transaction.put(_key(row.salt), row.encode(), db=self._namespaces)
+                transaction.put(_key(row.salt), row.encode(self._keyring), db=self._namespaces)
             transaction.cursor(self._blocks).putmulti(rows)
         self.failures = 0
 
@@ -238,10 +252,19 @@ class Catalog:
 
     def fit_budget(self) -> None:
         """Compacts a file that has outgrown its budget, because disk.size was once larger."""
-        if self._environment and self._length > self._budget:
+        if self.length > self._budget:
+            self.compact()
+
+    def compact(self) -> None:
+        """Replaces the file with one that has only the live rows."""
+        self._begin().abort()  # LMDB would crash on a file that was cut short.
+        assert self._environment
+        try:
             with replacing(self.path) as file:
                 self._environment.copyfd(file.fileno(), compact=True)
+        finally:  # The file may have been replaced, even if a later step failed.
             self.close()
+            self.path.with_suffix(".new").unlink(missing_ok=True)
             self._map()
 
     def close(self) -> None:
@@ -266,11 +289,11 @@ class Catalog:
         )
         self._namespaces = self._environment.open_db(b"namespaces")
         self._blocks = self._environment.open_db(b"blocks")
-        self._length = os.stat(self.path).st_size
+        self.length = os.stat(self.path).st_size
         sync_folder(self.path.parent)
 
     def _begin(self, write: bool = False) -> lmdb.Transaction:
-        if not self._environment or os.stat(self.path).st_size < self._length:
+        if not self._environment or os.stat(self.path).st_size < self.length:
             raise lmdb.CorruptedError(f"{self.path} was cut short")
         return self._environment.begin(write=write)
 
@@ -282,7 +305,7 @@ class Catalog:
         except (lmdb.Error, FileNotFoundError) as error:
             self.failures += not isinstance(error, lmdb.DiskError)  # That means a full drive.
             raise
-        self._length = os.stat(self.path).st_size
+        self.length = os.stat(self.path).st_size
 
     def _remove(self, table: "lmdb._Database", numbers: Sequence[int]) -> None:
         for start in range(0, len(numbers), self.rows_per_commit):

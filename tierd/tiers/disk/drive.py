@@ -3,6 +3,7 @@
 Everything here blocks, and runs on the drive's threads.
 """
 
+import ctypes
 import errno
 import fcntl
 import logging
@@ -10,19 +11,34 @@ import mmap
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import compress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tierd.core.blocks import PAGE, Extent, Mask, Places, pair
+from tierd.core.blocks import (
+    PAGE,
+    Extent,
+    Mask,
+    NamespaceId,
+    Places,
+    checksum,
+    namespace_seed,
+    pair,
+)
 from tierd.core.errors import StartError
 from tierd.runtime.files import identity, replacing, sync_folder
+from tierd.runtime.keyring import CLEAR, Keyring, UnknownKey
 from tierd.tiers.disk import catalog
-from tierd.tiers.disk.catalog import OFFSET_BITS, BlockRow, NamespaceRow, PurgeTimes
+from tierd.tiers.disk.catalog import OFFSET_BITS, BlockRow, BlockRows, NamespaceRow, PurgeTimes
 
 log = logging.getLogger(__name__)
 
 FORMAT = "tierd disk format 1"
+ENCRYPTED_FORMAT = "tierd encrypted disk format 1"  # A line with the ids of its keys follows.
 FILE_BYTES = 256 << 30
 _RECORD_BYTES = 600  # A row takes this in LMDB, counting half-empty pages and a commit's copies.
 _FIXED_BYTES = 256 << 10
@@ -30,6 +46,10 @@ _MAX_CATALOG_FAILURES = 3
 _MAX_READ_ERRORS = 8
 DiskError = (OSError, catalog.Error)
 Extents = Iterable[Extent]
+Checks = NDArray[Any]  # What a read needs to verify each block. The codec gives their type.
+_STATE, _WIPED = "state", "wiped"
+_PUNCH_HOLE = 3  # This is FALLOC_FL_PUNCH_HOLE, with FALLOC_FL_KEEP_SIZE.
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class Unusable(StartError):
@@ -52,7 +72,7 @@ def check_parent(path: Path) -> None:
 
 
 def _lock_folder(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
-    """Creates and locks the folder, and checks its format. Returns the lock's descriptor."""
+    """Creates and locks the folder. Returns the lock's descriptor."""
     check_parent(path)
     if not path.is_dir():
         path.mkdir(mode=0o700, exist_ok=True)
@@ -65,21 +85,43 @@ def _lock_folder(path: Path, claimed: dict[tuple[int, int], Path]) -> int:
     except BlockingIOError:
         problem = f"disk.path {path} is locked by another tierd: give each its own"
         raise StartError(problem) from None
-    marker = path / "FORMAT"
-    found = marker.read_text(errors="replace").strip() if marker.exists() else ""
-    if not found:
-        _write_format(path)
-    elif found != FORMAT:
-        raise (StartError if re.fullmatch(r"tierd disk format \d+", found) else Unusable)(
-            f"disk.path {path} holds {found[:40]!r}, but this version reads {FORMAT!r}. "
-            "It is left intact: run the tierd that wrote it, or choose another folder"
-        )
     return lock
 
 
-def _write_format(path: Path) -> None:
-    with replacing(path / "FORMAT") as file:
-        file.write(f"{FORMAT}\n".encode())
+def read_format(path: Path, keyring: Keyring) -> set[str]:
+    """Returns the ids of the keys that the folder's blocks may have, or none if it is new.
+
+    Raises StartError for another version, or for a key that the keyring lacks.
+    """
+    marker = path / "FORMAT"
+    found = marker.read_text(errors="replace").strip() if marker.exists() else ""
+    if found in ("", FORMAT):
+        return {CLEAR} if found else set()
+    if not re.fullmatch(rf"{ENCRYPTED_FORMAT}(\s+({CLEAR}|[0-9a-f]{{16}}))+", found):
+        is_ours = re.match(r"tierd (encrypted )?disk format \d+(\n|$)", found)
+        raise (StartError if is_ours else Unusable)(
+            f"disk.path {path} holds {found[:40]!r}, but this version reads {FORMAT!r}. "
+            "It is left intact: run the tierd that wrote it, or choose another folder"
+        )
+    ids = set(found.removeprefix(ENCRYPTED_FORMAT).split())
+    for id in sorted(ids - {CLEAR, *map(bytes.hex, keyring.keys)}):
+        raise _lacks_key(path, id, keyring)
+    return ids
+
+
+def _lacks_key(path: Path, id: str, keyring: Keyring) -> StartError:
+    given = ", ".join(map(bytes.hex, keyring.keys))
+    return StartError(
+        f"disk.path {path} is encrypted with the key whose id is {id}, but the daemon has "
+        f"{f'only {given}' if given else 'no key'}. It is left intact: give that key in "
+        "encryption.key_file or encryption.old_key_files, or empty the folder if the key is lost"
+    )
+
+
+def punch_hole(fd: int, offset: int, length: int) -> None:
+    """Python has no call for this."""
+    if _LIBC.fallocate(fd, _PUNCH_HOLE, ctypes.c_int64(offset), ctypes.c_int64(length)):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 class DataFiles:
@@ -130,6 +172,28 @@ class DataFiles:
                     raise OSError(errno.EIO, "the disk took no bytes")
                 rest, offset = rest[written:], offset + written
 
+    def write_zeros(self, places: Sequence[Extent]) -> None:
+        zeros = memoryview(mmap.mmap(-1, 1 << 20))
+        size = sum(length for _, length in places)
+        self.write(places, zeros, [(0, len(zeros))] * -(-size // len(zeros)))
+
+    def wipe(self, places: Extents) -> None:
+        """Gives the space back to the file system or, if that has no way to take it, zeroes it."""
+        for place, length in places:
+            number, offset = divmod(place, 1 << OFFSET_BITS)
+            self._written.add(number)
+            try:
+                punch_hole(self._fds[number], offset, length)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.ENOSYS):
+                    raise
+                self.write_zeros([(place, length)])
+
+    def written_regions(self) -> list[Extent]:
+        """The part of each region that its file has grown to."""
+        sizes = (-(-length // PAGE) * PAGE for length in self.lengths())
+        return [(start, min(most, size)) for (start, most), size in zip(self.regions, sizes)]
+
     def sync(self) -> None:
         """Syncs every file that has been written since the last sync."""
         while self._written:
@@ -171,27 +235,130 @@ class DataFiles:
         return fd
 
 
+class Blocks(NamedTuple):
+    """Some blocks of one namespace, and where their bytes are in memory."""
+
+    id: NamespaceId
+    salt: int
+    keys: list[bytes]
+    memory: memoryview
+    places: Places
+
+    def only(self, chosen: Mask) -> "Blocks":
+        return self._replace(keys=list(compress(self.keys, chosen)), places=self.places[chosen])
+
+
+class Codec:
+    """How blocks and their rows are stored. This one is for a daemon without keys.
+
+    `encrypted.py` has the other. A check covers its block's identity, so a wrong row is a miss.
+    """
+
+    dtype: np.dtype[Any] = np.dtype(np.uint64)  # The type of its checks.
+
+    def __init__(self, keyring: Keyring) -> None:
+        self.keyring = keyring
+
+    def is_old(self, checks: Checks) -> Mask:
+        """Which blocks `write` would now store under another key."""
+        return np.zeros(len(checks), bool)
+
+    def write(self, files: DataFiles, blocks: Blocks, target: Places) -> Checks:
+        files.write(target.extents(), blocks.memory, blocks.places.extents())
+        return _checksums(blocks)
+
+    def verify(self, blocks: Blocks, checks: Checks) -> Mask:
+        """Says which blocks are intact, and turns their stored bytes into the real ones."""
+        intact: Mask = _checksums(blocks) == checks
+        return intact
+
+    def encode(self, row: BlockRow) -> bytes:
+        return row.encode()
+
+    def decode(self, places: NDArray[np.int64], values: Sequence[bytes]) -> BlockRows:
+        return BlockRows(places, values)
+
+
+def _checksums(blocks: Blocks) -> Checks:
+    seed, each = namespace_seed(blocks.id, blocks.salt), zip(blocks.keys, blocks.places.each())
+    return np.array([checksum(seed, key, blocks.memory, block) for key, block in each], np.uint64)
+
+
 class Drive:
     """One open drive. It stays locked against other daemons until `close`."""
 
     def __init__(
-        self, path: Path, size: int, max_blocks: int, claimed: dict[tuple[int, int], Path]
+        self,
+        path: Path,
+        size: int,
+        max_blocks: int,
+        codec: Codec,
+        claimed: dict[tuple[int, int], Path],
     ) -> None:
-        self.path = path
+        self.path, self.codec, self._keyring = path, codec, codec.keyring
         self.capacity = data_bytes(size, max_blocks)
         self._lock = _lock_folder(path, claimed)
+        self._key_ids = read_format(path, self._keyring)
+        if not self._key_ids:
+            self._write_format({CLEAR})
         self.files = DataFiles(path, self.capacity)
-        self.catalog = catalog.Catalog(path / catalog.FILE_NAME, size - self.capacity)
+        self.catalog = catalog.Catalog(
+            path / catalog.FILE_NAME, size - self.capacity, self._keyring
+        )
         self.catalog_bytes = self.catalog.path.stat().st_size if self.catalog.path.exists() else 0
         self.oversized = self.files.oversized() or self.catalog_bytes > size - self.capacity
         self._purges = path / "purges"
         self.purges = PurgeTimes.decode(self._purges.read_bytes() if self._purges.exists() else b"")
         self._read_errors = 0  # This counts the reads in a row that have failed.
+        self.wiped = f"0 {CLEAR}"  # This is the `wipe_mark` that the last whole wipe covered.
+        with suppress(FileNotFoundError):
+            self.wiped = (path / _WIPED).read_text(errors="replace").strip()
+
+    @property
+    def has_old_keys(self) -> bool:
+        """Whether `FORMAT` lists any key but the one in use. Clear text counts as a key."""
+        return self._key_ids != {self._keyring.writes_as}
+
+    def adopt_key(self, namespaces: Sequence[NamespaceRow]) -> None:
+        """Lists the current key before its first use, and rewrites the namespaces and the state."""
+        if self.has_old_keys:
+            self._write_format(self._key_ids | {self._keyring.writes_as})
+            self.catalog.add(namespaces, {})
+            try:
+                self.save_state(self.load_state())
+            except (FileNotFoundError, ValueError):
+                (self.path / _STATE).unlink(missing_ok=True)
+
+    def forget_old_keys(self) -> None:
+        self._write_format({self._keyring.writes_as})
+
+    def load_state(self) -> bytes:
+        """Raises OSError, or what `Keyring.unwrap` raises."""
+        return self._keyring.unwrap(_STATE.encode(), (self.path / _STATE).read_bytes())
+
+    def save_state(self, state: bytes) -> None:
+        self.record(_STATE, self._keyring.wrap(_STATE.encode(), state))
+
+    def wipe_mark(self, last_purge: int) -> str:
+        """It changes with each purge, and with each change of keys."""
+        return " ".join((str(last_purge), *sorted(self._key_ids)))
+
+    def wipe_metadata(self) -> None:
+        self.check_folder()
+        self.files.sync()
+        self.catalog.path.with_suffix(".damaged").unlink(missing_ok=True)
+        self.catalog.compact()
+
+    def record_wiped(self, mark: str) -> None:
+        self.record(_WIPED, f"{mark}\n".encode())
+        self.wiped = mark
 
     def open_catalog(self) -> list[NamespaceRow]:
         try:
             self.catalog.open()
             return self.catalog.namespaces()
+        except UnknownKey as error:  # `FORMAT` would have said so, but it was lost.
+            raise _lacks_key(self.path, str(error), self._keyring) from None
         except catalog.Damaged as error:
             self.replace_catalog(error)
             return []
@@ -201,7 +368,7 @@ class Drive:
         if self.catalog.failures < _MAX_CATALOG_FAILURES or not self.catalog.path.exists():
             self.open_catalog()  # After some failures, LMDB refuses everything until then.
         else:
-            _write_format(self.path)  # If this fails too, the catalog is not to blame.
+            self._write_format(self._key_ids)  # If this fails too, the catalog is not to blame.
             self.replace_catalog("it fails every commit")
 
     def replace_catalog(self, cause: object) -> None:
@@ -211,14 +378,14 @@ class Drive:
         log.warning("%s starts empty: %s. Its catalog is kept as %s", self.path, cause, kept)
         self.catalog.open()
 
-    def write(self, memory: memoryview, source: Places, target: Places) -> None:
-        self.files.write(target.extents(), memory, source.extents())
+    def write(self, blocks: Blocks, target: Places) -> Checks:
+        return self.codec.write(self.files, blocks, target)
 
     def commit(self, namespaces: Sequence[NamespaceRow], blocks: Sequence[BlockRow]) -> None:
         """Makes written blocks durable."""
         self.files.sync()
         self.check_folder()
-        self.catalog.add(namespaces, blocks)
+        self.catalog.add(namespaces, {row.place: self.codec.encode(row) for row in blocks})
 
     def record(self, name: str, content: bytes) -> None:
         """Replaces a small file in the folder, durably."""
@@ -242,6 +409,9 @@ class Drive:
         self._read_errors = 0
         return np.ones(len(source), bool)
 
+    def read_checked(self, blocks: Blocks, checks: Checks, source: Places) -> Mask:
+        return self.read(blocks.memory, source, blocks.places) & self.codec.verify(blocks, checks)
+
     def check_folder(self) -> None:
         """Raises Gone if the files were removed. They would take writes that no restart finds."""
         if not self.files.in_place():
@@ -256,9 +426,7 @@ class Drive:
 
     def check_writes(self, free: Sequence[Extent]) -> None:
         """Raises unless free space can be written and synced."""
-        zeros = memoryview(mmap.mmap(-1, 1 << 20))
-        size = sum(length for _, length in free)
-        self.files.write(free, zeros, [(0, len(zeros))] * -(-size // len(zeros)))
+        self.files.write_zeros(free)
         self.files.sync()
 
     def trim(self) -> None:
@@ -270,3 +438,10 @@ class Drive:
         self.catalog.close()
         self.files.close()
         os.close(self._lock)
+
+    def _write_format(self, ids: set[str]) -> None:
+        """A drive with only clear text has the format that a daemon without encryption reads."""
+        text = FORMAT if ids == {CLEAR} else f"{ENCRYPTED_FORMAT}\n{' '.join(sorted(ids))}"
+        with replacing(self.path / "FORMAT") as file:
+            file.write(f"{text}\n".encode())
+        self._key_ids = ids

@@ -3,14 +3,15 @@
 import asyncio
 import errno
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tierd.core.blocks import Extent, Handles, Mask, Places, Tier, checksum, namespace_seed, unique
+from tierd.core.blocks import Extent, Handles, Mask, Places, Tier, unique
 from tierd.core.columns import column
 from tierd.index.events import Events
 from tierd.index.node import Namespace, NodeIndex
@@ -22,14 +23,33 @@ from tierd.runtime.tasks import Signal, pause, wait_for_any
 from tierd.runtime.workers import Workers
 from tierd.settings.schema import DiskSettings
 from tierd.tiers.disk.catalog import PLACE_BITS
-from tierd.tiers.disk.drive import Drive, Gone
+from tierd.tiers.disk.drive import Blocks, Checks, Codec, Drive, Gone
 from tierd.tiers.ram.tier import RamTier
-from tierd.tiers.residency import Residency, Space
+from tierd.tiers.residency import _ZONE_BITS, Residency, Space
 
 T = TypeVar("T")
 
 _START_SECONDS = 5.0  # Each step of opening a drive gets at least this long.
 _SLOWEST = 5e6  # A step that moves bytes gets longer, as if at this many bytes a second.
+_TURN_SECONDS = 0.1
+_MAX_REST_SECONDS = 1.0
+
+
+class DriveSpace(Space):
+    """One drive's free space, which a wipe goes through."""
+
+    def holes(self, start: int, stop: int, most_bytes: int, most: int) -> list[Extent]:
+        """The first free extents between two places, in order. Both must be in one region."""
+        found: list[Extent] = []
+        zones = self._before.zones  # A hole's end, unlike its start, cannot move behind `start`.
+        for zone in range(start >> _ZONE_BITS, max(zones, default=-1) + 1):
+            for end in sorted(end for end in zones.get(zone, ()) if end > start):
+                if (first := max(start, end - zones[zone][end])) >= stop:
+                    return found
+                found.append((first, length := min(end - first, stop - first, most_bytes)))
+                if not (most_bytes := most_bytes - length) or len(found) == most:
+                    return found
+        return found
 
 
 class DriveSpaces:
@@ -38,7 +58,7 @@ class DriveSpaces:
     Each request is met by one drive, and the drives that have room take turns.
     """
 
-    def __init__(self, spaces: list[Space]) -> None:
+    def __init__(self, spaces: list[DriveSpace]) -> None:
         self.spaces = spaces
         self.usable = list(range(len(spaces)))  # Only these drives may be given new blocks.
         self.capacity = sum(space.capacity for space in spaces)
@@ -86,6 +106,8 @@ class AsyncDrive:
         self.opened = False
         self.busy = False  # While one task changes the drive, no other may.
         self.failed_write: list[Extent] = []  # The probe writes to these extents again.
+        self.purged_bytes = 0  # Purged blocks have freed this much since the last wipe began.
+        self.state_covers = 0  # The state file has nothing that was purged up to this time.
         self._settings = settings
 
     @property
@@ -116,9 +138,13 @@ class AsyncDrive:
             await wait_for_any(math.inf, ended, self.health.changed)
         return job.done()
 
+    def patience(self, size: int) -> float:
+        """The seconds after which a long job that moves about `size` bytes counts as hung."""
+        return max(self._settings.timeout, _START_SECONDS) + size / _SLOWEST
+
     async def at_start(self, function: Callable[..., T], *args: Any, size: int = 0) -> T:
         """Runs a step of opening that moves about `size` bytes. A hung one is left behind."""
-        seconds = max(self._settings.timeout, _START_SECONDS) + size / _SLOWEST
+        seconds = self.patience(size)
         job = self.writers.run(function, *args)
         await asyncio.wait([job], timeout=seconds)
         if job.cancel():
@@ -136,17 +162,20 @@ class Drives:
         ram: RamTier,
         index: NodeIndex,
         events: Events,
+        codec: Codec,
     ) -> None:
-        self.settings, self.arena = settings, ram.arena.view
+        self.settings, self.arena, self.codec = settings, ram.arena.view, codec
         paths = enumerate(settings.path or ())
         self.each = [AsyncDrive(number, path, settings, self._sum_up) for number, path in paths]
-        self.space = DriveSpaces([Space(0, []) for _ in self.each])
+        self.space = DriveSpaces([DriveSpace(0, []) for _ in self.each])
         policy = POLICIES[settings.policy]
         self.residency = Residency(Tier.DISK, self.space, policy, quotas, index, events)
         self.health = Health(Tier.DISK)  # It has an error while any drive has one.
-        self.checksums = column(np.uint64, index.length)
+        self.checks = column(codec.dtype, index.length)
+        self.is_old: Mask = column(bool, index.length)  # These lack the current key.
         self.meter = Meter("read", Tier.DISK, guess=1e9)
         self.work = Signal()  # It fires when the writer may have something to do.
+        self.wipe_due = Signal()  # It fires when a drive may need a wipe.
         # Reads end in bunches, so a drive would idle if its own readers did the hashing.
         threads = min(16, max(2, len(self.each) * settings.read_threads // 2))
         self._hashers = Workers("disk-hash", threads)
@@ -167,6 +196,37 @@ class Drives:
         if self.health.error:
             found &= self._readable[self.residency.offsets(handles) >> PLACE_BITS]
         return found
+
+    def is_on(self, drive: AsyncDrive, handles: Handles) -> Mask:
+        here: Mask = self.residency.offsets(handles) >> PLACE_BITS == drive.number
+        return here & self.residency.here[handles]
+
+    def blocks(
+        self, namespace: Namespace, handles: Handles, memory: memoryview, places: Places
+    ) -> Blocks:
+        """Describes blocks in `memory` to a thread, which may not look at the index."""
+        return Blocks(namespace.id, namespace.salt, self._index.keys(handles), memory, places)
+
+    def set_checks(self, handles: Handles, checks: Checks) -> None:
+        self.checks[handles] = checks
+        if self.codec.keyring.keys:  # Otherwise the column stays untouched, and takes no memory.
+            self.is_old[handles] = self.codec.is_old(checks)
+
+    @asynccontextmanager
+    async def turn(self, drive: AsyncDrive) -> AsyncIterator[bool]:
+        """Makes the drive `busy` for a step of a background job, and says if it can be written.
+
+        It then rests for as long as the step took, which leaves half of the time to the writer.
+        """
+        while drive.busy:
+            await self.work.wait(time.monotonic() + _TURN_SECONDS)
+        drive.busy, began = True, time.monotonic()
+        try:
+            yield drive.health.writable
+        finally:
+            drive.busy = False
+            self.work.fire()
+        await asyncio.sleep(min(time.monotonic() - began, _MAX_REST_SECONDS))
 
     def by_drive(self, places: Places) -> Iterator[tuple[AsyncDrive, Mask | slice]]:
         numbers = places.offsets >> PLACE_BITS
@@ -189,8 +249,9 @@ class Drives:
             if not await drive.answers(read):
                 self._ram.abandon(in_ram, read)
             elif not (error := read.exception()):
-                sums = await self._hashers.run(self.hasher(namespace, blocks, self.arena, in_ram))
-                good = read.result() & (sums == self.checksums[blocks])
+                arrived = self.blocks(namespace, blocks, self.arena, in_ram)
+                good = await self._hashers.run(self.codec.verify, arrived, self.checks[blocks])
+                good &= read.result()
                 intact[mine], damaged[mine] = good, ~good
             elif drive.opened:
                 drive.health.fail(f"cannot read from {drive.path}: {error!r}", readable=False)
@@ -225,18 +286,7 @@ class Drives:
 
     def _blocks_on(self, drive: AsyncDrive) -> Iterator[tuple[Namespace, Handles]]:
         for namespace, handles in self._index.scan(list(self._index.namespaces.values())):
-            here = self.residency.offsets(handles) >> PLACE_BITS == drive.number
-            yield namespace, handles[here & self.residency.here[handles]]
-
-    def hasher(
-        self, namespace: Namespace, handles: Handles, memory: memoryview, places: Places
-    ) -> Callable[[], NDArray[np.uint64]]:
-        """Returns a job for a thread, which computes the checksums of blocks in `memory`."""
-        seed, keys = namespace_seed(namespace.id, namespace.salt), self._index.keys(handles)
-        return lambda: np.array(
-            [checksum(seed, key, memory, block) for key, block in zip(keys, places.each())],
-            np.uint64,
-        )
+            yield namespace, handles[self.is_on(drive, handles)]
 
     def _sum_up(self) -> None:
         """Derives the tier's health from the drives', whenever one of those changes."""

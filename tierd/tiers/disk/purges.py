@@ -63,9 +63,11 @@ class DiskPurges(PurgeRecorder):
 
     def record(self, purges: Collection[Purge]) -> None:
         self._catalogs.purge([purge.id or purge.tenant for purge in purges])
+        self.work.fire()
 
     def outdated(self, namespaces: Collection[Namespace]) -> None:
         self._catalogs.purge([each.id for each in namespaces], {each.salt for each in namespaces})
+        self.work.fire()
 
     def generation_rose(self, scope: str) -> None:
         self._version += 1

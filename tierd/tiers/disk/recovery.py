@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,10 +33,10 @@ from tierd.runtime import metrics
 from tierd.runtime.health import PROGRESS
 from tierd.tiers.disk import catalog
 from tierd.tiers.disk.catalog import OFFSET_BITS, BlockRows, NamespaceRow, PurgeTimes
-from tierd.tiers.disk.drive import DiskError
-from tierd.tiers.disk.drives import AsyncDrive, Drives, DriveSpaces
+from tierd.tiers.disk.drive import Checks, DiskError
+from tierd.tiers.disk.drives import AsyncDrive, Drives, DriveSpace, DriveSpaces
 from tierd.tiers.disk.writer import CatalogWriter
-from tierd.tiers.residency import OLDEST, TICKS_PER_SECOND, Space
+from tierd.tiers.residency import OLDEST, TICKS_PER_SECOND
 
 _BATCH = 2048
 _MOVE_BYTES = 4 << 20
@@ -48,7 +49,7 @@ class _Batch(NamedTuple):
     namespace: Namespace
     handles: Handles
     places: Places
-    checksums: NDArray[np.uint64]
+    checks: Checks
     written: NDArray[np.uint32]
 
 
@@ -92,7 +93,9 @@ class Recovery:
         purges = PurgeTimes(entry for drive in drives for entry in drive.blocking.purges.entries())
         self._catalogs.purges = purges
         latest: dict[NamespaceId, NamespaceRow] = {}
-        for drive, rows in zip(drives, await asyncio.gather(*map(self._open_catalog, drives))):
+        found = await asyncio.gather(*map(self._open_catalog, drives))
+        for drive, rows in zip(drives, found):  # By now, no drive can refuse the keys.
+            await _step(drive, partial(_adopt_key, rows))
             state, own = self._catalogs.states[drive], drive.blocking.purges
             state.recorded = purges.latest if own.entries() == purges.entries() else -1
             for row in rows:
@@ -120,7 +123,7 @@ class Recovery:
         try:
             try:
                 lengths = await drive.at_start(drive.blocking.files.lengths)
-                chunks = drive.blocking.catalog.blocks()
+                chunks = drive.blocking.catalog.blocks(drive.blocking.codec.decode)
                 while rows := await drive.at_start(next, chunks, None):
                     await self._enter_all(drive, rows, lengths, batches)
                     PROGRESS.step = f"reading the catalogs, {self._index.count:,} blocks so far"
@@ -184,7 +187,7 @@ class Recovery:
             namespace.used_at = max(namespace.used_at, min(now, int(written.max()) - epoch))
             good &= distinct(handles) & ~self._residency.here[handles]
             self._catalogs.states[drive].add_stale(places.offsets[~good])
-            self._drives.checksums[handles[good]] = sums[good]
+            self._drives.set_checks(handles[good], sums[good])
             kept = self._residency.admit(namespace, handles[good], places[good].shifted(drive.base))
             self._admitted[drive].append((namespace, kept))
             ages = (self._latest - written[good]) * TICKS_PER_SECOND
@@ -203,7 +206,7 @@ class Recovery:
 
     async def _evict_excess(self) -> None:
         residency, drives = self._residency, self._drives.opened
-        self._set_spaces({drive: Space(drive.blocking.capacity, []) for drive in drives})
+        self._set_spaces({drive: DriveSpace(drive.blocking.capacity, []) for drive in drives})
         while residency.evict_over_quota():
             await asyncio.sleep(0)
         while (excess := residency.used_bytes - residency.space.capacity) > 0:
@@ -219,13 +222,15 @@ class Recovery:
                     used[drive].append(places[mine].shifted(-drive.base))
                 await asyncio.sleep(0)
         spaces = {
-            drive: await asyncio.to_thread(Space.around, drive.blocking.files.regions, used[drive])
+            drive: await asyncio.to_thread(
+                DriveSpace.around, drive.blocking.files.regions, used[drive]
+            )
             for drive in self._drives.opened
         }
         self._set_spaces(spaces)
 
-    def _set_spaces(self, spaces: dict[AsyncDrive, Space]) -> None:
-        each = [spaces.get(drive) or Space(0, []) for drive in self._drives.each]
+    def _set_spaces(self, spaces: dict[AsyncDrive, DriveSpace]) -> None:
+        each = [spaces.get(drive) or DriveSpace(0, []) for drive in self._drives.each]
         self._drives.space = DriveSpaces(each)
         self._residency.set_space(self._drives.space)
 
@@ -264,20 +269,26 @@ class Recovery:
         new = Places.over(drives.space.take(size := old.size), namespace.stride)
         ((to, _),) = drives.by_drive(new)
         memory, scratch = memoryview(mmap.mmap(-1, size)), Places.over([(0, size)], old.stride)
+        blocks, checks = drives.blocks(namespace, handles, memory, scratch), drives.checks[handles]
 
         async def read(drive: AsyncDrive) -> None:
-            intact[:] = await drive.at_start(drive.blocking.read, memory, old, scratch, size=size)
-            sums = await drive.at_start(drives.hasher(namespace, handles, memory, scratch))
-            intact[sums != drives.checksums[handles]] = False
+            reading = drive.blocking.read_checked
+            intact[:] = await drive.at_start(reading, blocks, checks, old, size=size)
 
         async def write(to: AsyncDrive) -> None:
-            await to.at_start(to.blocking.write, memory, scratch, new.shifted(-to.base), size=size)
-            await self._catalogs.commit(to, [(namespace, handles, new)])
+            moved, target = handles[intact], new[intact]
+            writing = to.blocking.write, blocks.only(intact), target.shifted(-to.base)
+            checks = await to.at_start(*writing, size=size)
+            await self._catalogs.commit(to, [(namespace, moved, target, checks)])
+            self._residency.relocate(namespace, moved, target)
+            drives.set_checks(moved, checks)
 
-        if not (await _step(drive, read) and await _step(to, write)):
-            return handles
-        self._residency.relocate(namespace, handles, new)
-        return handles[~intact]
+        is_moved = await _step(drive, read) and await _step(to, write)
+        return handles[~intact] if is_moved else handles
+
+
+async def _adopt_key(rows: list[NamespaceRow], drive: AsyncDrive) -> None:
+    await drive.at_start(drive.blocking.adopt_key, rows, size=drive.blocking.catalog_bytes)
 
 
 def _age(row: NamespaceRow) -> tuple[int, bool]:

@@ -17,20 +17,32 @@ from tierd.index.node import Namespace, NodeIndex
 from tierd.index.purges import PurgeLog
 from tierd.runtime import metrics
 from tierd.runtime.health import PROGRESS
+from tierd.runtime.keyring import Keyring
 from tierd.runtime.tasks import spawn, spawn_vital
 from tierd.settings.schema import DiskSettings
 from tierd.tiers.base import LocalTier, TierStatus, WritableTier
-from tierd.tiers.disk.drive import DiskError, Drive, Gone, Unusable, check_parent, data_bytes
+from tierd.tiers.disk.drive import (
+    Codec,
+    DiskError,
+    Drive,
+    Gone,
+    Unusable,
+    check_parent,
+    data_bytes,
+    read_format,
+)
 from tierd.tiers.disk.drives import AsyncDrive, Drives
+from tierd.tiers.disk.encrypted import EncryptingCodec
 from tierd.tiers.disk.purges import DiskPurges
 from tierd.tiers.disk.recovery import Recovery
+from tierd.tiers.disk.rekey import Rekeyer
+from tierd.tiers.disk.wipe import Wiper
 from tierd.tiers.disk.writer import DiskWriter
 from tierd.tiers.ram.tier import RamTier
 
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1.0
-_STATE_FILE = "state"
 _USES_PER_SECOND = 4096  # The catalogs get the times of last use of about this many blocks.
 _USES_AT_STOP_SECONDS = 3.0
 
@@ -50,10 +62,13 @@ class DiskTier(LocalTier, WritableTier):
         events: Events,
         log: PurgeLog,
         keeps_generations: bool,
+        keyring: Keyring,
     ) -> None:
-        self._settings, self._index = settings, index
-        self._drives = drives = Drives(settings, quotas, ram, index, events)
+        self._settings, self._index, self._keyring = settings, index, keyring
+        codec = EncryptingCodec(keyring) if keyring.keys else Codec(keyring)
+        self._drives = drives = Drives(settings, quotas, ram, index, events, codec)
         self._writer = writer = DiskWriter(drives, ram, index)
+        self._rekeyer, self._wipers = Rekeyer(drives, writer, index), list[Wiper]()
         self.residency, self.health, self.meter = drives.residency, drives.health, drives.meter
         self.purges = DiskPurges(drives, writer.catalogs, index, log, keeps_generations)
         self._saving = {drive: asyncio.Lock() for drive in drives.each}
@@ -73,6 +88,11 @@ class DiskTier(LocalTier, WritableTier):
         spawn_vital(self._writer.run())
         for drive in opened:
             spawn_vital(Upkeep(drive, self._drives, self._writer).run())
+            self._wipers.append(Wiper(drive, self._drives, self._writer.catalogs, self._index))
+            spawn_vital(self._wipers[-1].run())
+        if self._keyring.keys:
+            await self._rekeyer.count()
+            spawn_vital(self._rekeyer.run())
         spawn_vital(self._keep_recording_uses())
         await self.purges.replay()
 
@@ -121,20 +141,30 @@ class DiskTier(LocalTier, WritableTier):
         size = self._settings.size // len(self._drives.each)
         return (size - data_bytes(size, self._index.max_blocks)) // 8
 
+    @property
+    def state_is_stale(self) -> bool:
+        working = [drive for drive in self._drives.each if drive.health.writable]
+        return any(drive.state_covers < self.last_purge for drive in working)
+
     async def load_states(self) -> list[bytes]:
         states = []
         for drive in self._drives.opened:
-            with suppress(OSError):
-                states.append(await drive.at_start((drive.path / _STATE_FILE).read_bytes))
+            try:
+                with suppress(OSError):
+                    states.append(await drive.at_start(drive.blocking.load_state))
+            except ValueError as error:
+                log.warning("ignoring the state file in %s: %s", drive.path, error)
         return states
 
-    async def save_state(self, state: bytes) -> bool:
+    async def save_state(self, state: bytes, last_purge: int) -> bool:
         """Every drive gets a copy, so that none is needed for the others' sake."""
 
         async def save(drive: AsyncDrive) -> bool:
             async with self._saving[drive]:  # Two at once would share one draft.
-                write = drive.writers.run(drive.blocking.record, _STATE_FILE, state)
-                return await drive.answers(write) and not write.exception()
+                write = drive.writers.run(drive.blocking.save_state, state)
+                if is_saved := await drive.answers(write) and not write.exception():
+                    drive.state_covers = max(drive.state_covers, last_purge)
+                return is_saved
 
         saves = [spawn(save(each)) for each in self._drives.each if each.health.writable]
         return any(await asyncio.shield(asyncio.gather(*saves)))
@@ -147,6 +177,9 @@ class DiskTier(LocalTier, WritableTier):
             unwritten_bytes=self._writer.unwritten_bytes,
             error=self.health.error or self.purges.file_error,
             detail="; ".join(drive.detail for drive in self._drives.each),
+            key_id=self._keyring.current_id,
+            old_blocks=self._rekeyer.left,
+            unwiped_bytes=sum(wiper.bytes_left for wiper in self._wipers),
         )
 
     async def _keep_recording_uses(self) -> None:
@@ -161,7 +194,8 @@ class DiskTier(LocalTier, WritableTier):
 
         async def open_one(drive: AsyncDrive) -> Exception | None:
             try:
-                drive.blocking = await drive.at_start(Drive, drive.path, size, max_blocks, claimed)
+                parts = drive.path, size, max_blocks, self._drives.codec, claimed
+                drive.blocking = await drive.at_start(Drive, *parts)
             except (Unusable, *DiskError) as error:
                 return error
             return None
@@ -174,12 +208,14 @@ class DiskTier(LocalTier, WritableTier):
             drive.lose(error) if error else drive.health.recover()
 
 
-def check_paths(paths: Sequence[Path]) -> None:
-    """Raises StartError if no drive is mounted, and warns of each one that is not."""
+def check_paths(paths: Sequence[Path], keyring: Keyring) -> None:
+    """Raises StartError for a wrong key, or if no drive is usable. Warns of each unusable one."""
     problems = []
     for path in paths:
         try:
             check_parent(path)
+            with suppress(OSError):
+                read_format(path, keyring)
         except Unusable as error:
             problems.append(str(error))
     if len(problems) == len(paths):

@@ -39,6 +39,11 @@ class WriteThrottle:
         self._since = now
         return self._saved
 
+    @property
+    def is_calm(self) -> bool:
+        """Whether so much of the budget is left that other writes would cost no put its own."""
+        return self.allowance >= self._burst * (1 + _CALM) / 2
+
     def spend(self, size: int) -> None:
         """The debt is capped: Demote spends without asking, and must not stop writes for days."""
         self._saved = max(self._saved - size, -self._burst)

@@ -22,6 +22,7 @@ from tierd.runtime.tasks import Signal, spawn_vital
 from tierd.runtime.workers import Turns
 from tierd.settings.tenants import MAX_TENANTS
 from tierd.tiers.disk.catalog import BlockRow, NamespaceRow, PurgeTimes
+from tierd.tiers.disk.drive import Checks
 from tierd.tiers.disk.drives import AsyncDrive, Drives
 from tierd.tiers.disk.wear import WriteThrottle
 from tierd.tiers.residency import TICKS_PER_SECOND, Residency
@@ -89,12 +90,16 @@ class CatalogWriter:
             named = (salt for salt, id in state.namespaces.items() if doomed & {id, id.tenant})
             state.dead.update(named if salts is None else state.namespaces.keys() & salts)
         self._drives.work.fire()
+        self._drives.wipe_due.fire()
 
     def removed(self, namespace: Namespace, places: Places) -> None:
         """Notes that blocks have left these places, so that `settle` removes their rows."""
         for drive, mine in self._drives.by_drive(places):
             if drive.opened:
-                self.states[drive].add_stale(places.offsets[mine] - drive.base)
+                self.states[drive].add_stale(offsets := places.offsets[mine] - drive.base)
+                if namespace.purged:
+                    drive.purged_bytes += len(offsets) * namespace.stride
+                    self._drives.wipe_due.fire()
         if not namespace.blocks[self._drives.residency]:
             for state in self.states.values():
                 if namespace.salt in state.namespaces:
@@ -123,13 +128,13 @@ class CatalogWriter:
         self.states[drive] = CatalogState(self.states[drive].recorded)
 
     async def commit(
-        self, drive: AsyncDrive, written: Iterable[tuple[Namespace, Handles, Places]]
+        self, drive: AsyncDrive, written: Iterable[tuple[Namespace, Handles, Places, Checks]]
     ) -> None:
         """Syncs the blocks' bytes, then records them."""
         namespaces, blocks = {}, []
-        for namespace, handles, places in written:
+        for namespace, handles, places, checks in written:
             if not namespace.purged:
-                blocks += self._rows(namespace, handles, places.shifted(-drive.base))
+                blocks += self._rows(namespace, handles, places.shifted(-drive.base), checks)
                 self.states[drive].namespaces[namespace.salt] = namespace.id
                 about = namespace.model, namespace.key_scheme, namespace.born, namespace.generation
                 namespaces[namespace] = NamespaceRow(namespace.salt, namespace.id, *about)
@@ -179,13 +184,18 @@ class CatalogWriter:
             state.recorded = latest
         self.progress.fire()
 
-    def _rows(self, namespace: Namespace, handles: Handles, places: Places) -> list[BlockRow]:
-        index, salt, now = self._index, namespace.salt, int(time.time())
+    def _rows(
+        self, namespace: Namespace, handles: Handles, places: Places, checks: Checks
+    ) -> list[BlockRow]:
+        """A block that only moves keeps the time of its last use."""
+        index, salt, residency = self._index, namespace.salt, self._drives.residency
+        ages = residency.ages(handles) * residency.here[handles] / TICKS_PER_SECOND
         return [
-            BlockRow(place, salt, checksum, now, key, parent, owner, places.splits.get(place, []))
-            for place, checksum, key, parent, owner in zip(
+            BlockRow(place, salt, check, used, key, parent, owner, places.splits.get(place, []))
+            for place, check, used, key, parent, owner in zip(
                 places.offsets.tolist(),
-                self._drives.checksums[handles].tolist(),
+                checks.tolist(),
+                (time.time() - ages).clip(0).astype(int).tolist(),
                 index.keys(handles),
                 index.keys(index.parent[handles]),
                 index.owners.get(handles),
@@ -226,6 +236,15 @@ class DiskWriter:
         """Whether the drives that work have every block and every removal."""
         working = (drive for drive in self._drives.each if drive.health.writable)
         return not self.unwritten_bytes and all(map(self.catalogs.is_settled, working))
+
+    @property
+    def has_spare_budget(self) -> bool:
+        return not (throttle := self._current_throttle()) or throttle.is_calm
+
+    def spend_budget(self, size: int) -> None:
+        """Counts writes that do not come through the queue."""
+        if throttle := self._current_throttle():
+            throttle.spend(size)
 
     def save(self, namespace: Namespace, handles: Handles, demanded: bool = False) -> None:
         """Queues those blocks that are only in RAM. Unless `demanded`, some may be skipped."""
@@ -377,26 +396,23 @@ class DiskWriter:
         writes = [self._start(drive, job) for job in jobs]
         results = await asyncio.gather(*writes, return_exceptions=True)
         if not drive.health.error:
+            written = []
             for job, result in zip(jobs, results):
                 if isinstance(result, BaseException):
                     raise result
-                self._drives.checksums[job.handles] = result
-            await self.catalogs.commit(drive, jobs)
+                self._drives.set_checks(job.handles, result)
+                written.append((*job, result))
+            await self.catalogs.commit(drive, written)
 
-    def _start(self, drive: AsyncDrive, job: _Job) -> asyncio.Future[NDArray[np.uint64]]:
+    def _start(self, drive: AsyncDrive, job: _Job) -> asyncio.Future[Checks]:
         arena, source = self._drives.arena, self._ram.places(job.namespace, job.handles)
         # Padding still has what the arena held before, of any tenant. It is cleared here and not
         # by the thread, which may run after a hung drive's blocks have been given up.
         zeros = bytes(job.namespace.stride - job.namespace.block_bytes)
         for *_, (start, length) in source.each() if zeros else ():
             arena[start + length - len(zeros) : start + length] = zeros
-        checksums = self._drives.hasher(job.namespace, job.handles, arena, source)
-
-        def write() -> NDArray[np.uint64]:
-            drive.blocking.write(arena, source, job.target.shifted(-drive.base))
-            return checksums()
-
-        return drive.writers.run(write)
+        blocks = self._drives.blocks(job.namespace, job.handles, arena, source)
+        return drive.writers.run(drive.blocking.write, blocks, job.target.shifted(-drive.base))
 
     def _done(self, namespace: Namespace, handles: Handles) -> None:
         self.unwritten[self._queued_by[handles[0]]] -= len(handles) * namespace.stride

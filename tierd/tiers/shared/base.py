@@ -5,7 +5,7 @@ group `tierd.backends`, and run `tierd.tiers.shared.conformance` on it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from importlib.metadata import entry_points
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -118,6 +118,13 @@ class Backend(ABC):
 
         A group's names are equal up to their last dash, and `Samples` picks from them. Without
         this method, a purge of what only the store has needs the block size.
+        """
+        return None
+
+    def all_names(self) -> AsyncIterator[list[str]] | None:
+        """Yields every object's name, some thousands at a time at most. It may take long.
+
+        Without this method, Status cannot say how many blocks are left under an old key.
         """
         return None
 

@@ -143,6 +143,13 @@ class Conformance:
             assert {each.rpartition("-")[0] for each in samples} == {"a-0", "a-00", "a-1"}
 
     @_on_two_nodes
+    async def test_all_names_are_listed_if_offered(self, a: Backend, b: Backend) -> None:
+        await _write(a, names := ["0-0-1", "a-0-1", "a-0-2", "f-1-f"])
+        await a.raise_generation("a-", 1)
+        if (pages := b.all_names()) is not None:
+            assert sorted([name async for page in pages for name in page]) == names
+
+    @_on_two_nodes
     async def test_generations_only_rise_and_outlast_objects(self, a: Backend, b: Backend) -> None:
         assert await a.generations(["a-", "b-"]) == [0, 0]
         await a.raise_generation("a-", 1)

@@ -10,10 +10,12 @@ import numpy as np
 from tierd.core.blocks import Mask, Tier
 from tierd.core.errors import StartError
 from tierd.runtime.health import Health
+from tierd.runtime.keyring import Keyring
 from tierd.runtime.tasks import Waits
 from tierd.settings.schema import SharedSettings
 from tierd.tiers.shared.base import Object, load_backend, without_secrets
-from tierd.tiers.shared.objects import TRAILER_BYTES, Objects
+from tierd.tiers.shared.encrypted import KeyedNaming
+from tierd.tiers.shared.objects import CLEAR_NAMES, Naming, Objects
 
 T = TypeVar("T")
 Kind = Literal["look", "read", "write"]
@@ -25,9 +27,13 @@ _MAX_ASKS = 512
 class Link:
     """Times every call to the backend, marks the tier failed, and probes it until it works."""
 
-    def __init__(self, settings: SharedSettings) -> None:
+    def __init__(self, settings: SharedSettings, keyring: Keyring) -> None:
         assert settings.url
-        self.settings = settings
+        self.settings, self.keyring = settings, keyring
+        # It writes under the first of these, and looks for a block under each in turn.
+        self.namings: list[Naming] = list(map(KeyedNaming, keyring.keys.values()))
+        if keyring.reads_clear:
+            self.namings.insert(len(self.namings) if keyring.current else 0, CLEAR_NAMES)
         self.name = without_secrets(settings.url)
         self.health = Health(Tier.SHARED)
         self.calls: dict[Kind, Waits] = {"look": Waits(), "read": Waits(), "write": Waits()}
@@ -61,7 +67,7 @@ class Link:
     async def has(self, objects: Objects, keys: Sequence[bytes]) -> Mask:
         """Says which blocks are there, not counting objects that were cut short. Raises OSError."""
         sizes = await self.call("look", self.backend.sizes(objects.names(keys)))
-        whole: Mask = np.array(sizes, np.int64) >= objects.id.block_bytes + TRAILER_BYTES
+        whole: Mask = np.array(sizes, np.int64) >= objects.id.block_bytes + objects.trailer_bytes
         return whole
 
     async def watch(self) -> None:

@@ -14,7 +14,7 @@ from tierd.index.purges import Purge, PurgeLog, PurgeRecorder, every_size
 from tierd.runtime.tasks import Waiter, answer_by, spawn, spawn_vital
 from tierd.tiers.shared.link import Link
 from tierd.tiers.shared.listing import Listing
-from tierd.tiers.shared.objects import Objects, tenant_prefix
+from tierd.tiers.shared.objects import CLEAR_NAMES
 from tierd.v1 import block_store_pb2 as pb
 
 _POLL_SECONDS = 1.0
@@ -97,14 +97,23 @@ class SharedPurges(PurgeRecorder):
         await link.call("write", link.backend.raise_generation(scope, number))
         self._log.learn([(scope, number)])
         if len(self._deleting) < _MAX_DELETING and (not id or id.block_bytes):
-            prefix = Objects(id, Generation(*old)).prefix if id else tenant_prefix(tenant, old[0])
+            prefixes = [
+                each.objects(id, Generation(*old)).prefix
+                if id
+                else each.tenant_prefix(tenant, old[0])
+                for each in dict.fromkeys((CLEAR_NAMES, *link.namings))
+            ]
             self._deleting.append(tenant)
-            spawn(self._delete(tenant, prefix))
+            spawn(self._delete(tenant, prefixes))
         self.recorded(purge)
 
-    async def _delete(self, tenant: str, prefix: str) -> None:
-        """Deletes an old generation's objects. Any that it misses are evicted in time."""
-        with suppress(Exception):
-            await self._link.backend.delete_prefix(prefix)
+    async def _delete(self, tenant: str, prefixes: list[str]) -> None:
+        """Deletes an old generation's objects. Any that it misses are evicted in time.
+
+        It cannot name those of a key that this node lacks.
+        """
+        for prefix in prefixes:
+            with suppress(Exception):
+                await self._link.backend.delete_prefix(prefix)
         self._deleting.remove(tenant)
         self.progress.fire()

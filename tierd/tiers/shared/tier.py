@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from itertools import compress
 
 import numpy as np
 
@@ -17,14 +17,16 @@ from tierd.core.errors import StartError
 from tierd.index.node import Namespace, NodeIndex
 from tierd.index.purges import PurgeLog
 from tierd.runtime import metrics
+from tierd.runtime.keyring import Keyring
 from tierd.runtime.metrics import Meter
 from tierd.runtime.tasks import Signal, spawn, spawn_vital
 from tierd.runtime.workers import Workers
 from tierd.settings.schema import SharedSettings
 from tierd.tiers.base import Locations, RemoteTier, TierStatus, WritableTier
 from tierd.tiers.hierarchy import Hierarchy
+from tierd.tiers.shared.census import Census
 from tierd.tiers.shared.link import Link
-from tierd.tiers.shared.objects import TRAILER_BYTES, Objects, views
+from tierd.tiers.shared.objects import Objects, views
 from tierd.tiers.shared.purges import SharedPurges
 from tierd.tiers.shared.writer import SharedWriter
 
@@ -36,16 +38,25 @@ _MAX_STAMP = 1 << 52  # That is in the year 2112. A later stamp must be damage.
 
 
 class SharedTier(RemoteTier, WritableTier):
-    """One object for each block, in a `Backend` that all nodes use."""
+    """One object for each block, in a `Backend` that all nodes use.
+
+    A block's location is the place, counted from 1, of the naming under which it was found.
+    """
 
     name, title = Tier.SHARED, "shared tier"
     purges: SharedPurges
 
     def __init__(
-        self, settings: SharedSettings, tiers: Hierarchy, index: NodeIndex, log: PurgeLog
+        self,
+        settings: SharedSettings,
+        tiers: Hierarchy,
+        index: NodeIndex,
+        log: PurgeLog,
+        keyring: Keyring,
     ) -> None:
         super().__init__(index)
-        self._link = link = Link(settings)
+        self._link = link = Link(settings, keyring)
+        self._census = Census(link)
         self._tiers, self._index, self._arena = tiers, index, tiers.ram.arena.view
         self._hashers = Workers("shared-hash", 2)
         self._used_bytes, self._stamp_asked_at = 0, -math.inf
@@ -66,6 +77,8 @@ class SharedTier(RemoteTier, WritableTier):
                 raise problem
         spawn_vital(self._writer.run())
         spawn_vital(self._writer.catch_up())
+        if self._link.keyring.keys:
+            spawn_vital(self._census.run())
 
     async def find(
         self, id: NamespaceId, keys: Sequence[bytes], deadline: float, to_first_miss: bool = False
@@ -88,23 +101,27 @@ class SharedTier(RemoteTier, WritableTier):
         to_first_miss: bool,
     ) -> Locations:
         """Keeps asking for as long as some answer comes within each `silence`, in seconds."""
-        found = np.zeros(len(keys), bool)
+        found = np.zeros(len(keys), np.uint32)
         starts, progress = list(range(0, len(keys), _ASK_KEYS))[::-1], Signal()
 
-        async def ask_in_turn(objects: Objects) -> None:
+        async def ask_in_turn(choices: list[Objects]) -> None:
             with suppress(OSError):
                 while starts:
                     part = slice(start := starts.pop(), start + _ASK_KEYS)
-                    found[part] = await self._link.has(objects, keys[part])
+                    for location, objects in enumerate(choices, start=1):
+                        if (missing := found[part] == 0).any():
+                            there = await self._link.has(objects, [*compress(keys[part], missing)])
+                            found[part][missing] = there * location
+                            progress.fire()
                     if to_first_miss and not found[part].all():
                         starts.clear()
-                    progress.fire()
 
         async def ask() -> None:
             with suppress(OSError):
                 if generation := (await self.purges.current([id]))[0]:
                     askers = range(min(len(starts), _ASKS_AT_ONCE))
-                    await asyncio.gather(*(ask_in_turn(Objects(id, generation)) for _ in askers))
+                    choices = [each.objects(id, generation) for each in self._link.namings]
+                    await asyncio.gather(*(ask_in_turn(choices) for _ in askers))
 
         if starts and self._link.answers_within(silence):
             asking = spawn(ask())
@@ -114,18 +131,23 @@ class SharedTier(RemoteTier, WritableTier):
                 if not await progress.wait(limit) or time.monotonic() >= limit:
                     break
             starts.clear()
-        return found.astype(np.uint32)
+        return found.copy()  # Late answers may still change the original.
 
     async def read(self, namespace: Namespace, handles: Handles, target: Places) -> Mask:
         assert namespace.generation
-        objects, keys = Objects(namespace.id, namespace.generation), self._index.keys(handles)
+        namings, places = self._link.namings, np.maximum(self.locations[handles], 1) - 1
+        choices = [each.objects(namespace.id, namespace.generation) for each in namings]
+        objects, keys = [choices[at] for at in places.tolist()], self._index.keys(handles)
         blocks = target.each_payload(namespace.block_bytes)
         with self.meter.moving(target.size):
-            parents = await asyncio.gather(*map(partial(self._read, objects), keys, blocks))
+            parents = await asyncio.gather(*map(self._read, objects, keys, blocks))
         # A get's keys need not be a chain, so the parent comes from the object.
         known = namespace.find([parent or b"" for parent in parents])
         self._index.link(handles[known != 0], known[known != 0])
-        return np.array([parent is not None for parent in parents])
+        intact = np.array([parent is not None for parent in parents])
+        if namings[0].is_encrypted:  # The old objects stay for other nodes, until they are evicted.
+            self._writer.rewrite(namespace, handles[intact & (places > 0)])
+        return intact
 
     def used(self, namespace: Namespace, chain: Handles) -> None:
         self._writer.used(namespace, chain)
@@ -166,8 +188,16 @@ class SharedTier(RemoteTier, WritableTier):
         await self._writer.resume(owed_since)
 
     def status(self) -> TierStatus:
-        size, unwritten = self._link.settings.size, self._writer.unwritten_bytes
-        return TierStatus(size, self._used_bytes, 0, unwritten, self.health.error, self._link.name)
+        return TierStatus(
+            capacity_bytes=self._link.settings.size,
+            used_bytes=self._used_bytes,
+            unwritten_bytes=self._writer.unwritten_bytes,
+            error=self.health.error,
+            detail=self._link.name + self._census.note,
+            key_id=self._link.keyring.current_id,
+            old_blocks=self._census.old,
+            unreadable_blocks=self._census.unreadable,
+        )
 
     async def _open(self) -> StartError | None:
         try:
@@ -200,7 +230,7 @@ class SharedTier(RemoteTier, WritableTier):
 
     async def _read(self, objects: Objects, key: bytes, block: list[Extent]) -> bytes | None:
         """Reads one block into the arena. Returns its parent's key, or None for a miss."""
-        backend, trailer = self._link.backend, bytearray(TRAILER_BYTES)
+        backend, trailer = self._link.backend, bytearray(objects.trailer_bytes)
         (name,) = objects.names([key])
         buffers = [*views(self._arena, block), memoryview(trailer)]
         try:

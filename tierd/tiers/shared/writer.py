@@ -26,7 +26,7 @@ from tierd.tiers.base import Locations
 from tierd.tiers.hierarchy import Hierarchy
 from tierd.tiers.shared.base import Object
 from tierd.tiers.shared.link import Link
-from tierd.tiers.shared.objects import Objects
+from tierd.tiers.shared.objects import Objects, Outgoing
 from tierd.tiers.shared.purges import SharedPurges
 from tierd.v1 import wire
 
@@ -34,6 +34,7 @@ _FRESH = 5_000_000  # A chain is not stamped again within this many microseconds
 _MAX_TOUCHES = 64  # At most this many chains wait for new stamps, which are only hints.
 _BATCH_BYTES = 32 << 20
 _BATCH_BLOCKS = 64
+_ROOM_BYTES = _BATCH_BYTES + (64 << 10)
 _TOUCH_KEYS = 256
 _MAX_QUEUED = 65_536
 _SLACK_SECONDS = 3  # Times of last use can be this much too early after a restart.
@@ -125,6 +126,7 @@ class SharedWriter:
         self._tiers, self._ram, self._index = tiers, tiers.ram, index
         self._meter = Meter("write", Tier.SHARED, guess=0.5e9)
         self._queued = 0
+        self._room = memoryview(b"")  # It has the ciphertext of the one batch that is in flight.
         self._max_queued = min(_MAX_QUEUED, index.max_blocks // 8)
         self._behind = self._catching_up = False
         self._settled_at = time.time()
@@ -165,6 +167,11 @@ class SharedWriter:
         if self._fits(namespace):
             self.stamps.resumed(handles, self._tiers.last_uses(handles))
             self._owe(namespace, handles, urgent=True)
+
+    def rewrite(self, namespace: Namespace, handles: Handles) -> None:
+        """Uploads blocks that are about to enter RAM, because they were found under an old key."""
+        if len(handles) and self._fits(namespace):
+            self._owe(namespace, handles)
 
     async def resume(self, owed_since: float | None) -> None:
         """Owes this node's blocks that were used since then. `catch_up` asks which are missing."""
@@ -266,7 +273,9 @@ class SharedWriter:
         if self.stamps.touches:
             namespace, keys, top = self.stamps.touches.popleft()
             if namespace.generation:
-                names = Objects(namespace.id, namespace.generation).names(keys)
+                names = (
+                    self._link.namings[0].objects(namespace.id, namespace.generation).names(keys)
+                )
                 stamps = list(zip(names, range(top, 0, -1)))
                 for start in range(0, len(stamps), _TOUCH_KEYS):
                     batch = stamps[start : start + _TOUCH_KEYS]
@@ -299,7 +308,7 @@ class SharedWriter:
             if not self._health.writable:
                 return
             await purges.progress.wait(time.monotonic() + 0.1)  # A purge has yet to be recorded.
-        objects = Objects(namespace.id, generation)
+        objects = link.namings[0].objects(namespace.id, generation)
         there = await link.has(objects, self._index.keys(handles))
         if there.any():
             names = objects.names(self._index.keys(handles[there]))
@@ -321,9 +330,11 @@ class SharedWriter:
     ) -> None:
         link, arena = self._link, self._ram.arena.view
         keys, parents = self._index.keys(handles), self._index.keys(self._index.parent[handles])
-        buffers = await self._hashers.run(
-            lambda: [objects.buffers(*each, arena) for each in zip(keys, parents, blocks)]
-        )
+        room, outgoing = self._room, list(map(Outgoing, keys, parents, blocks))
+        if len(room) < (size := objects.room_for(len(keys))):
+            room = np.empty(max(size, _ROOM_BYTES), np.uint8).data
+            self._room = room if size <= _ROOM_BYTES else self._room
+        buffers = await self._hashers.run(objects.build, outgoing, arena, room)
         names, stamps = objects.names(keys), abs(self.stamps.of[handles]).tolist()
         batch = list(map(Object, names, buffers, stamps))
         evicted = await link.call("write", link.backend.write(batch))

@@ -9,7 +9,7 @@ import asyncio
 import errno
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -80,6 +80,10 @@ class FileBackend(Backend):
 
     async def samples(self, prefix: str) -> list[str]:
         return await self._run(self._cleaner, self._samples, prefix)
+
+    async def all_names(self) -> AsyncIterator[list[str]]:
+        for bucket in layout.BUCKETS:
+            yield await self._run(self._cleaner, self._names, bucket)
 
     async def generations(self, scopes: Sequence[str]) -> list[int]:
         return await self._run(self._lookups, lambda: list(map(self._generation, scopes)))
@@ -160,9 +164,11 @@ class FileBackend(Backend):
     def _samples(self, prefix: str) -> list[str]:
         samples = Samples()
         for bucket in layout.BUCKETS:
-            names = map(os.path.basename, self._limit.files(bucket))
-            samples.add(name for name in names if name.startswith(prefix))
+            samples.add(name for name in self._names(bucket) if name.startswith(prefix))
         return samples.names
+
+    def _names(self, bucket: str) -> list[str]:
+        return list(map(os.path.basename, self._limit.files(bucket)))
 
     def _generation(self, scope: str) -> int:
         path = self._layout.purges / scope

@@ -10,7 +10,7 @@ purges/SCOPE    a generation
 
 import secrets
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from itertools import starmap, takewhile
 
@@ -117,6 +117,10 @@ class S3Backend(Backend):
                 break
             after = max(names[-1], names[-1].rpartition("-")[0] + "-g")  # No name has a g.
         return samples.names
+
+    async def all_names(self) -> AsyncIterator[list[str]]:
+        async for page in self._bucket.pages("blocks", after=block_key("0")):
+            yield [key.removeprefix("blocks/") for key in page]
 
     async def generations(self, scopes: Sequence[str]) -> list[int]:
         unique = list(set(scopes))

@@ -95,19 +95,17 @@ class ValkeyBackend(Backend):
         await self._limit.delete([name])
 
     async def delete_prefix(self, prefix: str) -> None:
-        names = []
-        async for name in self._names(prefix):
-            names.append(name)
-            if len(names) == _SCAN_KEYS:
-                await self._limit.delete(names)
-                names.clear()
-        await self._limit.delete(names)
+        async for names in self._names(prefix):
+            await self._limit.delete(names)
 
     async def samples(self, prefix: str) -> list[str]:
         samples = Samples()
-        async for name in self._names(prefix):
-            samples.add([name])
+        async for names in self._names(prefix):
+            samples.add(names)
         return samples.names
+
+    def all_names(self) -> AsyncIterator[list[str]]:
+        return self._names("")
 
     async def generations(self, scopes: Sequence[str]) -> list[int]:
         found = await self._each("GET", [_PURGES + scope for scope in scopes])
@@ -128,11 +126,16 @@ class ValkeyBackend(Backend):
     async def close(self) -> None:
         await _close(self._client)
 
-    async def _names(self, prefix: str) -> AsyncIterator[str]:
+    async def _names(self, prefix: str) -> AsyncIterator[list[str]]:
         """Scans the keys for the objects, since the server may have evicted the bookkeeping."""
+        names = []
         with as_os_error():
             async for key in self._client.scan_iter(f"{_BLOCKS}{{{prefix}*}}", _SCAN_KEYS):
-                yield key.decode()[len(_BLOCKS) + 1 : -1]
+                names.append(key.decode()[len(_BLOCKS) + 1 : -1])
+                if len(names) == _SCAN_KEYS:
+                    yield names
+                    names = []
+        yield names
 
     async def _write(self, item: Object) -> None:
         """Writes one object. If it has several pieces, they are appended to a draft key first.
