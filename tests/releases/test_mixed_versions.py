@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon import free_port
+from tests.support.data import KI, chain, get, put
+from tests.support.keys import files_in, wait_until_clean, with_keys
 
 RELEASES = ["3f0c34a"]
 ROOT = Path(__file__).parents[2]
@@ -47,3 +49,19 @@ def test_every_kind_of_call_works_between_versions(start_daemon, release, old):
     )
     assert result.returncode == 0, result.stderr
     assert Path(result.stdout.strip()).is_relative_to(client_tree)
+
+
+def test_release_harms_nothing_encrypted_and_reads_a_decrypted_drive(volume, release, tmp_path):
+    new, keys = volume.node(disk_size="16Mi", **with_keys(tmp_path, "a")), chain("a", 4)
+    put(blocks := new.client().namespace("m", KI), keys)
+    assert blocks.demote(keys) == 4 and new.stop() == 0
+    before = files_in(new.disk_path), files_in(volume.path / "blocks")
+    old = volume.node(command=(sys.executable, "-P", "-m", "tierd"), env=using(release))
+    assert get(blocks := old.client().namespace("m", KI), keys) == 0 == old.stop()
+    disk = {"disk_path": new.disk_path, "disk_size": "16Mi"}
+    assert "It is left intact" in old.refusal(**disk)
+    assert (files_in(new.disk_path), files_in(volume.path / "blocks")) == before
+    wait_until_clean(new.start(**with_keys(tmp_path, None, "a")))
+    assert new.stop() == 0
+    old.start(**disk)
+    assert get(blocks, keys) == 4

@@ -11,6 +11,7 @@ from tests.soak import client
 from tests.soak.board import PATHS, STEADY, TIERS, content, open_board
 from tests.support.daemon import Daemon, free_port
 from tests.support.data import chain
+from tests.support.keys import with_keys
 from tierd_client import Client, Refused
 
 PATIENCE = 60  # seconds; a busy machine is slow, but not this slow
@@ -63,7 +64,7 @@ class Node:
         self.daemon.kill()
 
     def restart_daemon(self, sealed):
-        """Stops it cleanly, with or without ram.path. A chain that it had pinned must stay so."""
+        """Restarts it cleanly, with another key. A chain that it had pinned must stay so."""
         self._check_alive()
         space, keys = _PINNED, chain(self._rng.random(), 4)
         self._pinned += keys
@@ -76,7 +77,8 @@ class Node:
                     pinned = blocks.pin(keys, ttl=PATIENCE)
             assert self.daemon.stop() == 0, "the daemon did not stop cleanly"
             was_sealed = os.path.exists(f"{self._memory.name}/seal")
-            self.daemon.start(ram_path=self._memory.name if sealed else "off")
+            keyed = with_keys(self.daemon.folder, self._rng.choice((None, "a", "b")), "a", "b")
+            self.daemon.start(ram_path=self._memory.name if sealed else "off", **keyed)
             if was_sealed and sealed:
                 assert blocks.lookup(keys).tiers == ["ram"] * 4, "sealed RAM was lost"
             out = bytearray(len(data))

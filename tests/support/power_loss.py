@@ -12,13 +12,14 @@ import shutil
 import sys
 import threading
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
 import lmdb
 
 from tierd.cli.main import main
+from tierd.tiers.disk import drive
 
 PAGE, SECTOR = 4096, 512
 ROOT = 0  # stands for the tree's inode
@@ -125,7 +126,8 @@ class Environment:
 
     @contextmanager
     def begin(self, write=False):
-        with self._committing(), self._real.begin(write=write) as transaction:
+        committing = self._committing() if write else nullcontext()
+        with committing, self._real.begin(write=write) as transaction:
             yield transaction
 
     @contextmanager
@@ -150,5 +152,6 @@ if __name__ == "__main__":
         setattr(os, name, partial(recorder.change, getattr(os, name)))
     for name in ("fsync", "fdatasync"):
         setattr(os, name, partial(recorder.sync, getattr(os, name)))
+    drive.punch_hole = partial(recorder.change, drive.punch_hole)
     lmdb.open = partial(Environment, recorder, lmdb.open)
     sys.exit(main())

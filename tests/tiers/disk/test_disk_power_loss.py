@@ -13,6 +13,7 @@ import pytest
 from tests.support import power_loss
 from tests.support.data import KI, chain, get, put
 from tests.support.forked import ForkedDaemon
+from tests.support.keys import wait_until_clean, with_keys
 
 pytestmark = pytest.mark.abuse
 
@@ -54,12 +55,15 @@ def work(daemon):
     return stored, steps
 
 
-def test_power_loss_keeps_what_was_durable_and_what_was_purged_stays_gone(start_daemon):
+@pytest.mark.parametrize("key", [None, "a"])
+def test_power_loss_keeps_what_was_durable_and_what_was_purged_stays_gone(
+    start_daemon, tmp_path, key
+):
     def drives(tree):
         return f"[{tree}/a, {tree}/b]"
 
-    command = (sys.executable, power_loss.__file__)
-    live = start_daemon(False, ForkedDaemon, command=command, disk_size="8Mi")
+    command, keyed = (sys.executable, power_loss.__file__), with_keys(tmp_path, key)
+    live = start_daemon(False, ForkedDaemon, command=command, disk_size="8Mi", **keyed)
     (live.folder / "live").mkdir()
     live.env["STAND_IN_FOLDER"] = str(live.folder)
     stored, steps = work(live.start(disk_path=drives(live.folder / "live")))
@@ -68,7 +72,8 @@ def test_power_loss_keeps_what_was_durable_and_what_was_purged_stays_gone(start_
     syncs = [at for at, event in enumerate(events) if event[1] == "sync"]
     answers = [sum(event[0] <= step.journal for event in events) for step in steps[1:]]
 
-    daemon = start_daemon(False, ForkedDaemon, disk_size="8Mi", ram_size="8Mi")
+    daemon = start_daemon(False, ForkedDaemon, disk_size="8Mi", ram_size="8Mi", **keyed)
+    daemon.settings["ram_refill"] = "off"  # A lookup must say which blocks are on disk.
     for seed in range(int(os.environ.get("POWER_LOSSES", 12))):
         chance = random.Random(seed)
         count = chance.choice(syncs if seed % 3 else answers)  # just before one, or just after
@@ -86,4 +91,31 @@ def test_power_loss_keeps_what_was_durable_and_what_was_purged_stays_gone(start_
                 assert get(blocks, keys) == len(keys), seed
             put(blocks, keys := chain("after", 7))
             assert blocks.demote(keys) == 7 and not daemon.metric("tier_failed"), seed
+        daemon.kill()
+
+
+def test_power_loss_while_the_key_changes_loses_no_block(start_daemon, tmp_path):
+    command, keys = (sys.executable, power_loss.__file__), chain("a", 15)
+    live = start_daemon(False, ForkedDaemon, disk_size="8Mi", **with_keys(tmp_path, "a"))
+    (tree := live.folder / "live").mkdir()
+    put(blocks := live.start(disk_path=tree / "a").client().namespace("m", 300 * KI), keys)
+    assert blocks.demote(keys) == 15 and live.stop() == 0
+    recorder = power_loss.Recorder(live.folder)  # The journal starts with that drive, synced.
+    for event in (found := list(recorder.changes())):
+        recorder.note(*event)
+    for inode in {event[1] for event in found}:
+        recorder.note("sync", inode)
+    start = len(power_loss.read_journal(live.folder / "journal"))
+    live.command, live.env["STAND_IN_FOLDER"] = command, str(live.folder)
+    wait_until_clean(live.start(**with_keys(tmp_path, "b", "a")))
+    live.kill()
+    events = power_loss.read_journal(live.folder / "journal")
+    syncs = [at for at, event in enumerate(events) if event[1] == "sync" and at >= start]
+
+    daemon = start_daemon(False, ForkedDaemon, disk_size="8Mi", **with_keys(tmp_path, "b", "a"))
+    for seed in range(int(os.environ.get("POWER_LOSSES", 12))):
+        chance = random.Random(seed)
+        power_loss.build_image(events[: chance.choice(syncs)], chance, daemon.folder / "image")
+        with daemon.start(disk_path=daemon.folder / "image/a").client() as client:
+            assert get(client.namespace("m", 300 * KI), keys) == 15, seed
         daemon.kill()

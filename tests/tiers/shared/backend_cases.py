@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, get, put
+from tests.support.keys import with_keys
 from tests.support.s3 import ENVIRONMENT
 from tierd.core.blocks import NamespaceId, scopes
 from tierd.tiers.shared.base import Object, load_backend
@@ -107,6 +108,19 @@ class Cases:
         assert get(there, keys) == b.metric("served_blocks_total", tier="shared") - len(names) == 5
         eventually(lambda: b.metric("used_bytes", tier="shared") >= 500_000)
         assert not error_of(a) and not error_of(b)
+
+    def test_encrypted_blocks_cross_nodes_and_old_ones_are_counted(
+        self, node, server, url, tmp_path
+    ):
+        share(blocks_of(node()), clear := chain("clear", 2))
+        a, b = (node(**with_keys(tmp_path, "a")) for _ in range(2))
+        share(blocks_of(a))
+        assert not any(key.hex() in name for key in KEYS for name in self.stored(server, url))
+        eventually(lambda: b.metric("old_key_blocks", tier="shared") == 2)
+        assert get(blocks_of(b), KEYS + clear) == 7
+        b.wait_until_written()
+        blocks_of(a).purge()
+        assert not self.stored(server, url)
 
     def test_purge_reaches_the_server_and_another_node(self, node, server, url):
         a, b = node(), node()

@@ -257,11 +257,10 @@ class Catalog:
 
     def compact(self) -> None:
         """Replaces the file with one that has only the live rows."""
-        self._begin().abort()  # LMDB would crash on a file that was cut short.
-        assert self._environment
+        environment = self._whole()
         try:
             with replacing(self.path) as file:
-                self._environment.copyfd(file.fileno(), compact=True)
+                environment.copyfd(file.fileno(), compact=True)
         finally:  # The file may have been replaced, even if a later step failed.
             self.close()
             self.path.with_suffix(".new").unlink(missing_ok=True)
@@ -292,10 +291,14 @@ class Catalog:
         self.length = os.stat(self.path).st_size
         sync_folder(self.path.parent)
 
-    def _begin(self, write: bool = False) -> lmdb.Transaction:
+    def _whole(self) -> lmdb.Environment:
+        """LMDB would crash on a file that was cut short."""
         if not self._environment or os.stat(self.path).st_size < self.length:
             raise lmdb.CorruptedError(f"{self.path} was cut short")
-        return self._environment.begin(write=write)
+        return self._environment
+
+    def _begin(self, write: bool = False) -> lmdb.Transaction:
+        return self._whole().begin(write=write)
 
     @contextmanager
     def _change(self) -> Iterator[lmdb.Transaction]:
