@@ -14,7 +14,7 @@ _MAP_NORESERVE = 0x4000
 def column(dtype: DTypeLike, length: int, hashed: bool = False) -> NDArray[Any]:
     """Returns an array of zeros that takes memory only where it is written, so it need never grow.
 
-    Pass hashed=True for a hash table. Its writes are scattered, and huge pages make those faster.
+    Pass hashed=True for huge pages, which speed up a hash table's scattered writes, and O_DIRECT.
     """
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     memory = mmap.mmap(-1, np.dtype(dtype).itemsize * length, flags)

@@ -12,7 +12,13 @@ from collections.abc import Iterable
 from hashlib import blake2b
 
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers import AEADEncryptionContext, Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import (
+    AEADDecryptionContext,
+    AEADEncryptionContext,
+    Cipher,
+    algorithms,
+    modes,
+)
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
@@ -47,20 +53,29 @@ class Batch:
         context.authenticate_additional_data(label)
         return context
 
-    def decrypt(self, position: int, label: bytes, tag: bytes, parts: Iterable[memoryview]) -> bool:
-        """Decrypts a block in place, and says if it is authentic. If not, nobody may see it."""
+    def decryptor(self, position: int, label: bytes, tag: bytes) -> AEADDecryptionContext:
+        """Starts a block. Nobody may see what `update_into` gives, until `is_authentic` says so."""
         context = Cipher(self._aes, modes.GCM(_NONCE.pack(_BLOCK, position), tag)).decryptor()
         context.authenticate_additional_data(label)
-        scratch = _scratch.view  # The library refuses an output that overlaps its input.
-        for part in parts:
-            for start in range(0, len(part), _CHUNK_BYTES):
-                chunk = part[start : start + _CHUNK_BYTES]
-                chunk[:] = scratch[: context.update_into(chunk, scratch)]
+        return context
+
+    @staticmethod
+    def is_authentic(context: AEADDecryptionContext) -> bool:
         try:
             context.finalize()
         except InvalidTag:
             return False
         return True
+
+    def decrypt(self, position: int, label: bytes, tag: bytes, parts: Iterable[memoryview]) -> bool:
+        """Decrypts a whole block in place, and says if it is authentic."""
+        context = self.decryptor(position, label, tag)
+        scratch = _scratch.view  # The library refuses an output that overlaps its input.
+        for part in parts:
+            for start in range(0, len(part), _CHUNK_BYTES):
+                chunk = part[start : start + _CHUNK_BYTES]
+                chunk[:] = scratch[: context.update_into(chunk, scratch)]
+        return self.is_authentic(context)
 
     def encrypt_record(self, position: int, label: bytes, data: bytes) -> bytes:
         """Returns the encrypted data, followed by its tag."""

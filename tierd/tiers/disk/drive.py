@@ -244,8 +244,9 @@ class Blocks(NamedTuple):
     memory: memoryview
     places: Places
 
-    def only(self, chosen: Mask) -> "Blocks":
-        return self._replace(keys=list(compress(self.keys, chosen)), places=self.places[chosen])
+    def only(self, chosen: Mask | slice) -> "Blocks":
+        keys = self.keys[chosen] if isinstance(chosen, slice) else [*compress(self.keys, chosen)]
+        return self._replace(keys=keys, places=self.places[chosen])
 
 
 class Codec:
@@ -255,6 +256,7 @@ class Codec:
     """
 
     dtype: np.dtype[Any] = np.dtype(np.uint64)  # The type of its checks.
+    verifies_as_it_reads = False  # If not, what `read` has read must then pass `verify`.
 
     def __init__(self, keyring: Keyring) -> None:
         self.keyring = keyring
@@ -267,8 +269,12 @@ class Codec:
         files.write(target.extents(), blocks.memory, blocks.places.extents())
         return _checksums(blocks)
 
+    def read(self, files: DataFiles, blocks: Blocks, checks: Checks, source: Places) -> Mask:
+        """Says which blocks it has found no fault with. Raises OSError."""
+        files.read(source.extents(), blocks.memory, blocks.places.extents())
+        return np.ones(len(source), bool)
+
     def verify(self, blocks: Blocks, checks: Checks) -> Mask:
-        """Says which blocks are intact, and turns their stored bytes into the real ones."""
         intact: Mask = _checksums(blocks) == checks
         return intact
 
@@ -396,21 +402,24 @@ class Drive:
     def record_purges(self, encoded: bytes) -> None:
         self.record(self._purges.name, encoded)
 
-    def read(self, memory: memoryview, source: Places, target: Places) -> Mask:
-        """Says which blocks could be read. Their bytes are not checked yet."""
+    def read(self, blocks: Blocks, checks: Checks, source: Places) -> Mask:
+        """Says which blocks could be read. The codec may have yet to verify them."""
         try:
-            self.files.read(source.extents(), memory, target.extents())
+            good = self.codec.read(self.files, blocks, checks, source)
         except OSError as error:
             if len(source) == 1:
                 self._read_errors += error.errno != errno.ENODATA
                 return np.zeros(1, bool)
             ones = [slice(at, at + 1) for at in range(len(source))]  # The others may be readable.
-            return np.concatenate([self.read(memory, source[one], target[one]) for one in ones])
+            return np.concatenate(
+                [self.read(blocks.only(one), checks[one], source[one]) for one in ones]
+            )
         self._read_errors = 0
-        return np.ones(len(source), bool)
+        return good
 
     def read_checked(self, blocks: Blocks, checks: Checks, source: Places) -> Mask:
-        return self.read(blocks.memory, source, blocks.places) & self.codec.verify(blocks, checks)
+        good = self.read(blocks, checks, source)
+        return good if self.codec.verifies_as_it_reads else good & self.codec.verify(blocks, checks)
 
     def check_folder(self) -> None:
         """Raises Gone if the files were removed. They would take writes that no restart finds."""

@@ -96,11 +96,16 @@ class AsyncDrive:
     blocking: Drive  # It is set once the drive has opened. Call it only on the drive's threads.
 
     def __init__(
-        self, number: int, path: Path, settings: DiskSettings, on_change: Callable[[], None]
+        self,
+        number: int,
+        path: Path,
+        settings: DiskSettings,
+        readers: int,
+        on_change: Callable[[], None],
     ) -> None:
         self.number, self.path = number, path
         self.base = number << PLACE_BITS  # This is the drive's first place in `DriveSpaces`.
-        self.readers = Workers("disk-read", settings.read_threads)
+        self.readers = Workers("disk-read", readers)
         self.writers = Workers("disk-write", 4)
         self.health = Health(on_change=on_change)
         self.opened = False
@@ -166,7 +171,11 @@ class Drives:
     ) -> None:
         self.settings, self.arena, self.codec = settings, ram.arena.view, codec
         paths = enumerate(settings.path or ())
-        self.each = [AsyncDrive(number, path, settings, self._sum_up) for number, path in paths]
+        # Readers that also decrypt spend about half of their time on that.
+        readers = settings.read_threads * (2 if codec.verifies_as_it_reads else 1)
+        self.each = [
+            AsyncDrive(number, path, settings, readers, self._sum_up) for number, path in paths
+        ]
         self.space = DriveSpaces([DriveSpace(0, []) for _ in self.each])
         policy = POLICIES[settings.policy]
         self.residency = Residency(Tier.DISK, self.space, policy, quotas, index, events)
@@ -245,13 +254,14 @@ class Drives:
             if not drive.health.readable:
                 return
             blocks, stored, in_ram = handles[mine], source[mine].shifted(-drive.base), target[mine]
-            read = drive.readers.run(drive.blocking.read, self.arena, stored, in_ram)
+            wanted = self.blocks(namespace, blocks, self.arena, in_ram), self.checks[blocks]
+            read = drive.readers.run(drive.blocking.read, *wanted, stored)
             if not await drive.answers(read):
                 self._ram.abandon(in_ram, read)
             elif not (error := read.exception()):
-                arrived = self.blocks(namespace, blocks, self.arena, in_ram)
-                good = await self._hashers.run(self.codec.verify, arrived, self.checks[blocks])
-                good &= read.result()
+                good = read.result()
+                if not self.codec.verifies_as_it_reads:
+                    good &= await self._hashers.run(self.codec.verify, *wanted)
                 intact[mine], damaged[mine] = good, ~good
             elif drive.opened:
                 drive.health.fail(f"cannot read from {drive.path}: {error!r}", readable=False)

@@ -5,17 +5,18 @@ seal has the salt of the block's batch, its position in that batch, and its tag.
 """
 
 import json
-import mmap
 import struct
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import Extent, Mask, Places, pair
+from tierd.core.blocks import Extent, Mask, Places, some
+from tierd.core.columns import column
 from tierd.runtime.keyring import Keyring
 from tierd.tiers.disk.catalog import BlockRow, BlockRows
 from tierd.tiers.disk.drive import Blocks, Checks, Codec, DataFiles
@@ -37,16 +38,29 @@ _BUFFER_BYTES = 2 << 20
 
 
 class _Buffer(threading.local):
-    """Ciphertext on its way to a drive. O_DIRECT needs it to be aligned."""
+    """Each thread's room for ciphertext, which is aligned for O_DIRECT.
+
+    It stays in the processor's cache, so this is faster than to decrypt in place in the arena.
+    """
 
     def __init__(self) -> None:
-        self.view = memoryview(mmap.mmap(-1, _BUFFER_BYTES))
+        self.view = column(np.uint8, _BUFFER_BYTES, hashed=True).data
+
+
+class _Part(NamedTuple):
+    """Some bytes of one block, in memory and in the buffer."""
+
+    block: int
+    plain: memoryview
+    encrypted: memoryview
+    is_first: bool
+    is_last: bool
 
 
 class EncryptingCodec(Codec):
     """Writes with the current key, or in clear text if there are only old keys."""
 
-    dtype = _SEAL
+    dtype, verifies_as_it_reads = _SEAL, True
 
     def __init__(self, keyring: Keyring) -> None:
         super().__init__(keyring)
@@ -63,34 +77,36 @@ class EncryptingCodec(Codec):
     def write(self, files: DataFiles, blocks: Blocks, target: Places) -> Checks:
         if not (key := self.keyring.current):
             return _as_seals(super().write(files, blocks, target))
-        batch, label, buffer = key.new_batch("disk"), _label(blocks), self._buffer.view
-        pieces, piece, seals = _cut(target.extents(), len(buffer)), [], []
-        filled = size = 0
-        for position, (name, extents) in enumerate(zip(blocks.keys, blocks.places.each())):
-            context = batch.encryptor(position, label + name)
-            for start, length in extents:
-                rest = blocks.memory[start : start + length]
-                while rest:
-                    if not filled:
-                        piece = next(pieces)
-                        size = sum(length for _, length in piece)
-                    count = context.update_into(rest[: size - filled], buffer[filled:])
-                    rest, filled = rest[count:], (filled + count) % size
-                    if not filled:
-                        files.write(piece, buffer, [(0, size)])
-            context.finalize()
-            seals.append((1, batch.salt, position, context.tag))
+        batch, label, seals = key.new_batch("disk"), _label(blocks), []
+        for piece, stored, parts in _pieces(blocks, target, self._buffer.view):
+            for at, plain, encrypted, is_first, is_last in parts:
+                if is_first:
+                    context = batch.encryptor(at, label + blocks.keys[at])
+                context.update_into(plain, encrypted)
+                if is_last:
+                    context.finalize()
+                    seals.append((1, batch.salt, at, context.tag))
+            files.write(piece, stored, [(0, len(stored))])
         return np.array(seals, _SEAL)
 
-    def verify(self, blocks: Blocks, checks: Checks) -> Mask:
-        intact, label, memory = np.zeros(len(checks), bool), _label(blocks), blocks.memory
-        if (clear := checks["key"] == 0).any():
-            intact[clear] = super().verify(blocks.only(clear), checks.view(_CLEAR)["sum"][clear])
-        each = zip(checks.tolist(), blocks.keys, blocks.places.each())
-        for at, ((key, salt, position, tag), name, extents) in enumerate(each):
-            if key:
-                parts = [memory[start : start + length] for start, length in extents]
-                intact[at] = self._batch(key, salt).decrypt(position, label + name, tag, parts)
+    def read(self, files: DataFiles, blocks: Blocks, checks: Checks, source: Places) -> Mask:
+        intact, clear = np.zeros(len(checks), bool), checks["key"] == 0
+        if some(clear):
+            own, sums = blocks.only(clear), checks.view(_CLEAR)["sum"][clear]
+            intact[clear] = super().read(files, own, sums, source[clear]) & self.verify(own, sums)
+            blocks, checks, source = blocks.only(~clear), checks[~clear], source[~clear]
+        label, seals, authentic = _label(blocks), checks.tolist(), []
+        for piece, stored, parts in _pieces(blocks, source, self._buffer.view):
+            files.read(piece, stored, [(0, len(stored))])
+            for at, plain, encrypted, is_first, is_last in parts:
+                if is_first:
+                    key, salt, position, tag = seals[at]
+                    batch = self._batch(key, salt)
+                    context = batch.decryptor(position, label + blocks.keys[at], tag)
+                context.update_into(encrypted, plain)
+                if is_last:
+                    authentic.append(batch.is_authentic(context))
+        intact[~clear] = authentic
         return intact
 
     def encode(self, row: BlockRow) -> bytes:
@@ -144,11 +160,37 @@ def _as_seals(checksums: Checks) -> Checks:
     return seals
 
 
-def _cut(extents: list[Extent], size: int) -> Iterator[list[Extent]]:
+def _pieces(
+    blocks: Blocks, places: Places, buffer: memoryview
+) -> Iterator[tuple[list[Extent], memoryview, list[_Part]]]:
+    """Cuts blocks into pieces that fit the buffer.
+
+    For each one it yields its extents on the drive, the buffer up to its length, and its parts.
+    """
+    on_drive, in_memory = _cut(places.extents(), len(buffer)), chain(*blocks.places.each())
+    done, stride = 0, places.stride
+    for piece, extents in zip(on_drive, _cut(in_memory, len(buffer))):
+        filled, parts = 0, []
+        for start, length in extents:
+            plain, encrypted = (
+                blocks.memory[start : start + length],
+                buffer[filled : filled + length],
+            )
+            ends = not done % stride, not (done + length) % stride
+            parts.append(_Part(done // stride, plain, encrypted, *ends))
+            done, filled = done + length, filled + length
+        yield piece, buffer[:filled], parts
+
+
+def _cut(extents: Iterable[Extent], size: int) -> Iterator[list[Extent]]:
     """Regroups the extents into pieces of `size` bytes, and a remainder."""
-    total, piece = sum(length for _, length in extents), []
-    for place, at, length in pair(extents, ((at, size) for at in range(0, total, size))):
-        piece.append((place, length))
-        if at + length == total or not (at + length) % size:
-            yield piece
-            piece = []
+    piece, room = [], size
+    for start, length in extents:
+        while length:
+            piece.append((start, part := min(length, room)))
+            start, length, room = start + part, length - part, room - part
+            if not room:
+                yield piece
+                piece, room = [], size
+    if piece:
+        yield piece

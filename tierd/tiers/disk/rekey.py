@@ -7,12 +7,12 @@ so a crash loses nothing.
 
 import asyncio
 import logging
-import mmap
 import time
 
 import numpy as np
 
 from tierd.core.blocks import Handles, Mask, Places
+from tierd.core.columns import column
 from tierd.index.node import Namespace, NodeIndex
 from tierd.runtime import metrics
 from tierd.runtime.tasks import pause
@@ -138,7 +138,7 @@ class Rekeyer:
         """Returns which blocks now lie at their new places, and which are damaged."""
         drives, residency, run = self._drives, self._residency, drive.writers.run
         if len(self._memory) < new.size:
-            self._memory = memoryview(mmap.mmap(-1, max(new.size, _STEP_BYTES)))
+            self._memory = column(np.uint8, max(new.size, _STEP_BYTES), hashed=True).data
         scratch = Places.over([(0, new.size)], namespace.stride)
         blocks = drives.blocks(namespace, handles, self._memory, scratch)
         old = residency.places(namespace, handles).shifted(-drive.base)
