@@ -167,6 +167,8 @@ LIMITS: dict[str, tuple[str, dict[str, int | str]]] = {
         {
             "The settings file": format_size(load.MAX_FILE_BYTES),
             "Drives in `disk.path`": fields.MAX_DRIVES,
+            "Files in `encryption.old_key_files`": fields.MAX_OLD_KEYS,
+            "Bytes in a key's file": keyring.MAX_KEY_FILE_BYTES,
             "Configured tenants": tenants.MAX_TENANTS,
             "Characters in a token": secret._MAX_TOKEN_BYTES,
             "Bytes in the socket's path": sockets.MAX_PATH_BYTES,

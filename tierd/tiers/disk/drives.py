@@ -96,16 +96,11 @@ class AsyncDrive:
     blocking: Drive  # It is set once the drive has opened. Call it only on the drive's threads.
 
     def __init__(
-        self,
-        number: int,
-        path: Path,
-        settings: DiskSettings,
-        readers: int,
-        on_change: Callable[[], None],
+        self, number: int, path: Path, settings: DiskSettings, on_change: Callable[[], None]
     ) -> None:
         self.number, self.path = number, path
         self.base = number << PLACE_BITS  # This is the drive's first place in `DriveSpaces`.
-        self.readers = Workers("disk-read", readers)
+        self.readers = Workers("disk-read", settings.read_threads)
         self.writers = Workers("disk-write", 4)
         self.health = Health(on_change=on_change)
         self.opened = False
@@ -171,11 +166,7 @@ class Drives:
     ) -> None:
         self.settings, self.arena, self.codec = settings, ram.arena.view, codec
         paths = enumerate(settings.path or ())
-        # Readers that also decrypt spend about half of their time on that.
-        readers = settings.read_threads * (2 if codec.verifies_as_it_reads else 1)
-        self.each = [
-            AsyncDrive(number, path, settings, readers, self._sum_up) for number, path in paths
-        ]
+        self.each = [AsyncDrive(number, path, settings, self._sum_up) for number, path in paths]
         self.space = DriveSpaces([DriveSpace(0, []) for _ in self.each])
         policy = POLICIES[settings.policy]
         self.residency = Residency(Tier.DISK, self.space, policy, quotas, index, events)
