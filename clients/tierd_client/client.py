@@ -2,9 +2,11 @@
 
 import codecs
 import os
+import re
 import socket
 from collections.abc import Generator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -14,11 +16,13 @@ import grpc
 from tierd.v1 import block_store_pb2 as pb
 from tierd.v1 import rpcs, wire
 from tierd.v1.rpcs import Request, Response, Rpc
+from tierd.v1.tls import SCHEME, File, Files
 from tierd.v1.traits import format_traits
 from tierd_client._transport.pipeline import Staging
 from tierd_client._transport.resources import SHORTAGES, need_message, no_memory, reports_no_memory
 from tierd_client._transport.session import Connection, Options
 from tierd_client._transport.threads import cleaner
+from tierd_client._transport.tls import Tls
 from tierd_client._transport.windows import Window
 from tierd_client.blocks import Blocks, Purged, as_unsupported, call_newer, purge
 from tierd_client.errors import InvalidArgument, OutOfResources, Refused, Unavailable, Unsupported
@@ -32,6 +36,12 @@ class Client:
     calls fail at once until the daemon answers again. With `transport="grpc"`, every call takes
     gRPC, and each slot of a transfer is a call of its own. `token_file` stands in for
     TIERD_TOKEN_FILE.
+
+    A TCP connection has TLS if the address is `tls://host:port`, or if any of the last four
+    options is set. `ca_file` has the CAs to trust in place of the public ones. `cert_file` and
+    `key_file` are the client's own certificate and key. `server_name` is the name to look for in
+    the daemon's certificate, in place of the host. They stand in for TIERD_CA_FILE and so on, and
+    a Unix socket ignores them.
     """
 
     def __init__(
@@ -44,15 +54,24 @@ class Client:
         transport: str | None = None,
         *,
         token_file: str | os.PathLike[str] | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        cert_file: str | os.PathLike[str] | None = None,
+        key_file: str | os.PathLike[str] | None = None,
+        server_name: str | None = None,
     ) -> None:
         options = Options(
-            address=os.fspath(address or _variable("ADDRESS") or wire.default_socket()).rstrip("/"),
+            address=_address(os.fspath(address or _variable("ADDRESS") or wire.default_socket())),
             pod=pod or _variable("POD") or socket.gethostname(),
             tenant=tenant or _variable("TENANT") or wire.DEFAULT_TENANT,
             token=partial(_token, token, os.fspath(token_file or _variable("TOKEN_FILE"))),
             timeout=timeout,
             grpc_only=_is_grpc(transport or _variable("TRANSPORT") or "auto"),
         )
+        if options.socket_path is None:
+            files = Files(_file("cert", cert_file), _file("key", key_file), _file("ca", ca_file))
+            name = (server_name or _variable("SERVER_NAME")).strip()
+            if options.address.startswith(SCHEME) or any(files) or name:
+                options = replace(options, tls=_tls(files, name))
         _check(options)
         self.address, self.pod, self.tenant = options.address, options.pod, options.tenant
         self._connection = Connection(options)
@@ -205,6 +224,31 @@ class Client:
 
 def _variable(name: str) -> str:
     return os.environ.get(f"TIERD_{name}", "").strip()
+
+
+def _address(text: str) -> str:
+    if not text.lower().startswith("tls:/"):
+        return text.rstrip("/")
+    if not (found := re.fullmatch(r"tls://([^/\s]+:\d+)/*", text, re.IGNORECASE)):
+        raise InvalidArgument(f"the address is {text!r}; with TLS it must be {SCHEME}HOST:PORT")
+    return SCHEME + found[1]
+
+
+def _file(kind: str, given: str | os.PathLike[str] | None) -> File | None:
+    if path := os.fspath(given or "").strip():
+        return File(f"{kind}_file", os.path.abspath(os.path.expanduser(path)))
+    if path := _variable(name := f"{kind.upper()}_FILE"):
+        return File(f"TIERD_{name}", os.path.abspath(os.path.expanduser(path)))
+    return None
+
+
+def _tls(files: Files, server_name: str) -> Tls:
+    if files.key and not files.cert:
+        raise InvalidArgument(f"{files.key} is set but cert_file (TIERD_CERT_FILE) is not")
+    tls = Tls(files, server_name)
+    with suppress(OutOfResources):  # Each connection reads the files again.
+        tls.read()
+    return tls
 
 
 def _is_grpc(transport: str) -> bool:

@@ -55,6 +55,33 @@ MODEL_OPTIONS = (
 )
 
 
+_TLS_OPTIONS = (
+    click.Option(
+        ["--ca-file"],
+        type=PATH,
+        metavar="FILE",
+        help="for TLS, the CAs to trust (default: $TIERD_CA_FILE or the public ones)",
+    ),
+    click.Option(
+        ["--cert-file"],
+        type=PATH,
+        metavar="FILE",
+        help="for TLS, a client certificate (default: $TIERD_CERT_FILE)",
+    ),
+    click.Option(
+        ["--key-file"],
+        type=PATH,
+        metavar="FILE",
+        help="its key (default: $TIERD_KEY_FILE or in --cert-file)",
+    ),
+    click.Option(
+        ["--server-name"],
+        metavar="NAME",
+        help="for TLS, a name in the daemon's certificate (default: $TIERD_SERVER_NAME or HOST)",
+    ),
+)
+
+
 def parse_bytes(text: str) -> int:
     """Reads a size whose unit may be left out."""
     return int(text) if text.isdecimal() else parse_size(text)
@@ -67,7 +94,8 @@ def connection(timeout: str = "30s") -> list[click.Option]:
             ["--address", "--socket"],
             type=PATH,
             metavar="ADDRESS",
-            help="unix:///path or HOST:PORT (default: $TIERD_ADDRESS, $TIERD_SOCKET or per user)",
+            help="unix:///path, HOST:PORT or tls://HOST:PORT (default: $TIERD_ADDRESS, "
+            "$TIERD_SOCKET or per user)",
         ),
         click.Option(
             ["--config"],
@@ -78,6 +106,7 @@ def connection(timeout: str = "30s") -> list[click.Option]:
         click.Option(["--tenant"], help="default: $TIERD_TENANT or default"),
         click.Option(["--pod"], help="default: $TIERD_POD or the host name"),
         click.Option(["--timeout"], type=DURATION, default=timeout, help=f"default: {timeout}"),
+        *_TLS_OPTIONS,
         JSON,
     ]
 
@@ -88,6 +117,7 @@ def connect(
     pod: str | None,
     timeout: float,
     config: str | None = None,
+    **tls: str | None,
 ) -> Client:
     """Reads an address as the daemon reads its `socket`, so that one value serves both."""
     token_file = None
@@ -99,7 +129,7 @@ def connect(
     given = address or "", *(os.getenv(f"TIERD_{name}", "") for name in ("ADDRESS", "SOCKET"))
     address = next((text.strip() for text in given if not is_blank(text)), wire.default_socket())
     address = os.path.expanduser(address).rstrip("/") or address
-    return Client(address, pod, tenant, timeout=timeout, token_file=token_file)
+    return Client(address, pod, tenant, timeout=timeout, token_file=token_file, **tls)
 
 
 @contextmanager

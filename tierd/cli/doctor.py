@@ -87,6 +87,8 @@ def check_daemon(client: Client, ordinal: int, options: dict[str, Any]) -> Itera
         )
         if error.reason == "unauthenticated":
             advice = "set TIERD_TENANT and TIERD_TOKEN_FILE, or give --config for the admin's token"
+        elif error.reason == "tls":
+            advice = "check --ca-file, --cert-file, --key-file and --server-name: see docs/tls.md"
         elif state := arguments.daemon_state(client):
             found, advice = f"tierd is {state}", "run `tierd status --wait` first"
         yield Finding("socket", "fail", found, advice)

@@ -44,6 +44,10 @@ def llama(
     config: str | None,
     tenant: str | None,
     pod: str | None,
+    ca_file: str | None,
+    cert_file: str | None,
+    key_file: str | None,
+    server_name: str | None,
     listen: Address,
     scratch: str | None,
     words: tuple[str, ...],
@@ -60,7 +64,8 @@ def llama(
     if not folder.is_dir():
         raise StartError(f"--scratch is {folder}, which is not a folder")
     logging.getLogger("tierd_client").setLevel(logging.INFO)
-    client = connect(address, tenant, pod, settings.timeout, config)
+    tls = {"ca_file": ca_file, "cert_file": cert_file, "key_file": key_file}
+    client = connect(address, tenant, pod, settings.timeout, config, server_name=server_name, **tls)
     code = uvloop.run(run(words, listen, folder, client, settings))
     # A thread may still be hashing a model or waiting for the daemon, and would delay the exit.
     os._exit(code)

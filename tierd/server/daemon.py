@@ -10,6 +10,7 @@ from contextlib import closing
 from functools import partial
 from urllib.parse import quote
 
+import grpc
 import uvloop
 
 from tierd.core.errors import StartError
@@ -28,6 +29,7 @@ from tierd.server.reload import Reloader
 from tierd.server.rpc import InlineBudget, RpcServer
 from tierd.server.service import Service
 from tierd.server.sockets import SocketPath, check_length
+from tierd.server.tls import load_credentials
 from tierd.settings.load import Source
 from tierd.settings.memory import index_capacity
 from tierd.settings.schema import DEFAULT_HTTP, Settings
@@ -43,6 +45,7 @@ def check(settings: Settings) -> None:
 
     async def check_files() -> None:
         await Auth().read_tokens(settings, FileThread("settings"))
+        await load_credentials(settings.tls)
         await check_tiers(settings)
 
     index_capacity(settings)
@@ -90,14 +93,14 @@ async def _serve(
     if not opening.done():  # Recovery may end at any point, as it would in a crash.
         log.info("stopped")
         return
-    node = opening.result()
+    node, credentials = opening.result()
     clients, arena = Clients(node.store), node.tiers.ram.arena
     threads = settings.ram.copy_threads or default_threads()
     copier = Copier(arena.address, threads, bool(settings.tenants))
     windows = Windows(copier, arena.size)
     service = Service(node, clients, windows, auth)
     rpc, tcp = RpcServer(service, InlineBudget(node.index)), settings.grpc
-    await node.join_fleet(tcp and tcp._replace(port=rpc.listen("grpc", str(tcp))))
+    await node.join_fleet(tcp and tcp._replace(port=rpc.listen("grpc", str(tcp), credentials)))
     path.remove_mark()
     await node.keeper.begin()
     attach = AttachServer(f"{settings.socket}{wire.ATTACH_SUFFIX}", clients, windows, auth)
@@ -141,8 +144,9 @@ async def _serve(
 
 async def _open_node(
     settings: Settings, max_blocks: int, auth: Auth, path: SocketPath, files: FileThread
-) -> Node:
+) -> tuple[Node, grpc.ServerCredentials | None]:
     auth.use(await auth.read_tokens(settings, files))
+    credentials = await load_credentials(settings.tls)
     node = Node(settings, max_blocks, path.mark)
     await node.start()
-    return node
+    return node, credentials

@@ -125,8 +125,8 @@ class RpcServer:
         self._server = self._new_server()
         self._later_servers: list[grpc.aio.Server] = []
 
-    def listen(self, setting: str, address: str) -> int:
-        return _listen(self._server, setting, address)
+    def listen(self, setting: str, address: str, tls: grpc.ServerCredentials | None = None) -> int:
+        return _listen(self._server, setting, address, tls)
 
     async def listen_again(self, address: str) -> None:
         """A running gRPC server takes no new address, so the socket gets a server of its own."""
@@ -236,8 +236,12 @@ class RpcServer:
         return self._service.auth.identify(metadata.get(wire.TENANT_METADATA, ""), token)
 
 
-def _listen(server: grpc.aio.Server, setting: str, address: str) -> int:
+def _listen(
+    server: grpc.aio.Server, setting: str, address: str, tls: grpc.ServerCredentials | None = None
+) -> int:
     try:
+        if tls:
+            return int(server.add_secure_port(address, tls))
         return int(server.add_insecure_port(address))
     except RuntimeError:
         raise StartError(f"cannot listen on {address} ({setting}): is it in use?") from None

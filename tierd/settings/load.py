@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 MAX_FILE_BYTES = 256 << 10
 _SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
 _CLIENT_VARIABLES = {
-    f"TIERD_{name}" for name in ("ADDRESS", "POD", "TENANT", "TOKEN_FILE", "TRANSPORT")
+    *("TIERD_ADDRESS", "TIERD_POD", "TIERD_TENANT", "TIERD_TOKEN_FILE", "TIERD_TRANSPORT"),
+    *("TIERD_CA_FILE", "TIERD_CERT_FILE", "TIERD_KEY_FILE", "TIERD_SERVER_NAME"),
 }
 # Kubernetes gives every pod variables for each Service. This matches them, written as NAME=VALUE.
 _SERVICE_LINK = re.compile(r"\w+_(SERVICE_(HOST|PORT)|PORT_\d+_(TCP|UDP|SCTP)|PORT=\w+://)")
@@ -66,6 +67,11 @@ def load(
         warn(f"the --config file {config!r} is empty of settings{so}")
     elif not settings.tenants and (tenants := dict(named).get("tenants")):
         warn(f"tenants is empty ({tenants.origin}), so {_NO_AUTHENTICATION}")
+    if settings.tls.cert_file and not settings.grpc:
+        warn(
+            "tls.cert_file is set but grpc is not, so it protects nothing; TLS between peers is "
+            "cluster.tls_cert_file"
+        )
     return settings
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tierd.v1 import block_store_pb2 as tierd_dot_v1_dot_block__store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13tierd/v1/peer.proto\x12\x08tierd.v1\x1a\x1atierd/v1/block_store.proto\":\n\tPeerHello\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\r\n\x05nonce\x18\x02 \x01(\x0c\x12\r\n\x05proof\x18\x03 \x01(\x0c\"3\n\x0ePeerGeneration\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\x11\n\tnamespace\x18\x02 \x01(\x04\"\xd6\x01\n\x0bPeerRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x62lock_bytes\x18\x03 \x01(\x04\x12,\n\ngeneration\x18\x04 \x01(\x0b\x32\x18.tierd.v1.PeerGeneration\x12\x0c\n\x04keys\x18\x05 \x03(\x0c\x12\x0c\n\x04read\x18\x06 \x01(\x08\x12\"\n\x05offer\x18\x07 \x01(\x0b\x32\x13.tierd.v1.PeerOffer\x12&\n\x07listing\x18\x08 \x01(\x0b\x32\x15.tierd.v1.PeerListing\"[\n\tPeerChain\x12+\n\tnamespace\x18\x01 \x01(\x0b\x32\x18.tierd.v1.KnownNamespace\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\"?\n\tPeerOffer\x12\"\n\x05\x63hain\x18\x01 \x01(\x0b\x32\x13.tierd.v1.PeerChain\x12\x0e\n\x06source\x18\x02 \x01(\r\";\n\x0bPeerListing\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\r\"\xca\x01\n\x0cPeerResponse\x12,\n\ngeneration\x18\x01 \x01(\x0b\x32\x18.tierd.v1.PeerGeneration\x12\x0f\n\x07present\x18\x02 \x01(\x0c\x12\x0f\n\x07parents\x18\x03 \x03(\x0c\x12\x10\n\x08migrates\x18\x04 \x01(\x08\x12\x10\n\x08has_room\x18\x05 \x01(\x08\x12#\n\x06\x63hains\x18\x06 \x03(\x0b\x32\x13.tierd.v1.PeerChain\x12\x0c\n\x04next\x18\x07 \x01(\r\x12\x13\n\x0btotal_bytes\x18\x08 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13tierd/v1/peer.proto\x12\x08tierd.v1\x1a\x1atierd/v1/block_store.proto\":\n\tPeerHello\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\r\n\x05nonce\x18\x02 \x01(\x0c\x12\r\n\x05proof\x18\x03 \x01(\x0c\"3\n\x0ePeerGeneration\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\x11\n\tnamespace\x18\x02 \x01(\x04\"\xed\x01\n\x0bPeerRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x62lock_bytes\x18\x03 \x01(\x04\x12,\n\ngeneration\x18\x04 \x01(\x0b\x32\x18.tierd.v1.PeerGeneration\x12\x0c\n\x04keys\x18\x05 \x03(\x0c\x12\x0c\n\x04read\x18\x06 \x01(\x08\x12\"\n\x05offer\x18\x07 \x01(\x0b\x32\x13.tierd.v1.PeerOffer\x12&\n\x07listing\x18\x08 \x01(\x0b\x32\x15.tierd.v1.PeerListing\x12\x15\n\rtakes_records\x18\t \x01(\x08\"[\n\tPeerChain\x12+\n\tnamespace\x18\x01 \x01(\x0b\x32\x18.tierd.v1.KnownNamespace\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\"?\n\tPeerOffer\x12\"\n\x05\x63hain\x18\x01 \x01(\x0b\x32\x13.tierd.v1.PeerChain\x12\x0e\n\x06source\x18\x02 \x01(\r\";\n\x0bPeerListing\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05start\x18\x03 \x01(\r\"\xde\x01\n\x0cPeerResponse\x12,\n\ngeneration\x18\x01 \x01(\x0b\x32\x18.tierd.v1.PeerGeneration\x12\x0f\n\x07present\x18\x02 \x01(\x0c\x12\x0f\n\x07parents\x18\x03 \x03(\x0c\x12\x10\n\x08migrates\x18\x04 \x01(\x08\x12\x10\n\x08has_room\x18\x05 \x01(\x08\x12#\n\x06\x63hains\x18\x06 \x03(\x0b\x32\x13.tierd.v1.PeerChain\x12\x0c\n\x04next\x18\x07 \x01(\r\x12\x13\n\x0btotal_bytes\x18\x08 \x01(\x04\x12\x12\n\nrecord_key\x18\t \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,13 +37,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PEERGENERATION']._serialized_start=121
   _globals['_PEERGENERATION']._serialized_end=172
   _globals['_PEERREQUEST']._serialized_start=175
-  _globals['_PEERREQUEST']._serialized_end=389
-  _globals['_PEERCHAIN']._serialized_start=391
-  _globals['_PEERCHAIN']._serialized_end=482
-  _globals['_PEEROFFER']._serialized_start=484
-  _globals['_PEEROFFER']._serialized_end=547
-  _globals['_PEERLISTING']._serialized_start=549
-  _globals['_PEERLISTING']._serialized_end=608
-  _globals['_PEERRESPONSE']._serialized_start=611
-  _globals['_PEERRESPONSE']._serialized_end=813
+  _globals['_PEERREQUEST']._serialized_end=412
+  _globals['_PEERCHAIN']._serialized_start=414
+  _globals['_PEERCHAIN']._serialized_end=505
+  _globals['_PEEROFFER']._serialized_start=507
+  _globals['_PEEROFFER']._serialized_end=570
+  _globals['_PEERLISTING']._serialized_start=572
+  _globals['_PEERLISTING']._serialized_end=631
+  _globals['_PEERRESPONSE']._serialized_start=634
+  _globals['_PEERRESPONSE']._serialized_end=856
 # @@protoc_insertion_point(module_scope)

@@ -26,7 +26,7 @@ class PeerGeneration(_message.Message):
     def __init__(self, tenant: _Optional[int] = ..., namespace: _Optional[int] = ...) -> None: ...
 
 class PeerRequest(_message.Message):
-    __slots__ = ("tenant", "name", "block_bytes", "generation", "keys", "read", "offer", "listing")
+    __slots__ = ("tenant", "name", "block_bytes", "generation", "keys", "read", "offer", "listing", "takes_records")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class PeerRequest(_message.Message):
     READ_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     LISTING_FIELD_NUMBER: _ClassVar[int]
+    TAKES_RECORDS_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     name: str
     block_bytes: int
@@ -43,7 +44,8 @@ class PeerRequest(_message.Message):
     read: bool
     offer: PeerOffer
     listing: PeerListing
-    def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ..., block_bytes: _Optional[int] = ..., generation: _Optional[_Union[PeerGeneration, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., read: _Optional[bool] = ..., offer: _Optional[_Union[PeerOffer, _Mapping]] = ..., listing: _Optional[_Union[PeerListing, _Mapping]] = ...) -> None: ...
+    takes_records: bool
+    def __init__(self, tenant: _Optional[str] = ..., name: _Optional[str] = ..., block_bytes: _Optional[int] = ..., generation: _Optional[_Union[PeerGeneration, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., read: _Optional[bool] = ..., offer: _Optional[_Union[PeerOffer, _Mapping]] = ..., listing: _Optional[_Union[PeerListing, _Mapping]] = ..., takes_records: _Optional[bool] = ...) -> None: ...
 
 class PeerChain(_message.Message):
     __slots__ = ("namespace", "keys", "age_seconds")
@@ -74,7 +76,7 @@ class PeerListing(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., model: _Optional[str] = ..., start: _Optional[int] = ...) -> None: ...
 
 class PeerResponse(_message.Message):
-    __slots__ = ("generation", "present", "parents", "migrates", "has_room", "chains", "next", "total_bytes")
+    __slots__ = ("generation", "present", "parents", "migrates", "has_room", "chains", "next", "total_bytes", "record_key")
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     PRESENT_FIELD_NUMBER: _ClassVar[int]
     PARENTS_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +85,7 @@ class PeerResponse(_message.Message):
     CHAINS_FIELD_NUMBER: _ClassVar[int]
     NEXT_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RECORD_KEY_FIELD_NUMBER: _ClassVar[int]
     generation: PeerGeneration
     present: bytes
     parents: _containers.RepeatedScalarFieldContainer[bytes]
@@ -91,4 +94,5 @@ class PeerResponse(_message.Message):
     chains: _containers.RepeatedCompositeFieldContainer[PeerChain]
     next: int
     total_bytes: int
-    def __init__(self, generation: _Optional[_Union[PeerGeneration, _Mapping]] = ..., present: _Optional[bytes] = ..., parents: _Optional[_Iterable[bytes]] = ..., migrates: _Optional[bool] = ..., has_room: _Optional[bool] = ..., chains: _Optional[_Iterable[_Union[PeerChain, _Mapping]]] = ..., next: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
+    record_key: bytes
+    def __init__(self, generation: _Optional[_Union[PeerGeneration, _Mapping]] = ..., present: _Optional[bytes] = ..., parents: _Optional[_Iterable[bytes]] = ..., migrates: _Optional[bool] = ..., has_room: _Optional[bool] = ..., chains: _Optional[_Iterable[_Union[PeerChain, _Mapping]]] = ..., next: _Optional[int] = ..., total_bytes: _Optional[int] = ..., record_key: _Optional[bytes] = ...) -> None: ...

@@ -26,6 +26,7 @@ from tierd_client._transport.channel import Channel, GrpcCore, Stream, need_core
 from tierd_client._transport.resources import start_thread
 from tierd_client._transport.sockets import AttachSocket, CallConnection, CallLost, HungUp, Silent
 from tierd_client._transport.threads import cleaner, shielded
+from tierd_client._transport.tls import Tls, likely_cause_without_tls
 from tierd_client.errors import OutOfResources, TierdError, Timeout, Unavailable, from_daemon
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Options:
     timeout: float
     token: Callable[[], str] = field(repr=False)
     grpc_only: bool = False
+    tls: Tls | None = None
 
     @property
     def socket_path(self) -> str | None:
@@ -215,6 +217,13 @@ class Session:
             return TierdError(message, reason="unimplemented"), False
         if failure.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return TierdError(message), False
+        address, tls, details = self.options.address, self.options.tls, failure.details() or ""
+        if tls and (cause := tls.likely_cause(details)):
+            return self._gone(f"tierd at {address}: {cause} (gRPC says: {details})", "tls")
+        if not (tls or self.attach_socket) and (
+            cause := likely_cause_without_tls(address, details)
+        ):
+            message = f"tierd at {address}: {cause} (gRPC says: {details})"
         return self._gone(message)
 
     def close(self) -> None:
@@ -269,12 +278,12 @@ class Session:
         self._metadata = [(wire.TENANT_METADATA, self.options.tenant), *bearer]
         return token
 
-    def _gone(self, message: str) -> tuple[Unavailable, bool]:
+    def _gone(self, message: str, reason: str = "") -> tuple[Unavailable, bool]:
         def close_and_wait() -> bool:
             self.close()
             return self.ended.wait(min(_HANG_UP_SECONDS, self.options.timeout))
 
-        return Unavailable(message), shielded(close_and_wait)
+        return Unavailable(message, reason=reason), shielded(close_and_wait)
 
     def _end(self) -> None:
         self.closing = True
@@ -343,7 +352,7 @@ class Connection:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._keeper: threading.Thread | None = None
-        self._core = GrpcCore(options.address, options.socket_path)
+        self._core = GrpcCore(options.address, options.socket_path, options.tls)
         _all.add(self)
 
     def session(self, grace: bool = True) -> Session:
@@ -396,7 +405,7 @@ class Connection:
         if self.current and self.current.attach_socket:
             self.current.attach_socket.abandon()
         _inherited.append((self.current, self._core))
-        self._core = GrpcCore(self.options.address, self.options.socket_path)
+        self._core = GrpcCore(self.options.address, self.options.socket_path, self.options.tls)
         closed = self._closed.is_set()
         self._lock, self._closed = threading.Lock(), threading.Event()
         self.pid, self.current, self._keeper = os.getpid(), None, None

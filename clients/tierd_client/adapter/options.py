@@ -26,6 +26,10 @@ class EngineSettings:
     lookup_timeout: float = 0.5
     prefill_tokens_per_second: float = 0.0
     chunk_bytes: int = 2 << 20
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+    server_name: str = ""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str, ignore: Collection[str] = ()) -> Self:
@@ -41,7 +45,15 @@ class EngineSettings:
         return cls(**{name: value for name, value in ours.items() if value not in _BLANK})
 
     def client(self) -> Client:
-        return Client(self.address, tenant=self.tenant, timeout=self.timeout)
+        return Client(
+            self.address,
+            tenant=self.tenant,
+            timeout=self.timeout,
+            ca_file=self.ca_file,
+            cert_file=self.cert_file,
+            key_file=self.key_file,
+            server_name=self.server_name,
+        )
 
     def recomputing_is_sooner(self, tokens: int, load_seconds: float) -> bool:
         return 0 < tokens < load_seconds * self.prefill_tokens_per_second

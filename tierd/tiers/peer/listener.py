@@ -35,7 +35,7 @@ from tierd.runtime.workers import TENANT, Workers
 from tierd.settings.schema import ClusterSettings
 from tierd.tiers.base import Host
 from tierd.tiers.hierarchy import Hierarchy
-from tierd.tiers.peer import protocol
+from tierd.tiers.peer import protocol, records
 from tierd.tiers.peer.protocol import Channel, Handshake, ProtocolError, Segments
 from tierd.v1.peer_pb2 import PeerRequest, PeerResponse
 
@@ -140,9 +140,11 @@ class PeerListener:
             async with self._lender.lend(id, keys, time.monotonic() + timeout / 2) as loan:
                 present, parents, places = loan
                 response.present, response.parents[:] = present.tobytes(), parents
+                if request.takes_records and channel.can_use_records:
+                    response.record_key = records.new_key()
                 await channel.send(response)
                 keys = [key for key, there in zip(keys, present) if there]
-                segments = Segments(id, generation, keys, parents, places)
+                segments = Segments(id, generation, keys, parents, places, response.record_key)
                 await channel.on_thread(self._senders, segments.send, self._arena)
                 metrics.PEER_SENT_BYTES.inc(len(keys) * id.block_bytes)
 

@@ -7,6 +7,7 @@ Every failure is an OSError.
 
 import asyncio
 import hmac
+import logging
 import secrets
 import socket
 import ssl
@@ -29,19 +30,23 @@ from tierd.core.blocks import (
     checksum,
     namespace_seed,
 )
-from tierd.core.errors import Invalid, StartError
+from tierd.core.errors import Invalid
 from tierd.core.units import Address
 from tierd.runtime import metrics
+from tierd.runtime.certificates import Certificates, file_of, first_certificate
 from tierd.runtime.secret import Secret, load_and_follow
 from tierd.runtime.tasks import until_ready
 from tierd.runtime.workers import Workers
 from tierd.settings.schema import ClusterSettings
+from tierd.tiers.peer import records
 from tierd.v1 import wire
 from tierd.v1.frames import frame
 from tierd.v1.peer_pb2 import PeerChain, PeerHello, PeerRequest, PeerResponse
+from tierd.v1.tls import Files, Pems
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
+log = logging.getLogger(__name__)
 
 MAX_FRAME_BYTES = 2 << 20
 MAX_READ_BYTES = 16 << 20  # One request reads at most this much, unless it is for a single block.
@@ -50,7 +55,8 @@ MIGRATE_SECONDS = 20.0  # A listener works on an offer for this long. A caller w
 _VERSION = 1
 _NONCE_BYTES = 32
 _HELLO_BYTES = 1024
-_PEM_START, _PEM_END = "-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----"
+# This is OpenSSL's SSL_OP_ENABLE_KTLS. Records must reach the TCP socket, so it stays off.
+_KERNEL_TLS = 1 << 3
 _SEGMENT_BYTES = 1 << 20
 
 
@@ -101,6 +107,11 @@ class Channel:
                         raise
                     error = failure
         raise error
+
+    @property
+    def can_use_records(self) -> bool:
+        """A record's key travels in a frame, so only TLS keeps it secret."""
+        return isinstance(self.socket, ssl.SSLSocket) and records.is_available()
 
     def close(self) -> None:
         self.socket.close()
@@ -178,21 +189,30 @@ class Handshake:
         assert settings.secret_file
         self._secret = Secret("cluster.secret_file", settings.secret_file)
         self._settings = settings
-        self._tls: _Tls | None = None
+        self._tls: Certificates[_Tls] | None = None
 
     async def load(self) -> None:
-        """Reads the secret and the certificates. Raises StartError."""
+        """Reads the secret and the certificates, and follows their files. Raises StartError."""
         await load_and_follow([self._secret])
-        if self._settings.tls_cert_file:  # OpenSSL opens these files itself, so they get a thread.
-            self._tls = await Workers("tls", 1).run(_Tls, self._settings)
+        if (settings := self._settings).tls_cert_file:
+            files = Files(
+                file_of("cluster.tls_cert_file", settings.tls_cert_file),
+                file_of("cluster.tls_key_file", settings.tls_key_file),
+                file_of("cluster.tls_ca_file", settings.tls_ca_file),
+            )
+            self._tls = Certificates(files, _Tls)
+            # A node whose certificate has expired can still read from its peers.
+            await self._tls.load_and_follow(must_be_valid=False)
+            if not records.is_available():
+                log.info("reads between peers would be faster with tierd's encryption extra")
 
     async def as_listener(self, channel: Channel) -> None:
-        if self._tls:
-            await channel.start_tls(self._tls.listener, server_side=True)
+        if tls := self._tls and self._tls.current:  # A renewal must not change it halfway.
+            await channel.start_tls(tls.listener, server_side=True)
         nonce = secrets.token_bytes(_NONCE_BYTES)
         await channel.send(PeerHello(version=_VERSION, nonce=nonce))
         theirs = await _hello(channel)
-        transcript = nonce + theirs.nonce + (self._tls.certificate if self._tls else b"")
+        transcript = nonce + theirs.nonce + (tls.certificate if tls else b"")
         if not hmac.compare_digest(theirs.proof, self._proof(b"caller", transcript)):
             await channel.send(PeerHello())
             raise WrongSecret("its cluster secret is not this node's")
@@ -200,7 +220,7 @@ class Handshake:
 
     async def as_caller(self, channel: Channel) -> None:
         if self._tls:
-            await channel.start_tls(self._tls.caller, server_side=False)
+            await channel.start_tls(self._tls.current.caller, server_side=False)
         nonce = secrets.token_bytes(_NONCE_BYTES)
         transcript = (await _hello(channel)).nonce + nonce
         if isinstance(channel.socket, ssl.SSLSocket):  # This way the proof cannot be relayed.
@@ -227,31 +247,24 @@ async def _hello(channel: Channel) -> PeerHello:
 class _Tls:
     """The TLS contexts. They check a certificate's signer, not its names: pods' addresses vary."""
 
-    def __init__(self, settings: ClusterSettings) -> None:
-        cert = settings.tls_cert_file
-        assert cert
+    def __init__(self, pems: Pems) -> None:
+        self.certificate = first_certificate(pems)
         self.listener = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.caller = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.caller.check_hostname = False
         self.caller.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        self.listener.minimum_version = self.caller.minimum_version = ssl.TLSVersion.TLSv1_3
-        try:
-            self.listener.load_cert_chain(cert, settings.tls_key_file, password="")
-            self.caller.load_verify_locations(settings.tls_ca_file or cert)
-            first = cert.read_text("utf-8-sig").partition(_PEM_START)[2].partition(_PEM_END)[0]
-            self.certificate = ssl.PEM_cert_to_DER_cert(_PEM_START + first + _PEM_END)
-        except (OSError, ValueError) as error:
-            raise StartError(
-                "cluster.tls_cert_file, tls_key_file and tls_ca_file must be PEM files that "
-                f"exist, with a key that matches and has no password: {error}"
-            ) from None
+        for context in self.listener, self.caller:
+            context.minimum_version = ssl.TLSVersion.TLSv1_3
+            context.options &= ~_KERNEL_TLS
+        Pems(pems.chain, pems.key, b"").load_into(self.listener)
+        Pems(b"", b"", pems.authorities or pems.chain).load_into(self.caller)
 
 
 class Segments:
     """The blocks of one read, which go straight from one node's arena to the other's.
 
     `send` and `receive` block. They hash each segment just after it is sent or received, while
-    it is still in the processor's cache.
+    it is still in the processor's cache. With a `record_key`, they move it as encrypted records.
     """
 
     def __init__(
@@ -261,7 +274,9 @@ class Segments:
         keys: Sequence[bytes],
         parents: Sequence[bytes],
         places: Places,
+        record_key: bytes = b"",
     ) -> None:
+        self._record_key = record_key
         self._seed, self._count = namespace_seed(id, sum(generation)), len(keys)
         step = max(1, _SEGMENT_BYTES // id.block_bytes)
         parts = [slice(at, at + step) for at in range(0, len(keys), step)]
@@ -273,6 +288,9 @@ class Segments:
         self._segments = list(zip(parts, names, extents))
 
     def send(self, connection: socket.socket, arena: memoryview) -> None:
+        if self._record_key:
+            records.send(connection, self._record_key, arena, self._labelled())
+            return
         for _, names, extents in self._segments:
             for start, length in extents:
                 connection.sendall(arena[start : start + length])
@@ -280,6 +298,10 @@ class Segments:
 
     def receive(self, connection: socket.socket, arena: memoryview) -> Mask:
         """Says which blocks arrived intact."""
+        if self._record_key:
+            if not records.receive(connection, self._record_key, arena, self._labelled()):
+                raise ProtocolError("its blocks were changed on the way")
+            return np.ones(self._count, bool)
         intact, sent = np.zeros(self._count, bool), memoryview(bytearray(8))
         for part, names, extents in self._segments:
             for start, length in extents:
@@ -288,6 +310,10 @@ class Segments:
             _fill(connection, sent)
             intact[part] = found == int.from_bytes(sent, "little")
         return intact
+
+    def _labelled(self) -> records.Labelled:
+        seed = self._seed.to_bytes(8, "little")
+        return [(seed + names, extents) for _, names, extents in self._segments]
 
 
 def _fill(connection: socket.socket, rest: memoryview) -> None:

@@ -33,6 +33,7 @@ from tierd.settings.schema import ClusterSettings
 from tierd.tiers.base import Locations, Peers, TierStatus
 from tierd.tiers.peer import protocol
 from tierd.tiers.peer.protocol import Channel, Handshake, ProtocolError, Segments, generation_in
+from tierd.tiers.peer.records import KEY_BYTES
 from tierd.tiers.ram.tier import RamTier
 from tierd.v1.peer_pb2 import PeerChain, PeerListing, PeerOffer, PeerRequest, PeerResponse
 
@@ -320,22 +321,27 @@ class PeerTier(Peers):
             keys, parents = list(compress(keys, present)), list(response.parents)
             if len(parents) != len(keys):
                 raise ProtocolError("it sent the wrong number of parents")
-            segments = Segments(id, generation_in(response), keys, parents, target[present])
+            generation, record_key = generation_in(response), response.record_key
+            segments = Segments(id, generation, keys, parents, target[present], record_key)
             intact = await channel.on_thread(self._readers, segments.receive, self._arena)
         metrics.CORRUPT_BLOCKS.labels("peer").inc(int((~intact).sum()))
         # A get's keys need not be a chain, so the parents come from the peer.
         known = namespace.find(parents) * intact
         self._index.link(handles[present][known != 0], known[known != 0])
-        present[present] = intact & (generation_in(response) == namespace.generation)
+        present[present] = intact & (generation == namespace.generation)
         return present
 
     async def _request(
         self, channel: Channel, id: NamespaceId, keys: list[bytes], read: bool
     ) -> tuple[PeerResponse, Mask]:
         generation = self._log.generation_of(id)._asdict()
-        await channel.send(PeerRequest(**id._asdict(), generation=generation, keys=keys, read=read))
+        request = PeerRequest(**id._asdict(), generation=generation, keys=keys, read=read)
+        request.takes_records = read and channel.can_use_records
+        await channel.send(request)
         response = await channel.receive(PeerResponse)
         if len(response.present) != len(keys) or max(generation_in(response)) > MAX_GENERATION:
             raise ProtocolError("its response does not fit the request")
+        if len(response.record_key) not in (0, KEY_BYTES * request.takes_records):
+            raise ProtocolError("it sent a record key that does not fit the request")
         self._log.confirm(id, generation_in(response))
         return response, np.frombuffer(response.present, np.uint8) != 0
