@@ -79,10 +79,10 @@ def fetch(bench: Bench) -> Iterator[str]:
 
         cases = [("get", BLOCK)] if tls else [("promote", BLOCK), ("get", BLOCK), ("get", SMALL)]
         trials = [partial(trial, *case) for case in cases]
-        base, *times = interleaved(partial(timed, receive), *trials, rounds=3 if tls else 5)
+        base, *times = interleaved(partial(timed, receive), *trials, rounds=5)
         for (how, block), seconds in zip(cases, times):
             name = f"{how} from a peer, {block >> 10} KiB" + ", TLS" * bool(tls)
-            target = 0.6 if block == BLOCK and not tls else None
+            target = (0.4 if tls else 0.6) if block == BLOCK else None
             yield speed(name, seconds, "plain socket, recv_into", base, SIZE, target).line()
 
 

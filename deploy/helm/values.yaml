@@ -48,6 +48,14 @@ shared:
   # A Secret with ca.crt. End a valkeys:// URL with ?ssl_ca_certs=/etc/tierd-shared-ca/ca.crt.
   caSecret: ""
 
+# Encrypts the blocks on disk and on the shared tier. A change of these values rolls the pods.
+encryption:
+  # Each of its keys holds 32 random bytes, or their base64. Never overwrite one: add another.
+  existingSecret: ""
+  key: "" # The key of that Secret that encrypts new blocks.
+  oldKeys: [] # Up to 8 more of its keys, whose blocks stay readable.
+  refuseClearText: false # Whether blocks that were stored without encryption are misses.
+
 cluster:
   enabled: false # The fleet index, and reads from other nodes.
   port: 9472
@@ -86,8 +94,13 @@ listenHost: 0.0.0.0 # "::" where pods have only IPv6.
 http:
   port: 9470
 grpc:
-  enabled: false # Plaintext TCP, behind a Service that keeps each caller on its own node.
+  enabled: false # TCP, behind a Service that keeps each caller on its own node.
   port: 9471
+  tls: # Without it, tokens and blocks travel in clear text. A renewed Secret rolls no pod.
+    existingSecret: "" # With tls.crt and tls.key, as cert-manager makes it. It turns on TLS.
+    # With it, each client needs a certificate that this Secret's CA signed. It may be the same one.
+    clientCaSecret: ""
+    clientCaKey: ca.crt
 
 flushSeconds: 20 # How long a stopping daemon writes. Above 300, a change rolls the pods.
 

@@ -1,13 +1,16 @@
 """The chart and the examples, before a real API server."""
 
+from dataclasses import astuple
+
 import pytest
 import yaml
 
 from tests.deploy.cluster import NODE, Refused
-from tests.deploy.values import FULLEST, example, manifests, render, settings_and_pod
+from tests.deploy.values import FULLEST, LAPTOP, example, manifests, render, settings_and_pod
 from tests.support.daemon import eventually
 from tests.support.tools import CHART, EXAMPLES, attempt, run
 from tierd.core.units import parse_duration, parse_size
+from tierd.settings.load import load
 from tierd.settings.memory import BASE_BYTES, BYTES_PER_BLOCK
 from tierd.v1 import wire
 
@@ -187,6 +190,8 @@ def _quotas(**tenants):
         (_quotas(a={"ramQuota": "4097Mi"}), "tenants.a.ramQuota is 4097Mi, but ram.size"),
         (_quotas(a={"diskQuota": "1Ti"}), "tenants.a.diskQuota is 1Ti, but disk.size"),
         (_quotas(a={"ramQuota": "3Gi"}, b={"ramQuota": "2Gi"}), "add up to more than ram.size"),
+        ({"encryption": {"existingSecret": "k", "oldKeys": ["a"]}}, "stored in clear text"),
+        ({"grpc": {"tls": {"existingSecret": "tls"}}}, "protects nothing"),
         ({"index": {"maxBlocks": 4095}}, "room for 4096 of 1Mi"),
     ],
 )
@@ -197,6 +202,34 @@ def test_likely_mistake_draws_a_warning_in_the_notes_and_the_manifest(values, wa
         found = [warning in line for line in text.splitlines() if "WARNING" in line]
         assert found == [True] * bool(warning), text
     assert printed.count("WARNING") == 2 * bool(warning)
+
+
+def test_tls_and_encryption_name_files_of_secrets_that_are_mounted_whole(tmp_path):
+    def secret_and_key(path):
+        (mount,) = [each for each in mounts if each["mountPath"] == str(path.parent)]
+        assert mount["readOnly"] and "subPath" not in mount
+        (volume,) = [each for each in pod["volumes"] if each["name"] == mount["name"]]
+        return f"{volume['secret']['secretName']}/{path.name}"
+
+    tls = {"existingSecret": "server", "clientCaSecret": "clients", "clientCaKey": "all.pem"}
+    keys = {"existingSecret": "keys", "key": "c", "oldKeys": ["a", "b"], "refuseClearText": True}
+    values = {"grpc": {"enabled": True, "tls": tls}, "encryption": keys}
+    values |= {**LAPTOP, "settings": {"disk": {"policy": "adaptive"}}}
+    objects = render(values)
+    (config := tmp_path / "tierd.yaml").write_text(objects["ConfigMap"]["data"]["tierd.yaml"])
+    settings, pod = load(str(config), {}, {}), objects["DaemonSet"]["spec"]["template"]["spec"]
+    mounts, encryption = pod["containers"][0]["volumeMounts"], settings.encryption
+    paths = *astuple(settings.tls), encryption.key_file, *encryption.old_key_files
+    assert list(map(secret_and_key, paths)) == [
+        *("server/tls.crt", "server/tls.key", "clients/all.pem"),
+        *("keys/c", "keys/a", "keys/b"),
+    ]
+    assert encryption.refuse_clear_text and settings.disk.policy == "adaptive"
+
+
+def test_settings_may_name_a_key_and_a_certificate_of_the_users_own():
+    own = {"tls": {"cert_file": "/own/both.pem"}, "encryption": {"key_file": "/own/key"}}
+    assert own.items() <= settings_and_pod({"grpc": {"enabled": True}, "settings": own})[0].items()
 
 
 def test_network_policy_with_no_peers_lets_nobody_in():
@@ -241,6 +274,18 @@ def test_misspelt_value_is_refused_in_every_section():
         ("updateStrategy=Recreate", "updateStrategy"),
         ("securityContext.runAsUser=5", "at the top of the values"),
         ("settings.http=off", "settings.http"),
+        ("grpc.enabled=true grpc.tls.clientCaSecret=ca", "TLS would stay off"),
+        ("grpc.tls.misspelt=1", "misspelt"),
+        ("grpc.enabled=true grpc.tls.existingSecret=a settings.tls.key_file=/a", "settings.tls"),
+        ("encryption.existingSecret=keys", "go together"),
+        ("encryption.key=a", "go together"),
+        ("encryption.refuseClearText=true", "needs encryption.key"),
+        ("encryption.existingSecret=k encryption.key=../a", "key"),
+        ("encryption.existingSecret=k encryption.oldKeys={a,b,c,d,e,f,g,h,i}", "oldKeys"),
+        (
+            "encryption.existingSecret=k encryption.key=a settings.encryption.key_file=/a",
+            "settings.encryption.key_file",
+        ),
     ],
 )
 def test_bad_value_is_refused(settings, message):

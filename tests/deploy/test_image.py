@@ -9,7 +9,8 @@ def test_image_is_small_and_holds_no_torch_or_pip(image):
     assert 100e6 < image.size < 300e6
     listing = "import importlib.metadata as m; print(*(d.name for d in m.distributions()))"
     packages = set(image.run("python", "-c", listing).split())
-    assert {"tierd", "cuda-bindings", "libvalkey"} <= packages and not {"torch", "pip"} & packages
+    assert {"tierd", "cuda-bindings", "libvalkey", "cryptography"} <= packages
+    assert not {"torch", "pip"} & packages
 
 
 def test_image_runs_as_a_user_with_the_cuda_bindings(image):

@@ -74,6 +74,17 @@ def test_any_other_setting_changes_the_pod(before, change):
     assert file_and_template({**BASE, **change})[1] != before[1]
 
 
+@pytest.mark.parametrize(
+    "change", [{"key": "b"}, {"oldKeys": ["b"]}, {"refuseClearText": True}, {"existingSecret": "b"}]
+)
+def test_any_change_of_encryption_changes_the_pod(change):
+    def template(**given):
+        encryption = {"existingSecret": "keys", "key": "a", **given}
+        return file_and_template({**BASE, "encryption": encryption})[1]
+
+    assert template(**change) != template()
+
+
 def test_running_daemon_takes_a_new_tenant_whose_token_comes_later(
     node, cluster, namespace, install
 ):

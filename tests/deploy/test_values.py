@@ -12,8 +12,10 @@ from tests.support.tools import CHART, attempt, run
 DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
 # Every template renders with these, and none generates a secret.
 EVERYTHING = {
-    **{name: {"enabled": True} for name in ("disk", "gpu", "grpc", "networkPolicy")},
+    **{name: {"enabled": True} for name in ("disk", "gpu", "networkPolicy")},
     **{name: {"enabled": True} for name in ("podMonitor", "alerts", "dashboard")},
+    "grpc": {"enabled": True, "tls": {"existingSecret": "grpc", "clientCaSecret": "clients"}},
+    "encryption": {"existingSecret": "keys", "key": "new"},
     "shared": {"enabled": True, "existingClaim": "kv"},
     "cluster": {
         "enabled": True,
@@ -104,6 +106,10 @@ def test_blank_section_takes_its_defaults(blank):
         *(
             (f"socket: {{mode: {mode}}}", "socket: {mode: '0750'}")
             for mode in ("0750", "0o750", "750", "'750'")
+        ),
+        (
+            "encryption: {key: 20260201, oldKeys: [20260101, null, a, a, 20260201]}",
+            "encryption: {key: '20260201', oldKeys: ['20260101', a]}",
         ),
         ("priorityClass: {existing: 100}", "priorityClass: {existing: '100'}"),
         ("nodeSelector: {gpu: true, n: 8, old: null}", "nodeSelector: {gpu: 'true', n: '8'}"),

@@ -14,6 +14,7 @@ disk: {enabled: false, size: 100Gi, type: hostPath, hostPath: /var/lib/tierd, re
   storageClassName: ""}
 shared: {enabled: false, size: 1Ti, existingClaim: "", url: "", urlSecret: "", credentialsSecret: "",
   caSecret: ""}
+encryption: {existingSecret: "", key: "", oldKeys: [], refuseClearText: false}
 cluster:
   enabled: false
   port: 9472
@@ -34,7 +35,10 @@ tokens: {existingSecret: "", adminKey: ""}
 gpu: {enabled: false, count: 8, hostMemory: 1Gi, contextMemory: 512Mi, runtimeClassName: ""}
 listenHost: 0.0.0.0
 http: {port: 9470}
-grpc: {enabled: false, port: 9471}
+grpc:
+  enabled: false
+  port: 9471
+  tls: {existingSecret: "", clientCaSecret: "", clientCaKey: ca.crt}
 flushSeconds: 20
 settings: {}
 resources: {cpu: "1", cpuLimit: "", extraMemory: 256Mi}

@@ -29,10 +29,18 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- .Values.priorityClass.existing | default (printf "%s.%s" (include "tierd.name" .) .Release.Namespace) -}}
 {{- end -}}
 
-{{/* The Secrets that the daemon mounts, each at /etc/tierd-NAME, as JSON. */}}
+{{/*
+The Secrets that the daemon mounts, each at /etc/tierd-NAME, as JSON. Each is a whole folder, since
+the kubelet never updates a subPath.
+*/}}
 {{- define "tierd.secretVolumes" -}}
 {{- $v := .Values -}}
 {{- $all := dict "tokens" $v.tokens.existingSecret "shared-ca" (and $v.shared.enabled $v.shared.caSecret) -}}
+{{- $_ := set $all "encryption" $v.encryption.existingSecret -}}
+{{- if $v.grpc.enabled -}}
+{{- $_ := set $all "grpc-tls" $v.grpc.tls.existingSecret -}}
+{{- $_ = set $all "grpc-client-ca" $v.grpc.tls.clientCaSecret -}}
+{{- end -}}
 {{- if $v.cluster.enabled -}}
 {{- $_ := set $all "cluster" ($v.cluster.existingSecret | default (include "tierd.name" .)) -}}
 {{- $_ = set $all "peer-tls" $v.cluster.tls.existingSecret -}}

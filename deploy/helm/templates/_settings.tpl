@@ -16,6 +16,29 @@
 {{- end -}}
 {{- if $v.grpc.enabled -}}
 {{- $_ = set $own "grpc" (printf "%s:%d" $host (int $v.grpc.port)) -}}
+{{- if $v.grpc.tls.existingSecret -}}
+{{- $_ = set $own "tls" (dict "cert_file" "/etc/tierd-grpc-tls/tls.crt" "key_file" "/etc/tierd-grpc-tls/tls.key") -}}
+{{- if $v.grpc.tls.clientCaSecret -}}
+{{- $_ = set $own.tls "client_ca_file" (print "/etc/tierd-grpc-client-ca/" $v.grpc.tls.clientCaKey) -}}
+{{- end -}}
+{{- else if $v.grpc.tls.clientCaSecret -}}
+{{- fail "grpc.tls.clientCaSecret needs grpc.tls.existingSecret: TLS would stay off" -}}
+{{- end -}}
+{{- end -}}
+{{- with $v.encryption -}}
+{{- if ne (empty .existingSecret) (empty (or .key .oldKeys)) -}}
+{{- fail "encryption.existingSecret and encryption.key go together: name a Secret, and the key in it that encrypts" -}}
+{{- end -}}
+{{- if and .refuseClearText (not .key) -}}
+{{- fail "encryption.refuseClearText needs encryption.key, or the daemon would refuse all that it writes" -}}
+{{- end -}}
+{{- if .existingSecret -}}
+{{- $_ = set $own "encryption" (dict "refuse_clear_text" (ternary "on" "off" .refuseClearText)) -}}
+{{- with .key }}{{ $_ := set $own.encryption "key_file" (print "/etc/tierd-encryption/" .) }}{{ end -}}
+{{- $paths := list -}}
+{{- range without .oldKeys .key }}{{ $paths = append $paths (print "/etc/tierd-encryption/" .) }}{{ end -}}
+{{- with $paths }}{{ $_ := set $own.encryption "old_key_files" . }}{{ end -}}
+{{- end -}}
 {{- end -}}
 {{- if $v.disk.enabled -}}
 {{- $paths := list -}}
@@ -63,7 +86,12 @@
 {{- with $v.tokens.adminKey }}{{ $_ := set $own "admin_token_file" (printf "/etc/tierd-tokens/%s" .) }}{{ end -}}
 {{- end -}}
 {{- /* Limits, ports and mounts follow from these, so they may come only from their own values. */ -}}
-{{- range $name := list "socket" "http" "grpc" "flush_timeout" "ram.size" "ram.path" "index.max_blocks" "disk.path" "disk.size" "shared.url" "shared.size" "tenants" "admin_token_file" "cluster.node" "cluster.index" "cluster.listen" "cluster.advertise" "cluster.secret_file" "cluster.tls_cert_file" "cluster.tls_key_file" "cluster.tls_ca_file" -}}
+{{- $taken := list "socket" "http" "grpc" "flush_timeout" "ram.size" "ram.path" "index.max_blocks" "disk.path" "disk.size" "shared.url" "shared.size" "tenants" "admin_token_file" "cluster.node" "cluster.index" "cluster.listen" "cluster.advertise" "cluster.secret_file" "cluster.tls_cert_file" "cluster.tls_key_file" "cluster.tls_ca_file" -}}
+{{- /* Without the chart's Secrets, `settings` may name files from a volume of the user's own. */ -}}
+{{- if $own.tls }}{{ $taken = concat $taken (list "tls.cert_file" "tls.key_file") }}{{ end -}}
+{{- if ($own.tls).client_ca_file }}{{ $taken = append $taken "tls.client_ca_file" }}{{ end -}}
+{{- if $own.encryption }}{{ $taken = concat $taken (list "encryption.key_file" "encryption.old_key_files" "encryption.refuse_clear_text") }}{{ end -}}
+{{- range $name := $taken -}}
 {{- $section := get $v.settings (first (splitList "." $name)) -}}
 {{- if or (hasKey $v.settings $name) (and (kindIs "map" $section) (hasKey $section (last (splitList "." $name)))) -}}
 {{- fail (printf "settings.%s has a value of its own in this chart: see values.yaml" $name) -}}

@@ -25,6 +25,9 @@ Helm promises no order. A second call changes nothing.
 {{- fail "disk.hostPath must list a folder for each drive, and none twice" -}}
 {{- end -}}
 {{- $_ = set $v.disk "hostPath" $folders -}}
+{{- $oldKeys := list -}}
+{{- range $v.encryption.oldKeys }}{{ $oldKeys = append $oldKeys (include "tierd.text" .) }}{{ end -}}
+{{- $_ = set $v.encryption "oldKeys" (uniq $oldKeys) -}}
 {{- range $name, $quotas := $v.tenants }}{{ $_ := set $v.tenants $name ($quotas | default dict) }}{{ end -}}
 {{- range list $v.settings $v.securityContext $v.podSecurityContext }}{{ include "tierd.dropBlanks" . }}{{ end -}}
 {{- /* Kubernetes takes only strings in these. */ -}}

@@ -8,6 +8,12 @@ WARNING: tierd runs on every Linux node whose taints it tolerates, also where no
 {{- if and $v.networkPolicy.enabled (not $v.networkPolicy.metricsFrom) }}
 WARNING: the network policy locks Prometheus out{{ if $v.podMonitor.enabled }}, so every scrape of the PodMonitor fails{{ end }}. List it in networkPolicy.metricsFrom, as in --set-json 'networkPolicy.metricsFrom=[{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}]'
 {{- end }}
+{{- if and $v.encryption.oldKeys (not $v.encryption.key) }}
+WARNING: encryption.key is blank, so new blocks are stored in clear text. Those of encryption.oldKeys stay readable.
+{{- end }}
+{{- if and $v.grpc.tls.existingSecret (not $v.grpc.enabled) }}
+WARNING: grpc.tls.existingSecret protects nothing without grpc.enabled. TLS between peers is cluster.tls.existingSecret.
+{{- end }}
 {{- if lt (int64 (include "tierd.maxBlocks" .)) (int64 (include "tierd.fittingBlocks" .)) }}
 WARNING: the index holds {{ include "tierd.maxBlocks" . }} blocks, but the tiers have room for {{ include "tierd.fittingBlocks" . }} of {{ $v.index.blockSize }}. Set index.maxBlocks="" to size it for them, or raise index.blockSize.
 {{- end }}

@@ -14,10 +14,12 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import count
 
+import numpy as np
+
 from tierd.core.blocks import Extent
 
 KEY_BYTES = 32
-_RECORD_BYTES = 256 << 10  # A record stays in the core's own cache between cipher and socket.
+_RECORD_BYTES = 512 << 10  # Smaller records cost more calls, and larger ones gain nothing.
 _TAG_BYTES = 16
 
 Labelled = Sequence[tuple[bytes, Sequence[Extent]]]  # Each segment's associated data and extents.
@@ -40,7 +42,7 @@ def new_key() -> bytes:
 def send(connection: socket.socket, key: bytes, arena: memoryview, segments: Labelled) -> None:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-    cipher, buffer = AESGCM(key), memoryview(bytearray(_RECORD_BYTES + _TAG_BYTES))
+    cipher, buffer = AESGCM(key), _new_buffer()
     for nonce, label, parts in _records(arena, segments):
         plain = parts[0] if len(parts) == 1 else b"".join(parts)
         record = buffer[: len(plain) + _TAG_BYTES]
@@ -53,7 +55,7 @@ def receive(connection: socket.socket, key: bytes, arena: memoryview, segments: 
     from cryptography.exceptions import InvalidTag
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-    cipher, buffer = AESGCM(key), memoryview(bytearray(_RECORD_BYTES + _TAG_BYTES))
+    cipher, buffer = AESGCM(key), _new_buffer()
     for nonce, label, parts in _records(arena, segments):
         record = rest = buffer[: sum(map(len, parts)) + _TAG_BYTES]
         while rest:
@@ -68,6 +70,10 @@ def receive(connection: socket.socket, key: bytes, arena: memoryview, segments: 
         except InvalidTag:
             return False
     return True
+
+
+def _new_buffer() -> memoryview:
+    return np.empty(_RECORD_BYTES + _TAG_BYTES, np.uint8).data  # A bytearray would be zeroed.
 
 
 def _scatter(plain: memoryview, parts: list[memoryview]) -> None:
