@@ -9,6 +9,8 @@ import pytest
 from tests.deploy.cluster import NODE
 from tests.deploy.node import InitFailed
 from tests.deploy.values import FULLEST, LAPTOP, example
+from tests.support.certificates import Authority
+from tests.support.daemon import eventually
 from tierd.core.units import parse_size
 
 BY_URL = {
@@ -199,3 +201,19 @@ def test_tenants_get_their_tokens_from_a_secret(node, install, cluster):
     )
     outsider = node.start(client("tierd", "status", "--tenant", "acme"))
     assert outsider.process.wait(60) == 1 and "token" in outsider.log, outsider.log
+
+
+def test_daemon_takes_a_renewed_tls_secret_as_it_runs(node, install, cluster, namespace, tmp_path):
+    def add_secret(name):
+        cert, key = (ca := Authority(tmp_path, name)).issue("tierd")
+        files = {"tls.crt": cert, "tls.key": key, "ca.crt": ca.file}
+        cluster.add_secret(namespace, "tls", {key: it.read_text() for key, it in files.items()})
+
+    add_secret("old")
+    tls = {"existingSecret": "tls", "clientCaSecret": "tls"}
+    daemon = node.start_daemon(install({**LAPTOP, "grpc": {"enabled": True, "tls": tls}}))
+    assert '"tls://' in node.output(client("tierd", "status", "--json"))
+    cluster.call("DELETE", f"/api/v1/namespaces/{namespace}/secrets/tls")
+    add_secret("new")
+    node.sync()
+    eventually(lambda: "renewed files of tls.cert_file" in daemon.log, 30)
