@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 import pytest
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.ciphers.aead import AESOCB3
 
 from tierd.tiers.peer import records
 
@@ -19,7 +19,7 @@ WHOLE = [(b"label", [(0, len(DATA))])]
 def documented(key=KEY, label=b"label"):
     """The records of DATA, as peer.proto describes them."""
     return [
-        AESGCM(key).encrypt(number.to_bytes(12, "little"), DATA[at : at + RECORD], label)
+        AESOCB3(key).encrypt(number.to_bytes(12, "little"), DATA[at : at + RECORD], label)
         for number, at in enumerate(range(0, len(DATA), RECORD))
     ]
 
@@ -62,6 +62,7 @@ def test_record_that_is_changed_moved_or_from_another_read_is_refused():
     arena = bytearray(len(DATA))
     for sent in (
         [first, second, bytes([last[0] ^ 1]), last[1:]],
+        [first, second, last[:99], bytes([last[99] ^ 1]), last[100:]],
         [second, first, last],
         [first, first, last],
         documented(key=records.new_key()),

@@ -1,9 +1,9 @@
-"""Moves the blocks of one read in large AES-GCM records, on the TCP socket below TLS.
+"""Moves the blocks of one read in large AES-OCB records, on the TCP socket below TLS.
 
 Python's ssl makes a call, two system calls and a copy for each 16 KiB, which costs more than the
 cipher. Here each record is encrypted straight from the arena, or decrypted straight into it. Each
 read has a new key, which the sender passes inside TLS, so no nonce is ever used twice. peer.proto
-has the format.
+has the format. OCB authenticates as GCM does, and costs a third less on processors without AVX-512.
 
 This relies on OpenSSL reading no further than the end of a TLS record, as it does unless asked.
 """
@@ -27,12 +27,16 @@ Labelled = Sequence[tuple[bytes, Sequence[Extent]]]  # Each segment's associated
 
 @cache
 def is_available() -> bool:
-    """Whether the optional cryptography package is there, and can fill a buffer of ours."""
+    """Whether the optional cryptography package is there, has the cipher, and can fill a buffer."""
     try:
-        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+        from cryptography.exceptions import UnsupportedAlgorithm
+        from cryptography.hazmat.primitives.ciphers.aead import AESOCB3
     except ImportError:
         return False
-    return hasattr(AESGCM, "encrypt_into")
+    try:
+        return hasattr(AESOCB3(new_key()), "encrypt_into")
+    except UnsupportedAlgorithm:  # OpenSSL has no OCB in FIPS mode.
+        return False
 
 
 def new_key() -> bytes:
@@ -40,9 +44,9 @@ def new_key() -> bytes:
 
 
 def send(connection: socket.socket, key: bytes, arena: memoryview, segments: Labelled) -> None:
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+    from cryptography.hazmat.primitives.ciphers.aead import AESOCB3
 
-    cipher, buffer = AESGCM(key), _new_buffer()
+    cipher, buffer = AESOCB3(key), _new_buffer()
     for nonce, label, parts in _records(arena, segments):
         plain = parts[0] if len(parts) == 1 else b"".join(parts)
         record = buffer[: len(plain) + _TAG_BYTES]
@@ -53,9 +57,9 @@ def send(connection: socket.socket, key: bytes, arena: memoryview, segments: Lab
 def receive(connection: socket.socket, key: bytes, arena: memoryview, segments: Labelled) -> bool:
     """Returns False at the first record that is not authentic. The extents then hold garbage."""
     from cryptography.exceptions import InvalidTag
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+    from cryptography.hazmat.primitives.ciphers.aead import AESOCB3
 
-    cipher, buffer = AESGCM(key), _new_buffer()
+    cipher, buffer = AESOCB3(key), _new_buffer()
     for nonce, label, parts in _records(arena, segments):
         record = rest = buffer[: sum(map(len, parts)) + _TAG_BYTES]
         while rest:
