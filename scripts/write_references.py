@@ -9,7 +9,7 @@ from prometheus_client.metrics_core import Metric
 from tierd.core.units import format_size
 from tierd.index import events, node, purges
 from tierd.index.fleet import reports
-from tierd.runtime import metrics, secret
+from tierd.runtime import keyring, metrics, secret
 from tierd.server import attach, call_socket, callers, http, rpc, service, sockets
 from tierd.settings import fields, load, memory, tenants
 from tierd.settings.schema import LIVE, SETTINGS

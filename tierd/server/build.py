@@ -28,6 +28,7 @@ from tierd.tiers.ram.file import check_folder
 from tierd.tiers.ram.tier import RamTier
 from tierd.tiers.shared.base import load_backend
 from tierd.tiers.shared.tier import SharedTier
+from tierd.v1.tls import SCHEME
 
 
 class Node:
@@ -104,7 +105,8 @@ class Node:
         """`grpc` is where this node listens on TCP. It learns of purges before it serves peers."""
         if grpc:
             host = self._listener.address.host if self._listener else self.identity.name
-            self.identity.address = str(grpc._replace(host=host) if grpc.is_wildcard else grpc)
+            dialed = grpc._replace(host=host) if grpc.is_wildcard else grpc
+            self.identity.address = f"{SCHEME if self.settings.tls.cert_file else ''}{dialed}"
         if self.fleet:
             await self.fleet.start()
         if self._listener:
