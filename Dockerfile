@@ -20,7 +20,8 @@ RUN python3 -m venv /opt/tierd \
  && find /opt/tierd -type d -path '*/numpy/*' -name tests -prune -exec rm -r {} + \
  && find /opt/tierd -type d -path '*/botocore/data/*' -prune \
       ! -name 'sts' ! -name 'sso*' ! -name signin -exec rm -r {} + \
- && find /opt/tierd -name '*.so' \( -path '*/cuda/*' -o -path '*/uvloop/*' \) -exec strip {} +
+ && find /opt/tierd -name '*.so' \( -path '*/cuda/*' -o -path '*/uvloop/*' \
+      -o -path '*/cryptography/*' \) -exec strip {} +
 
 FROM python
 COPY --from=build /opt/tierd /opt/tierd

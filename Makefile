@@ -93,8 +93,9 @@ OLDEST_TESTS := $(addprefix cli/test_,commands top) \
   $(addprefix client/test_,client daemon_loss keys) \
   $(addprefix client/torch/test_,block_pool paged_cache) client/transformers/test_prefix_cache* \
   policy/test_adaptive replay/test_replay $(addprefix runtime/test_,metrics wrong_server) \
-  $(addprefix server/test_,api bad_input call_socket startup tenants) \
-  settings/test_settings store/test_store_model tiers/disk/test_disk_format \
+  $(addprefix server/test_,api bad_input call_socket startup tenants tls) \
+  settings/test_settings store/test_store_model runtime/test_keyring \
+  $(addprefix tiers/disk/test_disk_,format encryption) tiers/peer/test_records \
   $(addprefix tiers/shared/test_,s3 valkey_backend) transfer/test_cuda_windows v1/test_formats
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest --quiet --numprocesses 2 $(OLDEST_TESTS:%=tests/%.py) \

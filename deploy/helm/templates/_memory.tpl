@@ -29,12 +29,13 @@
 {{- end -}}
 
 {{/*
-The memory limit, in bytes. The 150Mi and the 400 are those of tierd/settings/memory.py. It always
+The memory limit, in bytes. The 150Mi, the 400 and the 50 are those of tierd/settings/memory.py. It always
 counts the arena: any pod may be the one that allocates it, and some nodes charge huge pages too.
 */}}
 {{- define "tierd.memoryLimit" -}}
 {{- $v := .Values -}}
-{{- $mapped := add (include "tierd.bytes" $v.ram.size) (mul 400 (include "tierd.maxBlocks" .)) -}}
+{{- $entry := add 400 (ternary 50 0 (ne $v.encryption.existingSecret "")) -}}
+{{- $mapped := add (include "tierd.bytes" $v.ram.size) (mul $entry (include "tierd.maxBlocks" .)) -}}
 {{- $pageTables := div $mapped 512 -}}
 {{- $bytes := add $mapped $pageTables (mul 150 1048576) (include "tierd.sealBytes" .) (include "tierd.bytes" $v.resources.extraMemory) -}}
 {{- if $v.gpu.enabled -}}

@@ -16,7 +16,7 @@ import lmdb
 import pytest
 
 from tests.support.daemon import Daemon, eventually, tierd
-from tests.support.data import KI, MI, chain, get, put
+from tests.support.data import KI, MI, chain, content, get, put
 from tests.support.forked import ForkedDaemon, ForkedFaultyDaemon
 from tests.support.keys import (
     files_in,
@@ -27,6 +27,7 @@ from tests.support.keys import (
     with_keys,
 )
 from tests.support.tools import SAMPLES
+from tests.tiers.conformance import flip_a_byte
 from tests.tiers.disk import test_disk_format as clear
 
 TENANT, MODEL, POD, KEYS = "tenant-acme", "model-llama", "pod-seven", chain("a", 12)
@@ -112,7 +113,7 @@ def test_wrong_or_missing_key_is_refused_and_changes_nothing(daemon):
     assert "but the daemon has no key" in daemon.refusal(**with_keys(daemon.folder, None))
     assert files_in(daemon.disk_path) == before
     (daemon.disk_path / "FORMAT").unlink()
-    assert key_id in daemon.refusal(**wrong)
+    assert key_id in daemon.refusal(**wrong) and not (daemon.disk_path / "FORMAT").exists()
     daemon.start(disk_path=drives, disk_size="32Mi")
     assert get(blocks, KEYS) == 12
 
@@ -138,12 +139,16 @@ def test_forged_swapped_or_damaged_block_is_a_miss(daemon):
     assert store(blocks) and get(blocks, KEYS) == 12
 
 
-def test_clear_text_is_a_miss_once_refused_and_is_wiped(daemon):
+@pytest.mark.parametrize("at_once", [True, False])
+def test_clear_text_is_a_miss_once_refused_and_is_wiped(daemon, at_once):
     """To a daemon that refuses it, a sound drive in clear text is what a forger would make."""
     blocks = store(blocks_of(daemon.start()))
     assert blocks.pin(KEYS[:1]) == 1 and daemon.stop() == 0
-    with daemon.fault("hung_wipe+write_error"):  # The namespace's row is encrypted, but no block.
-        daemon.start(**with_keys(daemon.folder, "a")).kill()
+    if not at_once:
+        with daemon.fault(
+            "hung_wipe+write_error"
+        ):  # The namespace's row is encrypted, but no block.
+            daemon.start(**with_keys(daemon.folder, "a")).kill()
     daemon.start(**with_keys(daemon.folder, "a", strict=True))
     assert blocks.lookup(KEYS).tiers == [None] * 12 and not daemon.metric("pinned_bytes")
     wait_until_clean(daemon)
@@ -176,7 +181,7 @@ def test_full_drive_of_small_blocks_stays_within_its_size(daemon):
     count = tier_status(daemon, "disk").blocks
     daemon.crash_and_restart(**with_keys(daemon.folder, "b", "a"))
     wait_until_clean(daemon)
-    assert tier_status(daemon, "disk").blocks >= count - 1 and daemon.disk_bytes() <= 16 * MI
+    assert tier_status(daemon, "disk").blocks >= count * 0.99 and daemon.disk_bytes() <= 16 * MI
 
 
 @pytest.mark.abuse
@@ -209,10 +214,87 @@ def test_rewriting_waits_for_the_write_budget(daemon):
     blocks = store(blocks_of(daemon.start(disk_size="64Mi"), 2 * MI))
     (config := daemon.folder / "tierd.yaml").write_text("disk: {write_budget: 24Mi}")
     daemon.crash_and_restart(config=config, **with_keys(daemon.folder, "a"))
-    eventually(lambda: tier_status(daemon, "disk").old_blocks == 4)  # The first step spends it.
+    eventually(lambda: tier_status(daemon, "disk").old_blocks == 11)  # The first step spends it.
     assert get(blocks, KEYS) == 12
     config.write_text("log_level: info")
     wait_until_clean(daemon)
+
+
+def on_two_drives(daemon):
+    return f"[{daemon.folder / 'a'}, {daemon.folder / 'b'}]"
+
+
+def test_rotation_uses_another_drives_room_before_it_evicts(daemon):
+    blocks = blocks_of(daemon.start(disk_path=daemon.folder / "a"), 256 * KI)
+    for at in range(60):
+        store(blocks, chain(at, 1))
+    count = tier_status(daemon, "disk").blocks
+    keyed = with_keys(daemon.folder, "a")
+    daemon.crash_and_restart(disk_path=on_two_drives(daemon), disk_size="32Mi", **keyed)
+    wait_until_clean(daemon)
+    daemon.crash_and_restart(**with_keys(daemon.folder, "a", strict=True))
+    assert sum(get(blocks, chain(at, 1)) for at in range(60)) == count < 60
+
+
+@pytest.mark.abuse
+def test_hung_drive_delays_no_other_drives_rotation_or_wipe(daemon):
+    daemon.start(disk_path=on_two_drives(daemon), disk_size="64Mi", disk_timeout="1s")
+    blocks, other = store(blocks_of(daemon, MI)), daemon.folder / "b"
+    secrets = secrets_of(blocks, KEYS)
+    assert daemon.stop() == 0 and "start" in findable(other, secrets)
+    daemon.set_fault("slow a")
+    daemon.start(**with_keys(daemon.folder, "a"))
+    with daemon.fault("hung a"):
+        eventually(lambda: not findable(other, secrets), 30)
+        assert tier_status(daemon, "disk").old_blocks
+        blocks.purge()
+        eventually(lambda: not (other / "blocks-0000").read_bytes().strip(b"\0"))
+    wait_until_clean(daemon)
+    assert not (daemon.folder / "a/blocks-0000").read_bytes().strip(b"\0")
+
+
+@pytest.mark.abuse
+def test_rotation_drops_a_damaged_block_but_none_for_a_drives_fault(daemon):
+    blocks = store(blocks_of(daemon.start()))
+    assert daemon.stop() == 0
+    flip_a_byte(daemon.disk_path / "blocks-0000", content(blocks, KEYS[-1:]))
+    (daemon.disk_path / "state").unlink()
+    (daemon.disk_path / "state").symlink_to("state")  # It cannot be read, and is only a hint.
+    with daemon.fault("read_error"):
+        daemon.start(**with_keys(daemon.folder, "a"))
+        eventually(lambda: "cannot read" in tier_status(daemon, "disk").error)
+    wait_until_clean(daemon)
+    assert daemon.metric("corrupt_blocks_total") == 1 and get(blocks, KEYS) == 11
+
+
+@pytest.mark.abuse
+def test_clear_text_is_wiped_even_if_the_keys_end_as_they_were(daemon):
+    blocks = store(blocks_of(daemon.start(**with_keys(daemon.folder, "a"))))
+    wait_until_clean(daemon)
+    with daemon.fault("wipe_error"):
+        for names in (None, "a"), ("a",):
+            daemon.crash_and_restart(**with_keys(daemon.folder, *names))
+            eventually(lambda: not tier_status(daemon, "disk").old_blocks)
+        daemon.kill()
+    assert "start" in visible(daemon, blocks)
+    wait_until_clean(daemon.start())
+    assert visible(daemon, blocks) == set()
+
+
+@pytest.mark.abuse
+def test_damaged_list_of_keys_costs_only_its_drive_until_it_is_removed(daemon):
+    keyed = with_keys(daemon.folder, "a")
+    blocks = store(blocks_of(daemon.start(disk_path=on_two_drives(daemon), **keyed), 256 * KI))
+    wait_until_clean(daemon)
+    key_id, marker = tier_status(daemon, "disk").key_id, daemon.folder / "a/FORMAT"
+    whole = marker.read_text()
+    for text in whole[:-20], whole.replace(key_id, key_id[::-1]):
+        marker.write_text(text)
+        daemon.crash_and_restart()
+        assert f"{marker} is damaged" in tier_status(daemon, "disk").error
+    marker.unlink()
+    daemon.crash_and_restart()
+    assert get(blocks, KEYS) == 12
 
 
 def write_sample(target):

@@ -9,6 +9,7 @@ from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, get, put
 from tests.support.forked import ForkedFaultyDaemon
 from tests.support.keys import findable, secrets_of, tier_status, wait_until_clean, with_keys
+from tierd_client import Refused
 
 KEYS, OTHERS = chain("a", 12), chain("b", 12)
 
@@ -111,3 +112,41 @@ def test_wipes_harm_no_block_that_is_written_meanwhile(daemon):
     wait_until_clean(daemon)
     assert not daemon.metric("corrupt_blocks_total")
     assert not (daemon.disk_path / "blocks-0000").read_bytes().strip(b"\0")
+
+
+def test_zeros_are_not_written_twice(daemon):
+    daemon.set_fault("plain_file_system")
+    doomed, _ = store_in_turns(daemon.start())
+    doomed.purge()
+    wait_until_clean(daemon)
+    written = (daemon.disk_path / "blocks-0000").stat().st_mtime_ns
+    doomed.purge()
+    wait_until_clean(daemon)
+    assert (daemon.disk_path / "blocks-0000").stat().st_mtime_ns == written
+
+
+@pytest.mark.abuse
+def test_hung_upload_of_purged_blocks_delays_no_wipe(volume):
+    daemon = volume.node(ForkedFaultyDaemon, disk_size="16Mi")
+    with daemon.fault("hung_mount_writes"):
+        client = daemon.client(tenant="doomed-tenant", timeout=2)
+        put(doomed := client.namespace("doomed-name", 100 * KI), KEYS)
+        daemon.wait_until_hanging()
+        eventually(lambda: "start" in left_of(daemon, doomed))
+        with pytest.raises(Refused, match="purge again"):
+            doomed.purge()
+        wait_until_clean(daemon)
+        assert left_of(daemon, doomed) == set()
+
+
+@pytest.mark.fleet
+def test_another_nodes_purge_wipes_what_this_one_had_evicted(fleet):
+    daemon = fleet.node("a", disk_size="16Mi")
+    doomed, kept = store_in_turns(daemon)
+    for turn in range(140):
+        put(kept, [*OTHERS, *(own := chain(turn, 1))])
+        assert kept.demote(own) == 1
+    assert doomed.lookup(KEYS).tiers == [None] * 12 and not (daemon.disk_path / "wiped").exists()
+    fleet.node("b").client(tenant="doomed-tenant").purge_tenant()
+    eventually((daemon.disk_path / "wiped").exists)
+    assert not left_of(daemon, doomed) & {"start", "end", "key"}

@@ -6,13 +6,14 @@
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.support.daemon import Daemon, eventually
-from tests.support.data import chain, get, put
-from tests.support.forked import ForkedDaemon
+from tests.support.data import KI, chain, get, put
+from tests.support.forked import ForkedDaemon, ForkedFaultyDaemon
 from tests.support.keys import files_in, findable, secrets_of, tier_status, with_keys
 from tests.support.tools import SAMPLES
 from tierd.core.blocks import NamespaceId, scopes
@@ -128,6 +129,27 @@ def test_forged_swapped_or_replayed_object_is_a_miss(volume, node):
         path.write_bytes(data)
     assert [get(blocks, [key]) for key in chain("a", 8)] == [0] * 7 + [1]
     assert get(share(blocks), KEYS) == 5
+
+
+def test_purge_by_name_reaches_sizes_that_only_another_key_has(volume, node):
+    share(blocks_of(node("a")))
+    share(node(None).client(tenant=TENANT).namespace(NAME, 100))
+    assert not node("b", strict=True).client(tenant=TENANT).purge_name(NAME).gaps
+    assert get(blocks_of(node("a")), KEYS) == 0
+    assert get(node(None).client(tenant=TENANT).namespace(NAME, 100), KEYS) == 0
+    share(blocks_of(node("a")))
+    assert get(blocks_of(node("a")), KEYS) == 5
+
+
+@pytest.mark.abuse
+@pytest.mark.parametrize("disk", [{}, {"disk_size": "16Mi"}])
+def test_new_copies_neither_delay_gets_nor_cut_them_short(volume, node, disk):
+    keys, keyed = chain("long", 200), with_keys(volume.path.parent, "a")
+    share(node(None).client().namespace("m", 128 * KI), keys)
+    daemon = volume.node(ForkedFaultyDaemon, ram_size="8Mi", shared_timeout="60s", **disk, **keyed)
+    readers = [daemon.client().namespace("m", 128 * KI) for _ in range(4)]
+    with daemon.fault("hung_mount_writes"), ThreadPoolExecutor() as threads:
+        assert list(threads.map(get, readers, [keys] * 4)) == [200] * 4
 
 
 def write_sample(target):

@@ -137,11 +137,9 @@ class Keeper:
         )
 
     async def _state(self) -> tuple[bytes, int]:
-        """Returns the state, and the last purge of which it has no block, or else 0."""
+        """Returns the state, and the last purge that came before it."""
         room = max(tier.state_room for tier in self._tiers.local)
-        has_purged = any(any(each.blocks.values()) for each in self._index.purged_namespaces())
-        last_purge = 0 if has_purged else self._tiers.last_purge
-        snapshot = await self._capture(sealing=False)
+        last_purge, snapshot = self._tiers.last_purge, await self._capture(sealing=False)
         return await asyncio.to_thread(snapshot.encode_within, room), last_purge
 
     async def _save(self, state: bytes, last_purge: int) -> bool:

@@ -198,17 +198,14 @@ class Catalog:
 
     def namespaces(self) -> list[NamespaceRow]:
         """Leaves out damaged rows. Raises UnknownKey, since such a row may be sound."""
-        rows = []
-        with self._begin() as transaction:
-            for key, value in transaction.cursor(self._namespaces):
-                try:
-                    salt = int.from_bytes(key)
-                    rows.append(NamespaceRow.decode(salt, bytes(value), self._keyring))
-                except UnknownKey:
-                    raise
-                except (ValueError, OverflowError):
-                    pass
-        return rows
+        return [row for row in self._all_namespaces().values() if row]
+
+    def remove_unreadable(self) -> None:
+        """Removes the namespaces' rows that are damaged, or in clear text that is refused."""
+        if keys := [key for key, row in self._all_namespaces().items() if not row]:
+            with self._change() as transaction:
+                for key in keys:
+                    transaction.delete(key, db=self._namespaces)
 
     def blocks(
         self, decode: Callable[[NDArray[np.int64], Sequence[bytes]], BlockRows]
@@ -270,6 +267,19 @@ class Catalog:
         if self._environment:
             self._environment.close()
             self._environment = None
+
+    def _all_namespaces(self) -> dict[bytes, NamespaceRow | None]:
+        with self._begin() as transaction:
+            stored = {bytes(key): bytes(row) for key, row in transaction.cursor(self._namespaces)}
+        rows: dict[bytes, NamespaceRow | None] = dict.fromkeys(stored)
+        for key, value in stored.items():
+            try:
+                rows[key] = NamespaceRow.decode(int.from_bytes(key), value, self._keyring)
+            except UnknownKey:
+                raise
+            except (ValueError, OverflowError):
+                pass
+        return rows
 
     def _verify(self) -> None:
         command = [sys.executable, "-P", str(_VERIFIER), str(self.path)]

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
 
 from tierd.core.blocks import (
     PAGE,
@@ -38,7 +39,7 @@ from tierd.tiers.disk.catalog import OFFSET_BITS, BlockRow, BlockRows, Namespace
 log = logging.getLogger(__name__)
 
 FORMAT = "tierd disk format 1"
-ENCRYPTED_FORMAT = "tierd encrypted disk format 1"  # A line with the ids of its keys follows.
+ENCRYPTED_FORMAT = "tierd encrypted disk format 1"  # Its keys' ids and their checksum follow.
 FILE_BYTES = 256 << 30
 _RECORD_BYTES = 600  # A row takes this in LMDB, counting half-empty pages and a commit's copies.
 _FIXED_BYTES = 256 << 10
@@ -97,16 +98,27 @@ def read_format(path: Path, keyring: Keyring) -> set[str]:
     found = marker.read_text(errors="replace").strip() if marker.exists() else ""
     if found in ("", FORMAT):
         return {CLEAR} if found else set()
-    if not re.fullmatch(rf"{ENCRYPTED_FORMAT}(\s+({CLEAR}|[0-9a-f]{{16}}))+", found):
-        is_ours = re.match(r"tierd (encrypted )?disk format \d+(\n|$)", found)
-        raise (StartError if is_ours else Unusable)(
+    ids = set(found.removeprefix(ENCRYPTED_FORMAT).split()[:-1])
+    if found.split() != _format_of(ids).split():
+        version = found.partition("\n")[0].strip()
+        if version == ENCRYPTED_FORMAT:
+            raise Unusable(f"{marker} is damaged. The blocks are left intact: remove that file")
+        raise (
+            StartError if re.fullmatch(r"tierd (encrypted )?disk format \d+", version) else Unusable
+        )(
             f"disk.path {path} holds {found[:40]!r}, but this version reads {FORMAT!r}. "
             "It is left intact: run the tierd that wrote it, or choose another folder"
         )
-    ids = set(found.removeprefix(ENCRYPTED_FORMAT).split())
     for id in sorted(ids - {CLEAR, *map(bytes.hex, keyring.keys)}):
         raise _lacks_key(path, id, keyring)
     return ids
+
+
+def _format_of(ids: set[str]) -> str:
+    """A drive with only clear text has the format that a daemon without encryption reads."""
+    listed = " ".join(sorted(ids))
+    checked = f"{listed}\n{xxh3_64_hexdigest(listed.encode())}"
+    return f"{FORMAT}\n" if ids == {CLEAR} else f"{ENCRYPTED_FORMAT}\n{checked}\n"
 
 
 def _lacks_key(path: Path, id: str, keyring: Keyring) -> StartError:
@@ -187,7 +199,7 @@ class DataFiles:
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.ENOSYS):
                     raise
-                self.write_zeros([(place, length)])
+                self._zero(place, length)
 
     def written_regions(self) -> list[Extent]:
         """The part of each region that its file has grown to."""
@@ -218,6 +230,19 @@ class DataFiles:
     def close(self) -> None:
         while self._fds:
             os.close(self._fds.pop())
+
+    def _zero(self, start: int, length: int) -> None:
+        """Skips what is zero already, so that frequent purges do not wear the drive."""
+        buffer = memoryview(mmap.mmap(-1, 1 << 20))
+        for place in range(start, start + length, len(buffer)):
+            number, offset = divmod(place, 1 << OFFSET_BITS)
+            part = buffer[: start + length - place]
+            with suppress(OSError):
+                if not np.frombuffer(
+                    part[: os.preadv(self._fds[number], [part], offset)], np.uint8
+                ).any():
+                    continue
+            self.write_zeros([(place, len(part))])
 
     def _path(self, number: int) -> Path:
         return self._folder / f"blocks-{number:04}"
@@ -305,7 +330,7 @@ class Drive:
         self.capacity = data_bytes(size, max_blocks)
         self._lock = _lock_folder(path, claimed)
         self._key_ids = read_format(path, self._keyring)
-        if not self._key_ids:
+        if not (self._key_ids or (path / catalog.FILE_NAME).exists()):
             self._write_format({CLEAR})
         self.files = DataFiles(path, self.capacity)
         self.catalog = catalog.Catalog(
@@ -328,12 +353,17 @@ class Drive:
     def adopt_key(self, namespaces: Sequence[NamespaceRow]) -> None:
         """Lists the current key before its first use, and rewrites the namespaces and the state."""
         if self.has_old_keys:
-            self._write_format(self._key_ids | {self._keyring.writes_as})
+            known = self._key_ids or {CLEAR, *map(bytes.hex, self._keyring.keys)}
+            if self._keyring.writes_as not in known:  # The mark could else match an earlier one.
+                self.record_wiped("")
+            self._write_format(known | {self._keyring.writes_as})
             self.catalog.add(namespaces, {})
             try:
-                self.save_state(self.load_state())
-            except (FileNotFoundError, ValueError):
+                state = self.load_state()
+            except (OSError, ValueError):
                 (self.path / _STATE).unlink(missing_ok=True)
+            else:
+                self.save_state(state)
 
     def forget_old_keys(self) -> None:
         self._write_format({self._keyring.writes_as})
@@ -353,6 +383,7 @@ class Drive:
         self.check_folder()
         self.files.sync()
         self.catalog.path.with_suffix(".damaged").unlink(missing_ok=True)
+        self.catalog.remove_unreadable()
         self.catalog.compact()
 
     def record_wiped(self, mark: str) -> None:
@@ -418,8 +449,15 @@ class Drive:
         return good
 
     def read_checked(self, blocks: Blocks, checks: Checks, source: Places) -> Mask:
-        good = self.read(blocks, checks, source)
-        return good if self.codec.verifies_as_it_reads else good & self.codec.verify(blocks, checks)
+        """Says which blocks are intact. Raises OSError if the drive, not a block, is at fault."""
+        for _ in range(2):  # The first try may have met a fault that had ended by the test.
+            good = self.read(blocks, checks, source)
+            if not self.codec.verifies_as_it_reads:
+                good &= self.codec.verify(blocks, checks)
+            if good.all():
+                break
+            self._test_read()
+        return good
 
     def check_folder(self) -> None:
         """Raises Gone if the files were removed. They would take writes that no restart finds."""
@@ -429,9 +467,8 @@ class Drive:
     def check(self) -> None:
         """Raises if the files are gone, or if all reads fail and not just those of some blocks."""
         self.check_folder()
-        if self._read_errors >= _MAX_READ_ERRORS and self.files.lengths()[0] >= PAGE:
-            self.files.read([(0, PAGE)], memoryview(mmap.mmap(-1, PAGE)), [(0, PAGE)])
-            self._read_errors = 0
+        if self._read_errors >= _MAX_READ_ERRORS:
+            self._test_read()
 
     def check_writes(self, free: Sequence[Extent]) -> None:
         """Raises unless free space can be written and synced."""
@@ -448,9 +485,12 @@ class Drive:
         self.files.close()
         os.close(self._lock)
 
+    def _test_read(self) -> None:
+        if self.files.lengths()[0] >= PAGE:
+            self.files.read([(0, PAGE)], memoryview(mmap.mmap(-1, PAGE)), [(0, PAGE)])
+            self._read_errors = 0
+
     def _write_format(self, ids: set[str]) -> None:
-        """A drive with only clear text has the format that a daemon without encryption reads."""
-        text = FORMAT if ids == {CLEAR} else f"{ENCRYPTED_FORMAT}\n{' '.join(sorted(ids))}"
         with replacing(self.path / "FORMAT") as file:
-            file.write(f"{text}\n".encode())
+            file.write(_format_of(ids).encode())
         self._key_ids = ids

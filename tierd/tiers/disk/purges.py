@@ -41,6 +41,7 @@ class DiskPurges(PurgeRecorder):
         self.progress = catalogs.progress
         self._drives, self._catalogs, self._index, self._purges = drives, catalogs, index, purges
         self._keeps_generations = keeps_generations
+        self._has_replayed = False
         self._version = 0  # It counts the rises of generations.
         self._saved: dict[AsyncDrive, int] = {}  # The version that each drive's file has.
         self._failed: dict[AsyncDrive, tuple[int, str]] = {}  # The version tried, and its error.
@@ -72,6 +73,9 @@ class DiskPurges(PurgeRecorder):
     def generation_rose(self, scope: str) -> None:
         self._version += 1
         self.work.fire()
+        for drive in self._drives.opened if self._has_replayed else ():
+            drive.purged_bytes += 1  # Its free space may have blocks of the scope that it evicted.
+        self._drives.wipe_due.fire()
 
     async def replay(self) -> None:
         """Tells the log of the generations in the catalogs and in the files."""
@@ -86,6 +90,7 @@ class DiskPurges(PurgeRecorder):
         for drive, files in threads.items():
             self._saved[drive] = self._version
             spawn_vital(self._keep_file(drive, files))
+        self._has_replayed = True
 
     async def _keep_file(self, drive: AsyncDrive, files: FileThread) -> None:
         while True:

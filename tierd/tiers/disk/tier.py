@@ -68,7 +68,7 @@ class DiskTier(LocalTier, WritableTier):
         codec = EncryptingCodec(keyring) if keyring.keys else Codec(keyring)
         self._drives = drives = Drives(settings, quotas, ram, index, events, codec)
         self._writer = writer = DiskWriter(drives, ram, index)
-        self._rekeyer, self._wipers = Rekeyer(drives, writer, index), list[Wiper]()
+        self._rekeyers, self._wipers = list[Rekeyer](), list[Wiper]()
         self.residency, self.health, self.meter = drives.residency, drives.health, drives.meter
         self.purges = DiskPurges(drives, writer.catalogs, index, log, keeps_generations)
         self._saving = {drive: asyncio.Lock() for drive in drives.each}
@@ -90,9 +90,12 @@ class DiskTier(LocalTier, WritableTier):
             spawn_vital(Upkeep(drive, self._drives, self._writer).run())
             self._wipers.append(Wiper(drive, self._drives, self._writer.catalogs, self._index))
             spawn_vital(self._wipers[-1].run())
-        if self._keyring.keys:
-            await self._rekeyer.count()
-            spawn_vital(self._rekeyer.run())
+        for drive in opened if self._keyring.keys else ():
+            self._rekeyers.append(
+                rekeyer := Rekeyer(drive, self._drives, self._writer, self._index)
+            )
+            await rekeyer.count()
+            spawn_vital(rekeyer.run())
         spawn_vital(self._keep_recording_uses())
         await self.purges.replay()
 
@@ -178,7 +181,7 @@ class DiskTier(LocalTier, WritableTier):
             error=self.health.error or self.purges.file_error,
             detail="; ".join(drive.detail for drive in self._drives.each),
             key_id=self._keyring.current_id,
-            old_blocks=self._rekeyer.left,
+            old_blocks=sum(rekeyer.left for rekeyer in self._rekeyers),
             unwiped_bytes=sum(wiper.bytes_left for wiper in self._wipers),
         )
 

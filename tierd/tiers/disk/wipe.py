@@ -63,7 +63,7 @@ class Wiper:
                 continue
             await asyncio.sleep(_WAIT_SECONDS)
             try:
-                if drive.health.writable:
+                if drive.health.writable and self._has_all_space():
                     await self._pass()
                     self._error = ""
             except Exception as error:  # The cache can work on, so this does not fail the drive.
@@ -77,11 +77,11 @@ class Wiper:
     async def _pass(self) -> None:
         """If it ends early or raises, another pass is due."""
         drive, purged = self._drive, self._drive.purged_bytes
-        mark, purge, has_all = self._mark, self._catalogs.purges.latest, self._has_all_space()
+        mark, purge = self._mark, self._catalogs.purges.latest
         self._left, drive.purged_bytes = purged, 0
         is_done = False
         try:
-            if await self._wipe_free_space() and has_all:
+            if await self._wipe_free_space():
                 self._left = 0
                 is_done = await self._rewrite_catalog() and await self._record(mark, purge)
         finally:
@@ -89,10 +89,9 @@ class Wiper:
             self._left = None
 
     def _has_all_space(self) -> bool:
-        """Whether every purged block has left the tier. One that is being read or written stays."""
-        residency = self._drives.residency
+        """Whether every purged block has left the tier. One that is being read stays."""
         purged = self._index.purged_namespaces()
-        return not any(each.blocks[residency] or each in residency.reserved for each in purged)
+        return not any(each.blocks[self._drives.residency] for each in purged)
 
     async def _wipe_free_space(self) -> bool:
         drive, files = self._drive, self._blocking.files
@@ -135,6 +134,7 @@ class Wiper:
         drive = self._drive
         while drive.state_covers < purge and drive.health.writable:
             await asyncio.sleep(_WAIT_SECONDS / 4)
-        if drive.state_covers >= purge:
+        # A write of purged blocks may have ended during this pass, behind what it had wiped.
+        if drive.state_covers >= purge and not drive.purged_bytes:
             await drive.writers.run(self._blocking.record_wiped, mark)
         return self._blocking.wiped == mark

@@ -10,7 +10,8 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from tierd.core.blocks import Extent, Generation, NamespaceId
+from tierd.core.blocks import Extent, Generation, NamespaceId, scopes
+from tierd.index.purges import PurgeLog, every_size
 from tierd.tiers.shared.objects import Naming, Objects, Outgoing, views
 
 if TYPE_CHECKING:
@@ -29,7 +30,10 @@ class EncryptedObjects(Objects):
 
     def __init__(self, id: NamespaceId, generation: Generation, naming: "KeyedNaming") -> None:
         super().__init__(id, generation, naming)
-        self._key, self._label = naming.key, json.dumps([*id, *generation]).encode()
+        # A node without this key cannot find out the block sizes of a name that it purges. So the
+        # generation of the name itself counts too.
+        of_name = naming.log.generation(scopes(every_size(id))[1])
+        self._key, self._label = naming.key, json.dumps([*id, *generation, of_name]).encode()
 
     def names(self, keys: Iterable[bytes]) -> list[str]:
         return [self.prefix + self._key.name(self._label + key, 20) for key in keys]
@@ -67,8 +71,8 @@ class KeyedNaming(Naming):
 
     is_encrypted = True
 
-    def __init__(self, key: "Key") -> None:
-        self.key = key
+    def __init__(self, key: "Key", log: PurgeLog) -> None:
+        self.key, self.log = key, log
 
     def tenant_prefix(self, tenant: str, generation: int) -> str:
         return f"{self.key.id.hex()}-{self._hash(tenant)}-{generation:x}-"

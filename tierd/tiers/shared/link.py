@@ -9,6 +9,7 @@ import numpy as np
 
 from tierd.core.blocks import Mask, Tier
 from tierd.core.errors import StartError
+from tierd.index.purges import PurgeLog
 from tierd.runtime.health import Health
 from tierd.runtime.keyring import Keyring
 from tierd.runtime.tasks import Waits
@@ -27,11 +28,11 @@ _MAX_ASKS = 512
 class Link:
     """Times every call to the backend, marks the tier failed, and probes it until it works."""
 
-    def __init__(self, settings: SharedSettings, keyring: Keyring) -> None:
+    def __init__(self, settings: SharedSettings, keyring: Keyring, log: PurgeLog) -> None:
         assert settings.url
         self.settings, self.keyring = settings, keyring
         # It writes under the first of these, and looks for a block under each in turn.
-        self.namings: list[Naming] = list(map(KeyedNaming, keyring.keys.values()))
+        self.namings: list[Naming] = [KeyedNaming(key, log) for key in keyring.keys.values()]
         if keyring.reads_clear:
             self.namings.insert(len(self.namings) if keyring.current else 0, CLEAR_NAMES)
         self.name = without_secrets(settings.url)

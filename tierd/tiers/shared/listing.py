@@ -19,7 +19,7 @@ from tierd.index.node import Namespace, NodeIndex
 from tierd.runtime.tasks import answer_by
 from tierd.tiers.shared.base import MAX_SAMPLED_GROUPS, Object
 from tierd.tiers.shared.link import Link
-from tierd.tiers.shared.objects import Naming
+from tierd.tiers.shared.objects import CLEAR_NAMES, Naming
 from tierd.tiers.shared.remote import all_of
 from tierd.v1 import block_store_pb2 as pb
 
@@ -57,7 +57,8 @@ class Listing:
             if not self._link.health.readable:
                 raise OSError(self._link.health.error or "it is not open yet")
             found = []
-            for naming in self._link.namings:
+            # A purge by name must also reach the clear text that this node refuses to read.
+            for naming in dict.fromkeys((*self._link.namings, *[CLEAR_NAMES] * bool(name))):
                 found += await answer_by(self._list(naming, tenant, name, until), until)
         except OSError as error:
             gap = f"the shared tier cannot be listed ({str(error) or 'it is slow'})"

@@ -54,7 +54,8 @@ class SharedPurges(PurgeRecorder):
 
     async def current(self, ids: Sequence[NamespaceId]) -> list[Generation | None]:
         """Returns each namespace's generation, or None if a purge is pending. Raises OSError."""
-        asked = [scope for id in ids for scope in scopes(id)]
+        names = [scopes(every_size(id))[1] for id in ids] if self._link.keyring.keys else []
+        asked = [*names, *(scope for id in ids for scope in scopes(id))]
         numbers = await self._link.call("look", self._link.backend.generations(asked))
         self._log.learn(zip(asked, numbers))
         for scope, number in zip(asked, numbers):

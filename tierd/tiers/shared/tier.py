@@ -55,7 +55,7 @@ class SharedTier(RemoteTier, WritableTier):
         keyring: Keyring,
     ) -> None:
         super().__init__(index)
-        self._link = link = Link(settings, keyring)
+        self._link = link = Link(settings, keyring, log)
         self._census = Census(link)
         self._tiers, self._index, self._arena = tiers, index, tiers.ram.arena.view
         self._hashers = Workers("shared-hash", 2)

@@ -169,9 +169,16 @@ class SharedWriter:
             self._owe(namespace, handles, urgent=True)
 
     def rewrite(self, namespace: Namespace, handles: Handles) -> None:
-        """Uploads blocks that are about to enter RAM, because they were found under an old key."""
+        """Uploads blocks that are about to enter RAM, because they were found under an old key.
+
+        It is only worth a little RAM, so it skips blocks sooner than it would delay a call.
+        """
+        room = self._ram.shares.max_unwritten(namespace.tenant) // 2
+        room -= self.ram_held[namespace.tenant]
+        handles = handles[: max(0, room // namespace.stride)] if self._is_first else handles
         if len(handles) and self._fits(namespace):
-            self._owe(namespace, handles)
+            self._settled_at, self.owed[handles] = self.owed_since, True
+            self._enqueue(namespace, handles)
 
     async def resume(self, owed_since: float | None) -> None:
         """Owes this node's blocks that were used since then. `catch_up` asks which are missing."""
