@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.traffic import chat
-from tierd.policy import adaptive
+from tierd.policy import history
 from tierd.policy.adaptive import Adaptive
 from tierd.policy.base import Facts, Use
 
@@ -40,7 +40,7 @@ class Cache:
 
 @pytest.mark.parametrize("seed", range(6))
 def test_no_block_is_lost_held_ones_stay_and_free_leaves_go_first(seed, monkeypatch):
-    monkeypatch.setattr(adaptive, "MAX_RUNS", (12, 1000)[seed % 2])
+    monkeypatch.setattr(history, "MAX_RUNS", (12, 1000)[seed % 2])
     chance, cache, uses = random.Random(seed), Cache(0, 41), [Use(), Use()]
     policy, stored, holds = cache.policy, cache.stored, cache.holds
     cache.parent[1:] = [chance.choice((at, at, chance.randint(0, at))) for at in range(40)]
@@ -93,8 +93,10 @@ def test_request_in_pieces_teaches_the_same_as_a_whole_one():
     for chain in chat(300):
         whole.request(chain)
         pieces.request(chain, piece=2)
-    learned = [cache.policy.history.model.reused for cache in (whole, pieces)]
-    assert learned[0].sum() > 100 and np.allclose(*learned)
+    ours, theirs = (cache.policy.history.model for cache in (whole, pieces))
+    assert ours.reused.sum() == pytest.approx(theirs.reused.sum()) and ours.reused.sum() > 100
+    for traits, kind in ours.classes.items():
+        assert np.allclose(ours.reused[kind], theirs.reused[theirs.classes[traits]])
 
 
 def test_chance_tells_a_conversation_from_a_prompt_that_never_returns():
@@ -111,8 +113,8 @@ def test_history_is_bounded_by_the_blocks_and_by_a_number_of_runs(monkeypatch):
     cache = Cache(50)
     for chain in chat(300):
         cache.request(chain)
-    assert 700 < cache.policy.history.known <= 16 * 50
-    monkeypatch.setattr(adaptive, "MAX_RUNS", 20)
+    assert 1400 < cache.policy.history.known <= 32 * 50
+    monkeypatch.setattr(history, "MAX_RUNS", 20)
     for id in range(10_000, 10_100):
         cache.request([id])
     assert len(cache.policy.history.runs) == 20

@@ -18,10 +18,12 @@ from tierd.cli.parsing import JSON, PATH, command, parsed
 from tierd.core.blocks import padded
 from tierd.core.errors import StartError
 from tierd.core.units import format_size, parse_size
+from tierd.policy import POLICIES
 from tierd.replay import chart
-from tierd.replay.simulate import NAMES, Hits, Node, Saving, saving, simulate
+from tierd.replay.simulate import NAMES, Hits, Node, Saving, saving, simulate, simulate_tiers
 from tierd.replay.trace import Trace, read
 from tierd.settings.load import load
+from tierd.settings.schema import DiskSettings
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ _BANDWIDTH = _positive(lambda text: parse_size(text.removesuffix("/s")), "rate",
     "--config",
     type=PATH,
     metavar="FILE",
-    help="the daemon's settings, for the tiers' sizes; it needs --bytes-per-token",
+    help="the daemon's settings, for the tiers' sizes and disk.policy; it needs --bytes-per-token",
 )
 @click.option(
     "--policy",
@@ -70,6 +72,9 @@ _BANDWIDTH = _positive(lambda text: parse_size(text.removesuffix("/s")), "rate",
 @click.option("--block-tokens", type=_COUNT, help="default: what the trace says or shows, or 512")
 @click.option("--ram-size", type=_SIZE, help="such as 64Gi")
 @click.option("--disk-size", type=_SIZE, help="default: no disk")
+@click.option(
+    "--disk-policy", type=click.Choice(list(POLICIES)), help="default: that of disk.policy"
+)
 @click.option("--ram-bandwidth", type=_BANDWIDTH, default="20GB/s", help="default: 20GB/s")
 @click.option("--disk-bandwidth", type=_BANDWIDTH, default="3GB/s", help="default: 3GB/s")
 @click.option(
@@ -79,7 +84,12 @@ _BANDWIDTH = _positive(lambda text: parse_size(text.removesuffix("/s")), "rate",
     help="tokens that the engine computes in a second (default: 10000)",
 )
 def replay(
-    path: Path, policy: Sequence[str], blocks: Sequence[int], as_json: bool, **sizing: Any
+    path: Path,
+    policy: Sequence[str],
+    blocks: Sequence[int],
+    disk_policy: str | None,
+    as_json: bool,
+    **sizing: Any,
 ) -> None:
     if (config := sizing.pop("config")) is not None:
         settings = load(config, os.environ, {})
@@ -87,7 +97,9 @@ def replay(
             raise StartError("--config gives the tiers' sizes, which need --bytes-per-token")
         sizing["ram_size"] = sizing["ram_size"] or settings.ram.size
         sizing["disk_size"] = sizing["disk_size"] or (settings.disk.path and settings.disk.size)
-    node = Node(**{name: value or 0 for name, value in sizing.items()})
+        disk_policy = disk_policy or settings.disk.policy
+    numbers: dict[str, Any] = {name: value or 0 for name, value in sizing.items()}
+    node = Node(disk_policy=disk_policy or DiskSettings().policy, **numbers)
     if (node.ram_size or node.disk_size) and not (node.ram_size and node.bytes_per_token):
         raise StartError("sizing needs both --ram-size and --bytes-per-token")
     trace = read(path)
@@ -119,6 +131,7 @@ def replay(
     if node.ram_size:
         savings = _savings(node, trace, hits, policies, block_bytes)
         data["sizing"] = [{"policy": name, **each._asdict()} for name, each in savings.items()]
+        data["disk_policy"] = node.disk_policy
         parts.append(_sizing(node, savings))
     output.report(as_json, data, "\n\n".join(parts))
 
@@ -153,16 +166,21 @@ def _savings(
 ) -> dict[str, Saving]:
     if node.ram_size < block_bytes:
         raise StartError(f"--ram-size is less than one block, of {format_size(block_bytes)}")
-    no_disk = np.zeros(len(trace.chains), np.int64)
-    disk = hits("lru", node.disk_size // block_bytes) if node.disk_size else no_disk
-    blocks = node.ram_size // block_bytes
-    return {name: saving(trace, hits(name, blocks), disk, node) for name in policies}
+    blocks, disk = node.ram_size // block_bytes, (node.disk_policy, node.disk_size // block_bytes)
+
+    def served(name: str) -> tuple[Hits, Hits]:
+        if disk[1]:
+            return simulate_tiers(trace, (name, blocks), disk)
+        return hits(name, blocks), np.zeros(len(trace.chains), np.int64)
+
+    return {name: saving(trace, *served(name), node) for name in policies}
 
 
 def _sizing(node: Node, savings: dict[str, Saving]) -> str:
     disk = "no disk"
     if node.disk_size:
         disk = f"{format_size(node.disk_size)} of disk at {node.disk_bandwidth / 1e9:g} GB/s"
+        disk += f" under {node.disk_policy},"
     rows = [
         (name, ram, below, misses, f"{saved:.1f} s of {prefill:.1f} s")
         for name, (ram, below, misses, prefill, saved) in savings.items()

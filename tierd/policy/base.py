@@ -5,12 +5,14 @@ trees. A leaf is a block with no child on the tier, and a trunk is a block with 
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tierd.core.blocks import Fingerprints, Handles
+from tierd.core.blocks import Fingerprints, Handles, Mask
 from tierd.core.columns import column
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ class Facts:
         holds: NDArray[Any],
         policies: int = 1,
         fingerprints: Callable[[Handles], Fingerprints] = lambda handles: handles,
+        new_cleared_column: Callable[[DTypeLike], NDArray[Any]] | None = None,
     ) -> None:
         self.parent = parent  # It is 0 for none, and stays the same while a block is on the tier.
         self.size = size
@@ -40,6 +43,7 @@ class Facts:
         # This gives numbers that identify blocks after their eviction, and after a restart. A
         # replay never reuses a handle, so there the handles themselves serve.
         self.fingerprints = fingerprints
+        self._new_cleared_column = new_cleared_column or partial(column, length=len(parent))
         self._columns: dict[str, NDArray[Any]] = {}
         self._shared: dict[object, object] = {}
 
@@ -58,30 +62,43 @@ class Facts:
             self._columns[name] = column(dtype, len(self.parent) + spare * self.policies)
         return self._columns[name]
 
+    def cleared_column(self, name: str, dtype: DTypeLike) -> NDArray[Any]:
+        """Like `column`, but a row goes back to 0 before its handle stands for another block."""
+        if name not in self._columns:
+            self._columns[name] = self._new_cleared_column(dtype)
+        return self._columns[name]
 
+
+@dataclass(eq=False)
 class Use:
     """One request's use of one chain, which may take several calls."""
 
-    def __init__(self) -> None:
-        self.storing = False  # It is true while this request's put is evicting to make room.
-        self.policy_state: Any = None  # The policy may keep anything here between the calls.
+    storing: bool = False  # It is true while this request's put is evicting to make room.
+    # Each tier's policy may keep anything here between the calls.
+    states: "dict[Policy, Any]" = field(default_factory=dict)
 
 
 class Policy(Protocol):
     """Follows one tenant's blocks on one tier, and picks which of them to evict.
 
     Handles come in the order of their chain, head first, and without repeats. Only RAM's policy is
-    given calls to `learn` and `chance`.
+    asked for a `chance`, and for `marks`.
     """
 
-    def learn(self, use: Use, handles: Handles) -> None:
-        """Reports the next blocks of a use. The tier has them, or is about to get them."""
+    def learn(self, use: Use, handles: Handles, above: Mask | None = None) -> None:
+        """Reports the next blocks of a use. Those that the tier lacks may come later, or never.
+
+        `above` is a column that marks the blocks that a faster tier has, if there is such a tier.
+        """
 
     def chance(self, handles: Handles) -> float:
         """How likely the chain that holds these just-added blocks is to be used again."""
 
     def add(self, handles: Handles, stranded: bool) -> None:
-        """Reports new blocks. They are `stranded` if an earlier block of theirs was evicted."""
+        """Reports new blocks of one size. They are `stranded` if an earlier one was evicted.
+
+        A lower tier adds what it recovers before any use is reported, and orders it with `use`.
+        """
 
     def use(self, handles: Handles) -> None:
         """Reports that a call touched these blocks of the tier."""
@@ -110,7 +127,10 @@ class Policy(Protocol):
         """
 
     def load(self, learned: Learned) -> None:
-        """Takes what `save` returned, before it has any block."""
+        """Takes what `save` returned, before it hears of any use.
+
+        The setting may have changed since, so it ignores what another policy has saved.
+        """
 
     def marks(self, handles: Handles) -> Marks:
         """Returns what `restore` needs to know about these blocks after the next start."""

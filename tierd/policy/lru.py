@@ -27,10 +27,12 @@ class Lru:
         self.children = facts.column("children", np.int32, spare=2)
         # One element at a time, a memoryview is three times as fast as an array.
         self._older_of, self._newer_of = self._older.data, self._newer.data
+        columns = facts.parent, facts.size, facts.holds, self._state, self.children
+        self._views = [each.data for each in columns]
         for sentinel in (self._list, self._trunks):
             self._older[sentinel] = self._newer[sentinel] = sentinel
 
-    def learn(self, use: Use, handles: Handles) -> None:
+    def learn(self, use: Use, handles: Handles, above: Mask | None = None) -> None:
         """Recency needs only `add` and `use`."""
 
     def chance(self, handles: Handles) -> float:
@@ -64,6 +66,24 @@ class Lru:
             self._unlink(leaves)
             self._insert(leaves, oldest=True)
 
+    def remove_leaves(self, blocks: list[int], size: int) -> tuple[int, int]:
+        """Removes blocks one by one, until `size` bytes, or until one has a child or a hold.
+
+        Returns how many went, and their size.
+        """
+        (parent_of, size_of, holds_of, state, children), count, freed = self._views, 0, 0
+        older_of, newer_of = self._older_of, self._newer_of
+        for block in blocks:
+            if freed >= size or children[block] or holds_of[block]:
+                break
+            before, after = older_of[block], newer_of[block]
+            newer_of[before], older_of[after], state[block] = after, before, _ABSENT
+            children[parent := parent_of[block]] -= 1
+            if state[parent] == _TRUNK and not children[parent]:
+                self._revive(parent)
+            count, freed = count + 1, freed + size_of[block]
+        return count, freed
+
     def released(self, handles: Handles) -> None:
         states = self._state[handles]
         if _HELD in states.tobytes():
@@ -72,9 +92,7 @@ class Lru:
 
     def evict(self, size: int, count: int, only: memoryview | None = None) -> Handles | None:
         """If `only` is given, it stops at the first candidate whose flag there is not set."""
-        facts = self._facts
-        parent_of, size_of, holds_of = facts.parent.data, facts.size.data, facts.holds.data
-        state, children = self._state.data, self.children.data
+        parent_of, size_of, holds_of, state, children = self._views
         victims: list[int] = []
         steps = _MAX_STEPS
         while steps > 0:
@@ -100,9 +118,7 @@ class Lru:
                 parent = parent_of[block]
                 children[parent] -= 1
                 if state[parent] == _TRUNK and not children[parent]:
-                    state[parent] = _LISTED
-                    self._cut(parent, parent)
-                    self._splice(parent, parent, self._list)
+                    self._revive(parent)
                 size -= size_of[block]
                 if size <= 0 or len(victims) >= count:
                     break
@@ -133,6 +149,12 @@ class Lru:
         self._cut(oldest, newest)
         self._splice(oldest, newest, self._older_of[self._trunks])
         return count
+
+    def _revive(self, trunk: int) -> None:
+        """Returns a trunk that has lost its last child to the old end of the list."""
+        self._state.data[trunk] = _LISTED
+        self._cut(trunk, trunk)
+        self._splice(trunk, trunk, self._list)
 
     def _deep_trunk(self) -> int:
         """The victim when every leaf is held: the deepest of the newest run of trunks, or 0."""

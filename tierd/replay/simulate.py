@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import Handles, distinct, leading, runs
+from tierd.core.blocks import Handles, Mask, distinct, leading, runs, without_repeats
 from tierd.policy import POLICIES
 from tierd.policy.base import Facts, Use
 from tierd.replay.trace import Trace
@@ -20,32 +20,87 @@ Hits = NDArray[np.int64]  # It holds the number of blocks that each request hit.
 NAMES = (*POLICIES, "belady")
 
 
-def simulate(trace: Trace, policy: str, capacity: int) -> Hits:
-    return _belady(trace, capacity) if policy == "belady" else _online(trace, policy, capacity)
+class Cache:
+    """One tier under one of the daemon's policies. Each block has a size of 1, and none is held."""
 
+    def __init__(self, trace: Trace, policy: str, capacity: int) -> None:
+        self._parent, size, holds = np.zeros((3, trace.unique + 1), np.int32)
+        size[:] = 1
+        self._policy = POLICIES[policy](Facts(self._parent, size, holds), 0)
+        self.has, self._stranded = np.zeros((2, trace.unique + 1), bool)
+        self._excess = -capacity
 
-def _online(trace: Trace, name: str, capacity: int) -> Hits:
-    parent, size, holds = np.zeros((3, trace.unique + 1), np.int32)
-    size[:] = 1
-    policy = POLICIES[name](Facts(parent, size, holds), 0)
-    cached, excess, hits = np.zeros(trace.unique + 1, bool), -capacity, []
-    for chain in trace.chains:
-        hits.append(leading(cached[chain]))
-        chain = chain[distinct(chain)]
-        missing = ~cached[chain]
+    def request(self, chain: Handles) -> None:
+        """Uses a chain of distinct blocks, and stores those that it lacks."""
+        self._policy.learn(Use(), chain)
+        self._add(chain, ~self.has[chain], stranded=False)
+        self._policy.use(chain)
+        self._evict()
+
+    def request_below(self, chain: Handles, hits: int, above: Mask) -> None:
+        """Like `request`, for a tier that gets only the blocks after the hits.
+
+        If it has evicted the block before those, they are of little use, and are the next to go.
+        """
+        self._policy.learn(Use(), chain, above)
+        kept, missing = chain[self.has[chain]], ~self.has[chain]
+        missing[:hits] = self._stranded[kept] = False
+        stranded = bool(hits and self._stranded[chain[hits - 1]])
+        self._stranded[chain[missing]] = stranded
+        self._add(chain, missing, stranded)
+        self._policy.use(kept if stranded else chain[self.has[chain]])
+        for victims in self._evict():
+            self._stranded[victims] = True
+
+    def _add(self, chain: Handles, missing: Mask, stranded: bool) -> None:
         new = chain[missing]
-        parent[new] = np.concatenate(([0], chain))[:-1][missing]
-        policy.learn(Use(), chain)
-        policy.add(new, stranded=False)
-        policy.use(chain)
-        cached[new] = True
-        excess += len(new)
-        while excess > 0:
-            victims = policy.evict(excess, excess)
-            assert victims is not None  # A replay holds no blocks.
-            cached[victims] = False
-            excess -= len(victims)
+        self._parent[new] = np.concatenate(([0], chain))[:-1][missing]
+        self._policy.add(new, stranded)
+        self.has[new] = True
+        self._excess += len(new)
+
+    def _evict(self) -> list[Handles]:
+        evicted = []
+        while self._excess > 0:
+            victims = self._policy.evict(self._excess, self._excess)
+            assert victims is not None
+            self.has[victims] = False
+            self._excess -= len(victims)
+            evicted.append(victims)
+        return evicted
+
+
+def simulate(trace: Trace, policy: str, capacity: int) -> Hits:
+    if policy == "belady":
+        return _belady(trace, capacity)
+    cache, hits = Cache(trace, policy, capacity), []
+    for chain in trace.chains:
+        hits.append(leading(cache.has[chain]))
+        cache.request(without_repeats(chain))
     return np.array(hits, np.int64)
+
+
+def simulate_tiers(trace: Trace, ram: tuple[str, int], disk: tuple[str, int]) -> tuple[Hits, Hits]:
+    """Takes each tier's policy and capacity. Returns the hits that each tier serves.
+
+    As in the daemon, a get loads the leading blocks that either tier has, and fills only RAM. The
+    rest of the chain is put, and goes to both. A put does not copy a block that the disk has.
+    """
+    if ram[0] == "belady":  # It plans for one tier that stores every block, so each runs alone.
+        from_ram = simulate(trace, *ram)
+        return from_ram, np.maximum(0, simulate(trace, *disk) - from_ram)
+    upper, lower, served = Cache(trace, *ram), Cache(trace, *disk), []
+    for chain in trace.chains:
+        in_ram = upper.has[chain]
+        hits = leading(in_ram | lower.has[chain])
+        served.append((count := int(np.count_nonzero(in_ram[:hits])), hits - count))
+        hits, chain = len(without_repeats(chain[:hits])), without_repeats(chain)
+        for_ram = upper.has[chain] | ~lower.has[chain]
+        for_ram[:hits] = True
+        lower.request_below(chain, hits, upper.has)
+        upper.request(chain[for_ram])
+    from_ram, from_disk = np.array(served, np.int64).reshape(-1, 2).T
+    return from_ram, from_disk
 
 
 def _belady(trace: Trace, capacity: int) -> Hits:
@@ -89,6 +144,7 @@ class Node(NamedTuple):
     block_tokens: int  # If it is not 0, it overrides what the trace says.
     ram_size: int
     disk_size: int
+    disk_policy: str
     ram_bandwidth: int
     disk_bandwidth: int
     prefill_rate: float
@@ -105,10 +161,10 @@ class Saving(NamedTuple):
 
 
 def saving(trace: Trace, ram: Hits, disk: Hits, node: Node) -> Saving:
-    """The disk gets every block, and serves what RAM lacks. A load slower than prefill saves 0."""
+    """Takes the hits that each tier serves. A load that is slower than prefill saves nothing."""
     lengths = np.array([len(chain) for chain in trace.chains]) * trace.block_tokens
     tokens = np.minimum(lengths, trace.input_lengths)
-    both = np.maximum(ram, disk)
+    both = ram + disk
     from_ram = np.minimum(ram * trace.block_tokens, tokens)
     from_disk = np.minimum(both * trace.block_tokens, tokens) - from_ram
     saved = sum(
@@ -120,7 +176,7 @@ def saving(trace: Trace, ram: Hits, disk: Hits, node: Node) -> Saving:
     )
     return Saving(
         int(ram.sum()),
-        int((both - ram).sum()),
+        int(disk.sum()),
         trace.requested - int(both.sum()),
         float(tokens.sum() / node.prefill_rate),
         float(saved),

@@ -41,7 +41,7 @@ class Store:
         fleet: Fleet | None,
     ) -> None:
         changes = fleet.changes if fleet else None
-        self.usage = usage = Usage(index, tiers.ram, changes)
+        self.usage = usage = Usage(index, tiers, changes)
         self.putter = Putter(index, engines, tiers, purges, usage)
         self.getter = Getter(index, tiers, usage)
         self.lookups = Lookups(index, tiers, usage.requests)

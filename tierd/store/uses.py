@@ -1,4 +1,4 @@
-"""Tells the eviction policy, the trace and the fleet index how calls use blocks."""
+"""Tells the eviction policies, the trace and the fleet index how calls use blocks."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ from tierd.index.fleet.member import Changes
 from tierd.index.node import Namespace, NodeIndex
 from tierd.policy.base import Use
 from tierd.store.call import Call
-from tierd.tiers.ram.tier import RamTier
+from tierd.tiers.hierarchy import Hierarchy
 
 _MAX_OPEN = 4096
 _MAX_BLOCKS = 1 << 19  # All the open requests together name at most this many.
@@ -131,10 +131,10 @@ class OpenRequests:
 class Usage:
     """Puts, gets and engines' reports all come here to say which blocks they use."""
 
-    def __init__(self, index: NodeIndex, ram: RamTier, fleet: Changes | None) -> None:
+    def __init__(self, index: NodeIndex, tiers: Hierarchy, fleet: Changes | None) -> None:
         self.requests = OpenRequests()
         self.active_at = 0.0  # This is the monotonic time when a call last used blocks.
-        self._index, self._ram, self._fleet = index, ram, fleet
+        self._index, self._tiers, self._fleet = index, tiers, fleet
 
     def learn(
         self,
@@ -144,15 +144,22 @@ class Usage:
         chain: Handles,
         for_ram: Mask | None = None,
     ) -> Request:
-        """Adds a call to its request. The policy hears of the blocks that RAM has or will get."""
+        """Adds a call to its request, and tells each tier's policy.
+
+        RAM's hears only of the blocks that RAM has or will get. A lower tier's hears of all, so
+        that it also learns from the hits that RAM serves.
+        """
         namespace.used_at = self.active_at = time.monotonic()
         known_as = self._index.fingerprint
         parent = known_as.item(self._index.parent.item(chain.item(0)))
         request = self.requests.join(call.request_id, namespace.id, step, known_as[chain], parent)
         if self._fleet:
             self._fleet.used(namespace.id, chain)
-        chain = chain if for_ram is None or every(for_ram) else chain[for_ram]
-        self._ram.policies[namespace.tenant].learn(request, without_repeats(chain))
+        whole = without_repeats(chain)
+        in_ram = whole if for_ram is None or every(for_ram) else without_repeats(chain[for_ram])
+        self._tiers.ram.policies[namespace.tenant].learn(request, in_ram)
+        for tier in self._tiers.local:
+            tier.residency.policies[namespace.tenant].learn(request, whole, self._tiers.ram.here)
         return request
 
     def set_owner(self, namespace: Namespace, handles: Handles, pod: str) -> None:

@@ -248,8 +248,8 @@ class Residency(Holds):
         self.here: Mask = column(bool, index.length)
         self.holds = column(np.int32, index.length)
         self.freed = Signal()  # It fires when `reserve` may have room that it lacked before.
-        prints = index.lasting_fingerprints
-        facts = Facts(index.parent, index.stride, self.holds, MAX_TENANTS + 1, prints)
+        prints, cleared = index.lasting_fingerprints, index.new_column
+        facts = Facts(index.parent, index.stride, self.holds, MAX_TENANTS + 1, prints, cleared)
         self._new_policy = partial(policy, facts)
         self.policies = list(map(self._new_policy, range(len(quotas) + 1)))
         self.is_open = True  # While it is not, `reserve` has no room, so no byte here changes.

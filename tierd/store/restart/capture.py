@@ -6,12 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tierd.core.blocks import Handles, Mask
+from tierd.core.blocks import RAM_RANK, Handles, Mask
 from tierd.index.node import Namespace, NodeIndex
 from tierd.index.purges import PurgeLog
 from tierd.policy.order import hottest_first
 from tierd.runtime.tasks import pause
-from tierd.store.restart.snapshot import About, Columns, SavedNamespace, Snapshot, key_columns
+from tierd.store.restart.snapshot import (
+    About,
+    Columns,
+    SavedNamespace,
+    Snapshot,
+    key_columns,
+    policy_group,
+)
 from tierd.tiers.hierarchy import Hierarchy
 from tierd.tiers.residency import UNLISTED
 
@@ -51,8 +58,11 @@ class Capture:
         groups = {"blocks": await asyncio.to_thread(_joined, batches), "pins": pins}
         tenants: list[str | None] = [None, *index.tenants]
         for at, number in enumerate([UNLISTED, *index.tenants.values()]):
-            groups[f"policy-{at}"] = dict(ram.policies[number].save(is_last))
-            await pause()
+            for rank, residency in enumerate(tiers.residencies, start=RAM_RANK):
+                # A lower tier's blocks have no marks here, so its history would be of no use.
+                learned = residency.policies[number].save(is_last and residency is ram)
+                groups[policy_group(rank, at)] = dict(learned)
+                await pause()
         namespaces = [None if each.purged else _saved(each) for each in self._namespaces]
         about = About(
             time.time(), owed_since, tiers.last_purge, ram.policy_name, tenants, namespaces, labels

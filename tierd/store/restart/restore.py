@@ -12,13 +12,13 @@ from contextlib import ExitStack
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import Extent, Handles, Places, Tier, distinct, runs, scopes
+from tierd.core.blocks import RAM_RANK, Extent, Handles, Places, Tier, distinct, runs, scopes
 from tierd.index.node import Namespace, NodeIndex
 from tierd.index.purges import PurgeLog, every_size
 from tierd.runtime.health import PROGRESS
 from tierd.runtime.tasks import Waiter
 from tierd.store.restart.refill import Refill
-from tierd.store.restart.snapshot import SavedKeys, SavedNamespace, Snapshot
+from tierd.store.restart.snapshot import SavedKeys, SavedNamespace, Snapshot, policy_group
 from tierd.tiers.hierarchy import Hierarchy
 from tierd.tiers.residency import OLDEST, TICKS_PER_SECOND, UNLISTED, Space
 
@@ -36,7 +36,9 @@ class Restore:
         self._about, self._groups, self._sealed = snapshot.about, snapshot.groups, sealed
         self._blocks = blocks = snapshot.groups["blocks"]
         self._keys = SavedKeys(blocks, "keys")
-        self._marks = blocks["marks"] * (self._about.policy == self._ram.policy_name)
+        # Marks mean something only to the policy that gave them, with what it saved.
+        has_policy = bool(snapshot.groups.get(policy_group(RAM_RANK, 0)))
+        self._marks = blocks["marks"] * (has_policy and self._about.policy == self._ram.policy_name)
         downtime = max(0, time.time() - self._about.saved_at) * TICKS_PER_SECOND
         self._ages = np.minimum(blocks["ages"].astype(float) + downtime, OLDEST).astype(np.uint32)
 
@@ -60,10 +62,10 @@ class Restore:
     async def _load_policies(self) -> None:
         for at, name in enumerate(self._about.tenants):
             number = UNLISTED if name is None else self._index.tenants.get(name)
-            learned = self._groups.get(f"policy-{at}")
-            if number is not None and learned and self._about.policy == self._ram.policy_name:
-                self._ram.policies[number].load(learned)
-                await asyncio.sleep(0)
+            for rank, residency in enumerate(self._tiers.residencies, start=RAM_RANK):
+                if number is not None and (learned := self._groups.get(policy_group(rank, at))):
+                    residency.policies[number].load(learned)
+                    await asyncio.sleep(0)
 
     def _open(self, saved: SavedNamespace, stack: ExitStack) -> Namespace | None:
         """Returns None if the namespace is not the one that was saved, or may have been purged."""

@@ -42,7 +42,7 @@ class About:
     owed_since: float  # The remote tiers had every block that was put before this time.
     last_purge: int  # This is the highest `last_purge` of the local tiers.
     policy: str
-    tenants: list[str | None]  # The group policy-N is that of the Nth tenant. None is the unlisted.
+    tenants: list[str | None]  # None stands for the unlisted. `policy_group` takes their places.
     namespaces: list[SavedNamespace | None]  # None stands for one that was purged meanwhile.
     labels: list[tuple[int, str, int]]  # A namespace, a label, and its number of rows in `pins`.
     owners: list[str] = field(default_factory=list)  # Only a seal has this and the next.
@@ -109,6 +109,14 @@ class Snapshot:
 def _namespace(id: list[Any], *rest: Any) -> SavedNamespace:
     saved = SavedNamespace(NamespaceId(*id), *rest)
     return saved._replace(generation=saved.generation and Generation(*saved.generation))
+
+
+def policy_group(rank: int, tenant: int) -> str:
+    """The group with what one tenant's policy has learned on the tier of this rank.
+
+    Older versions saved another model in groups named policy-N. Each ignores the other's groups.
+    """
+    return f"policy-{tenant}-tier-{rank}"
 
 
 def key_columns(name: str, keys: Sequence[bytes]) -> Columns:
