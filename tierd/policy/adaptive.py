@@ -4,21 +4,34 @@ It works on runs of blocks, never on single blocks. It learns how likely each cl
 used again at each age, and evicts the leaves with the fewest expected hits for their room. A hit
 saves work in proportion to a block's size, so size does not change that order.
 
-This file ties the runs to the blocks on the tier. `history.py` keeps the runs, `model.py` estimates
-their worth, and `guard.py` limits how far the policy may leave LRU's order.
+This file decides what to evict: `Adaptive` picks the victims, and `Guard` limits how far it may
+leave LRU's order. `history.py` keeps the runs, and `model.py` estimates their worth.
 """
 
+import math
+from heapq import heappop, heappush
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from tierd.core.blocks import Fingerprints, Handles, Mask, every, some, unique, without_repeats
+from tierd.core.columns import column
 from tierd.policy.base import Facts, Learned, Marks, Use
-from tierd.policy.guard import Guard
-from tierd.policy.history import NO_BLOCKS, Ghosts, History, Numbers, Progress, Queue, Run
+from tierd.policy.history import NO_BLOCKS, ROWS, Ghosts, History, Numbers, Progress, Queue, Run
 from tierd.policy.lru import Lru
 
 _MAX_STEPS = 128  # One call evicts from, or forgets, at most this many runs.
 _MAX_VICTIMS = 2048  # One call evicts at most this many blocks.
 _FEW_VICTIMS = 32  # Up to this many, a loop over blocks is faster than NumPy.
+
+_SPARE_SHARE = 0.003  # This share of LRU's hits may be lost.
+_MAX_WON = 4  # Winnings count up to this many times the tier's contents, so old ones excuse little.
+_FADE = 1 - 1 / 5000  # Each use fades the trial's record by this factor.
+# The trial's lead counts beyond this many standard deviations. It takes more where one use decides
+# much of the tier, since a few lucky uses then make a lead, and one bad use loses a loan.
+_DEVIATIONS, _DEVIATIONS_PER_TIER = 2, 4
+_MAX_LOAN = 16  # A loan is at most this many times the part of the lead that counts.
 
 
 class Adaptive:
@@ -110,7 +123,7 @@ class Adaptive:
     def released(self, handles: Handles) -> None:
         self._lru.released(handles)
         if self._held:
-            self._requeue(self._held, unique(self._run[handles]))
+            self._requeue(self._held, unique(self._run[handles]).tolist())
 
     def evict(self, size: int, count: int) -> Handles | None:
         victims: Handles | None = NO_BLOCKS
@@ -277,17 +290,17 @@ class Adaptive:
                 spared.append(run)
                 continue
             leaves, freed = self._evict_leaves(run, size, min(count, allowed))
-            if gone := len(leaves):
-                guard.evicted(run, gone)
+            if len(leaves):
+                guard.evicted(run, len(leaves))
                 victims.append(leaves)
-                numbers += [run.number] * gone
-                size, count, self._bytes = size - freed, count - gone, self._bytes - freed
+                numbers.append(run.number)
+                size, count, self._bytes = size - freed, count - len(leaves), self._bytes - freed
         for run in spared:
             queue.add(run, len(run.blocks))
         if not victims:
             return NO_BLOCKS if choice else None
         gone = victims[0] if len(victims) == 1 else np.concatenate(victims)
-        self._make_ghosts(gone, np.array(numbers))
+        self._make_ghosts(gone, np.array(numbers).repeat(list(map(len, victims))))
         return gone
 
     def _next_victims(self, most_at_stake: float) -> tuple[Run, int] | None:
@@ -332,7 +345,8 @@ class Adaptive:
         else:
             run.blocks = np.concatenate((blocks[:-count], run.blocks[len(blocks) :]))
         self._queue.update(run, len(run.blocks))
-        self._requeue_parents(leaves)
+        if (parent := self._run.item(facts.parent.item(leaves.item(0)))) in self._trunks:
+            self._requeue(self._trunks, [parent])
         return leaves, freed
 
     def _left(self, handles: Handles) -> list[tuple[Run, int]]:
@@ -340,7 +354,8 @@ class Adaptive:
         numbers, known = self._run[handles], self.history.runs
         self._make_ghosts(handles, numbers)
         self._bytes -= self._size_of(handles)
-        self._requeue_parents(handles)
+        if self._trunks:
+            self._requeue(self._trunks, self._run[self._facts.parent[handles]].tolist())
         runs = (known[number] for number in set(numbers.tolist()) if number in known)
         return [(run, self._drop_departed(run)) for run in runs]
 
@@ -350,13 +365,9 @@ class Adaptive:
         self._set_expendable(handles, False)
         self._resident -= len(handles)
 
-    def _requeue_parents(self, handles: Handles) -> None:
-        if self._trunks:
-            self._requeue(self._trunks, self._run[self._facts.parent[handles]])
-
-    def _requeue(self, aside: set[int], numbers: Numbers) -> None:
+    def _requeue(self, aside: set[int], numbers: list[int]) -> None:
         """Puts those of the runs that are set aside back in the queue."""
-        for number in aside.intersection(numbers.tolist()):
+        for number in aside.intersection(numbers):
             aside.remove(number)
             run = self.history.runs[number]
             self._queue.add(run, len(run.blocks))
@@ -376,3 +387,155 @@ class Adaptive:
 def _joined(first: Handles, second: Handles) -> Handles:
     """A new array, so that a run never keeps a caller's longer one alive."""
     return np.concatenate((first, second)) if len(first) else second.copy()
+
+
+class Shadow:
+    """A cache that exists only as counts. It has the tier's size, and evicts runs from their ends.
+
+    It stores how it differs from the tier, so it need not hear of blocks that come or are purged.
+    """
+
+    def __init__(self) -> None:
+        self.extras = column(np.int32, ROWS)  # It has this many more blocks of each row's run.
+        self.extra_of = self.extras.data
+        self.excess = 0  # It has this many more bytes than the tier.
+        self.only_here = 0  # It has this many bytes that the tier has not.
+
+    def count(self, run: Run) -> int:
+        return len(run.blocks) + self.extra_of[run.row]
+
+    def shift(self, run: Run, count: int) -> None:
+        old = self.extra_of[run.row]
+        new = self.extra_of[run.row] = old + count
+        self.excess += count * run.size
+        self.only_here += ((new if new > 0 else 0) - (old if old > 0 else 0)) * run.size
+
+    def take(self, run: Run, count: int, resident: int) -> int:
+        """A use has taken the run's first blocks, `resident` from the tier. Returns the hits."""
+        hits = max(0, min(count, len(run.blocks) + resident + self.extra_of[run.row]))
+        if hits != resident:
+            self.shift(run, resident - hits)
+        return hits
+
+
+class Guard:
+    """Keeps the policy from getting fewer hits than LRU.
+
+    It follows which blocks LRU would have. A block that LRU has and the tier has not is *at stake*:
+    it can cost one hit, after which both have it again. Evicting a block that LRU has dropped puts
+    nothing at stake, and a full tier always has such a block to give. So a policy that never has
+    more at stake than it has already won over LRU cannot fall behind, whatever the traffic does.
+
+    That rule alone could never start. So the policy may also stake:
+    - 0.3% of LRU's hits. It then gets at least 0.997 times as many, still on any traffic.
+    - a loan, if a *trial* has beaten LRU by more than luck explains. The trial is the same policy
+      with no guard, run on counts alone. A loan is the only way to fall below 0.997: the traffic
+      must turn against the policy after the trial has won, and before the tier has won as much.
+
+    All amounts are in bytes.
+    """
+
+    def __init__(self, history: History) -> None:
+        self.lru, self._trial = Shadow(), Shadow()
+        self._history = history
+        self._oldest: list[int] = []  # This is a heap of the numbers of the runs that LRU has.
+        self._in_heap: set[int] = set()
+        self._cheapest = Queue(history)  # This has the trial's runs.
+        self._won = 0.0  # The tier's hits less LRU's, plus the spare share.
+        # These sum what the trial won or lost against LRU in each use, its square and its size.
+        self._lead = self._variance = self._swings = 0.0
+        self._lru_hit = self._lru_dropped = 0.0  # These tell how the bodies in LRU have ended.
+
+    def begin(self, tier_bytes: int) -> None:
+        """Call this before each use."""
+        if self.lru.excess > 0 or self._trial.excess > 0:
+            self.make_room(0)
+        self._won = min(self._won, _MAX_WON * tier_bytes)
+        self._lead = max(self._lead * _FADE, -tier_bytes)
+        self._variance *= _FADE * _FADE
+        self._swings *= _FADE * _FADE
+        self._lru_hit *= _FADE
+        self._lru_dropped *= _FADE
+
+    def arrived(self, run: Run) -> None:
+        """Notes that the run has more blocks on the tier."""
+        if run.number not in self._in_heap:
+            self._in_heap.add(run.number)
+            heappush(self._oldest, run.number)
+        self._cheapest.add(run, len(run.blocks) + self._trial.extra_of[run.row])
+
+    def reused(self, progress: Progress, run: Run, count: int, resident: int, above: int) -> None:
+        """Notes that a use has taken `count` blocks from the run, of which the tier had some.
+
+        A faster tier had `above` of them, so having those wins nothing. Lacking them still counts
+        as a loss: the tier does not get them back, and may be asked for them later.
+        """
+        lru, trial = self.lru.take(run, count, resident), self._trial.take(run, count, resident)
+        self._cheapest.update(run, self._trial.count(run))
+        self._won += (_gain(resident, lru, above) + _SPARE_SHARE * lru) * run.size
+        self._lru_hit += lru * run.size * (run.number % 2)
+        if lead := _gain(0 if progress.trial_missed else trial, lru, above) * run.size:
+            old, new = progress.trial_lead, progress.trial_lead + lead
+            progress.trial_lead = new
+            self._lead += lead
+            self._variance += new * new - old * old
+            self._swings += abs(new) - abs(old)
+        progress.trial_missed |= trial < count and above < count
+
+    def evicted(self, run: Run, count: int) -> None:
+        self.lru.shift(run, count)
+        self._trial.shift(run, count)
+
+    def removed(self, run: Run) -> None:
+        """Notes that blocks of the run have left for a reason that LRU would have obeyed too."""
+        for shadow in (self.lru, self._trial):
+            if (count := shadow.count(run)) < 0:
+                shadow.shift(run, -count)
+
+    def forget(self, run: Run) -> None:
+        for shadow in (self.lru, self._trial):
+            if extra := shadow.extra_of[run.row]:
+                shadow.shift(run, -extra)
+        self._cheapest.update(run, 0)
+        while self._oldest and self._oldest[0] <= run.number:
+            self._in_heap.remove(heappop(self._oldest))
+
+    def make_room(self, size: int) -> None:
+        """Cuts both shadows to what the tier will have once it has evicted `size` bytes."""
+        lru, trial, runs = self.lru, self._trial, self._history.runs
+        while (excess := lru.excess + size) > 0 and self._oldest:
+            has = lru.count(run := runs[self._oldest[0]])
+            if (count := min(has, -(-excess // run.size))) > 0:
+                lru.shift(run, -count)
+                self._lru_dropped += count * run.size
+            if count == has:
+                self._in_heap.remove(heappop(self._oldest))
+        while (excess := trial.excess + size) > 0 and (cheapest := self._cheapest.cheapest()):
+            run, is_tip = cheapest
+            has = trial.count(run)
+            trial.shift(run, -(count := min(has, 1 if is_tip else -(-excess // run.size))))
+            self._cheapest.update(run, has - count)
+
+    def most_at_stake(self, tier_bytes: int) -> float:
+        if self._lead < 0:  # Then LRU's order is the better one.
+            return 0
+        if self._swings <= 0 or self._variance <= 0:
+            return self._won
+        swing = self._variance / self._swings / max(1, tier_bytes)
+        luck = (_DEVIATIONS + _DEVIATIONS_PER_TIER * swing) * math.sqrt(self._variance)
+        # The fewer of its blocks LRU hits, the less of a stake is lost. At half, the loan is 0.
+        odds = (self._lru_dropped - self._lru_hit) / (2 * self._lru_hit + 1)
+        return self._won + max(0, self._lead - luck) * min(max(0, odds), _MAX_LOAN)
+
+    def save(self) -> NDArray[Any]:
+        record = self._lead, self._variance, self._swings, self._lru_hit, self._lru_dropped
+        return np.array([self._won, *record])
+
+    def load(self, saved: NDArray[Any]) -> None:
+        """The shadows start again from the blocks that the tier gets back."""
+        self._won, *record = saved.tolist()
+        self._lead, self._variance, self._swings, self._lru_hit, self._lru_dropped = record
+
+
+def _gain(hits: int, lru: int, above: int) -> int:
+    return hits - lru if hits <= lru or above <= lru else max(0, hits - above)

@@ -21,7 +21,15 @@ from numpy.typing import NDArray
 from tierd.core.blocks import Fingerprints, Handles, runs
 from tierd.core.columns import column
 from tierd.policy.base import Learned
-from tierd.policy.model import BUCKET_OF, BUCKETS, MAX_AGE, SHARED, ReuseModel
+from tierd.policy.model import (
+    ANY_BODY,
+    BUCKET_OF,
+    BUCKETS,
+    MAX_AGE,
+    MAX_CLASSES,
+    SHARED,
+    ReuseModel,
+)
 
 Numbers = NDArray[np.int64]
 
@@ -34,8 +42,6 @@ _FEWEST_RESIDENT = 16  # An emptied tier counts as having this many, so it keeps
 _FIT_EVERY = 64  # At least this many uses pass between two fits of the model.
 _ROWS_PER_USE = 32  # A queue sorts this many rows for each use, on average.
 _HEAP_ROWS = 128
-_ROW_BITS = 16
-_ROW_MASK = (1 << _ROW_BITS) - 1
 
 _BUCKET_BITS, _WAYS, _TAG_BITS = 18, 4, 24  # These give the shape of the ghosts' hash table.
 _BUCKET_MASK, _TAG_MASK = (1 << _BUCKET_BITS) - 1, (1 << _TAG_BITS) - 1
@@ -105,13 +111,16 @@ class History:
         self._ghosts = ghosts
         self._next_fit = _FIT_EVERY
         self._serials = column(np.int64, ROWS)  # A row's serial rises by 3 with each use.
-        self._rank_offsets = column(np.int64, ROWS)  # Each row's ranks start here in the model's.
+        # A rank sorts as the model's worth does, and is a multiple of ROWS. Each class has one for
+        # each bucket of age for its tips, and then as many for its runs.
+        self._ranks = column(np.int64, MAX_CLASSES * 2 * BUCKETS)
+        self._rank_offsets = column(np.int64, ROWS)  # Each row's ranks start here.
         # These hold each run's class and waiting share, as of the last fit. Reading all the runs
         # again would stall the event loop for milliseconds.
         self._kinds, self._shares = column(np.int64, ROWS), column(np.float64, ROWS)
         self._changed: set[Run] = set()
         self._serial_of, self._rank_offset_of = self._serials.data, self._rank_offsets.data
-        self._rank_of, self._first_serial = self.model.ranks.data, 0
+        self._rank_of = self._ranks.data
 
     def begin(self, size: int) -> Progress:
         """Starts a use, whose blocks have this size."""
@@ -178,7 +187,7 @@ class History:
         else:
             body.turn, pause, fork = 0, 0, int(last is not None and last.kind != SHARED)
         traits = _traits(body.turn, progress.new, pause, fork)
-        self._set_class(body, self.model.classes.get(traits) or self.model.add_class(traits))
+        self._set_class(body, self.model.classes.get(traits) or self._new_class(traits))
 
     def forget_one(self, resident: int) -> Run | None:
         """Forgets and returns the oldest run, if the history is over one of its bounds."""
@@ -197,19 +206,17 @@ class History:
     def keys(self, rows: Numbers) -> Numbers:
         """Numbers that sort the rows by their worth now. Among equals the oldest comes first.
 
-        A key packs the rank, the serial as counted from the last fit, and the row.
+        A key's remainder by ROWS is its row.
         """
         serials = self._serials[rows]
         buckets = _BUCKET_BY_ROWS[3 * self.now + 2 - serials]
-        ranks = self.model.ranks[self._rank_offsets[rows] + buckets]
-        keys: Numbers = ranks + (serials - self._first_serial << _ROW_BITS) + rows
+        keys: Numbers = self._ranks[self._rank_offsets[rows] + buckets] + serials
         return keys
 
     def key(self, row: int) -> int:
         """Like `keys`, for one row."""
         serial = self._serial_of[row]
-        rank = self._rank_of[self._rank_offset_of[row] + _BUCKET[self.now - serial // 3]]
-        return rank + (serial - self._first_serial << _ROW_BITS) + row
+        return self._rank_of[self._rank_offset_of[row] + _BUCKET[self.now - serial // 3]] + serial
 
     def _enter(self, run: Run) -> None:
         serial = 3 * run.time + 2 - run.number % 2
@@ -218,6 +225,12 @@ class History:
         self._serial_of[row], self._rank_offset_of[row] = serial, (2 * SHARED + 1) * BUCKETS
         if run.number % 2:
             self._serial_of[row - 1] = serial - 1
+
+    def _new_class(self, traits: tuple[int, ...]) -> int:
+        kind = self.model.classes[traits] = len(self.model.classes) + 2
+        ranks = self._ranks.reshape(MAX_CLASSES, -1)
+        ranks[kind] = ranks[ANY_BODY]
+        return kind
 
     def _set_class(self, run: Run, kind: int) -> None:
         run.kind = kind
@@ -233,8 +246,10 @@ class History:
         self._changed.clear()
         waiting = (self._shares[: 3 * self.now + 3] != 0).nonzero()[0]
         ages = self.now - self._serials[waiting] // 3
-        self.model.fit(self._kinds[waiting], ages, self._shares[waiting])
-        self.fits, self._first_serial = self.fits + 1, 3 * self.now - ROWS
+        worth = self.model.fit(self._kinds[waiting], ages, self._shares[waiting]).ravel()
+        # The bits of a float that is not negative sort as the float does.
+        self._ranks[: len(worth)] = worth.view(np.int32).astype(np.int64) * ROWS
+        self.fits += 1
         self._next_fit = self.now + max(_FIT_EVERY, len(self.runs) // (2 * _FIT_EVERY))
 
 
@@ -293,7 +308,7 @@ class Queue:
         if history.now >= self._sort_at or history.fits != self._fits:
             heap = self._sort()
         while heap or (heap := self._sort()):
-            if not self._has[row := heap[0] & _ROW_MASK]:
+            if not self._has[row := heap[0] % ROWS]:
                 heappop(heap)
             elif (key := history.key(row)) > heap[0]:
                 heappop(heap)
@@ -306,7 +321,7 @@ class Queue:
 
     def cheapest_below_zero(self, numbers: NDArray[Any]) -> Run | None:
         """Like `cheapest`, among the runs whose row in `numbers` is negative."""
-        rows = self._sorted & _ROW_MASK
+        rows = self._sorted % ROWS
         for row in rows[numbers[rows] < 0][:_HEAP_ROWS].tolist():
             if self._has[row]:
                 return self._history.run_at[row]
@@ -347,7 +362,7 @@ class Ghosts:
     def add(self, fingerprints: Fingerprints, runs: Numbers) -> None:
         buckets, tags = _buckets_and_tags(fingerprints)
         ways = self._table.take(buckets, axis=0).argmin(axis=1)
-        self._table[buckets, ways] = runs << _TAG_BITS | tags
+        self._table.put(buckets * _WAYS + ways, runs << _TAG_BITS | tags)
 
     def has_any(self, fingerprints: Fingerprints) -> bool:
         """For a few blocks, this is much faster than `take`."""
@@ -362,11 +377,10 @@ class Ghosts:
         """Forgets the blocks, and returns each one's run, or 0."""
         buckets, tags = _buckets_and_tags(fingerprints)
         entries = self._table.take(buckets, axis=0)
-        rows, ways = np.nonzero(entries & _TAG_MASK == tags[:, None])
-        runs = np.zeros(len(tags), np.int64)
-        if len(rows):
-            runs[rows] = entries[rows, ways] >> _TAG_BITS
-            self._table[buckets[rows], ways] = 0
+        found = ((entries & _TAG_MASK) == tags[:, None]).ravel().nonzero()[0]
+        rows, runs = found // _WAYS, np.zeros(len(tags), np.int64)
+        runs[rows] = entries.take(found) >> _TAG_BITS
+        self._table.put(buckets[rows] * _WAYS + found % _WAYS, 0)
         return runs
 
 

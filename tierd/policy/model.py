@@ -25,8 +25,8 @@ _DISTANCES = np.arange(BUCKETS) - np.arange(BUCKETS)[:, None]
 _NEAR, _WIDE = np.exp(-(_DISTANCES**2) / 2), np.exp(-(_DISTANCES**2) / 8)
 
 SHARED = 0  # This is the class of all shared runs. The others are those of bodies.
-_ANY_BODY = 1  # This class has no runs. A new class takes its worth, until the next fit.
-_MAX_CLASSES = 1280  # The traits have fewer combinations than this.
+ANY_BODY = 1  # This class has no runs. A new class takes its worth, until the next fit.
+MAX_CLASSES = 1280  # The traits have fewer combinations than this.
 _DECAY = 0.995  # Each fit fades the evidence, so that the model follows a change in the traffic.
 # Each prior weighs as much as this many observed reuses.
 _TRAIT_PRIOR, _TRAIT_AGE_PRIOR, _CLASS_PRIOR = 2, 12, 16
@@ -40,40 +40,35 @@ class ReuseModel:
     """
 
     def __init__(self) -> None:
-        self.reused = np.zeros((_MAX_CLASSES, BUCKETS))
-        self.forgotten = np.zeros((_MAX_CLASSES, BUCKETS))
+        self.reused = np.zeros((MAX_CLASSES, BUCKETS))
+        self.forgotten = np.zeros((MAX_CLASSES, BUCKETS))
         self.bodies_reused = self.tips_reused = 0.0
         self.chance = np.ones((2, BUCKETS))
-        # A rank sorts as the expected hits per block and unit of time do, if the block is kept for
-        # the best duration. Its low bits are 0. Each class has a row for tips, and then its own.
-        self.ranks = np.zeros(2 * _MAX_CLASSES * BUCKETS, np.int64)
         self.classes: dict[tuple[int, ...], int] = {}  # The keys are the traits of bodies.
         self._waiting: NDArray[Any] = np.zeros((2, BUCKETS))  # These awaited a reuse at the fit.
 
-    def add_class(self, traits: tuple[int, ...]) -> int:
-        kind = self.classes[traits] = len(self.classes) + 2
-        rows = self.ranks.reshape(_MAX_CLASSES, -1)
-        rows[kind] = rows[_ANY_BODY]
-        return kind
-
     def chance_of(self, kind: int, age: int) -> float:
-        return float(self.chance[kind if kind < len(self.chance) else _ANY_BODY, BUCKET_OF[age]])
+        return float(self.chance[kind if kind < len(self.chance) else ANY_BODY, BUCKET_OF[age]])
 
-    def fit(self, classes: NDArray[Any], ages: NDArray[Any], shares: NDArray[Any]) -> None:
-        """Updates `ranks` and `chance`. The arguments describe the runs that await a reuse."""
+    def fit(
+        self, classes: NDArray[Any], ages: NDArray[Any], shares: NDArray[Any]
+    ) -> NDArray[np.float32]:
+        """Updates `chance`. The arguments describe the runs that await a reuse.
+
+        Returns each class's worth at each age, for its tips and for its runs. Worth is the expected
+        hits per block and unit of time, if the block is kept for the best duration.
+        """
         count = len(self.classes) + 2
         waiting = np.bincount(classes * BUCKETS + BUCKET_OF[ages], shares, count * BUCKETS)
         self._waiting = waiting.reshape(count, BUCKETS)
         reused, forgotten = self.reused[:count], self.forgotten[:count]
         worth, self.chance = _worth_and_chance(self._hazard(reused, forgotten + self._waiting))
         tip_share = min(1, (self.tips_reused + 1) / (self.bodies_reused + 1))
-        both = np.stack((worth * tip_share, worth), axis=1).astype(np.float32).ravel()
-        # The bits of a float that is not negative sort as the float does.
-        self.ranks[: len(both)] = both.view(np.int32).astype(np.int64) << 32
         reused *= _DECAY
         forgotten *= _DECAY
         self.bodies_reused *= _DECAY
         self.tips_reused *= _DECAY
+        return np.stack((worth * tip_share, worth), axis=1).astype(np.float32)
 
     def save(self) -> dict[str, NDArray[Any]]:
         count = len(self.classes) + 2
@@ -87,8 +82,7 @@ class ReuseModel:
 
     def load(self, learned: Learned, with_runs: bool) -> None:
         """Without their runs, the shares that were waiting count as forgotten."""
-        for each in learned["traits"].tolist():
-            self.add_class(tuple(each))
+        self.classes = {tuple(each): at for at, each in enumerate(learned["traits"].tolist(), 2)}
         reused, forgotten, waiting = learned["evidence"]
         self.reused[: len(reused)] = reused
         self.forgotten[: len(reused)] = forgotten if with_runs else forgotten + waiting
@@ -97,7 +91,7 @@ class ReuseModel:
     def _hazard(self, reused: Table, censored: Table) -> Table:
         at_risk = (reused + censored)[:, ::-1].cumsum(axis=1)[:, ::-1] - censored / 2
         hazard = np.empty_like(reused)
-        for rows in (slice(SHARED, _ANY_BODY), slice(_ANY_BODY, None)):
+        for rows in (slice(SHARED, ANY_BODY), slice(ANY_BODY, None)):
             seen, exposed = reused[rows].sum(axis=0), at_risk[rows].sum(axis=0)
             hazard[rows] = _blurred(seen, _NEAR) / (_blurred(exposed, _NEAR) + 1)
         for levels in np.array(list(self.classes), np.int64).T:
