@@ -150,6 +150,19 @@ class Space:
                 self._forget(start, before)
             self._remember(start, end - start)
 
+    def holes(self, start: int, stop: int, most_bytes: int, most: int) -> list[Extent]:
+        """The first free extents between two places, in order. Both must be in one region."""
+        found: list[Extent] = []
+        zones = self._before.zones  # A hole's end, unlike its start, cannot move behind `start`.
+        for zone in range(start >> _ZONE_BITS, max(zones, default=-1) + 1):
+            for end in sorted(end for end in zones.get(zone, ()) if end > start):
+                if (first := max(start, end - zones[zone][end])) >= stop:
+                    return found
+                found.append((first, length := min(end - first, stop - first, most_bytes)))
+                if not (most_bytes := most_bytes - length) or len(found) == most:
+                    return found
+        return found
+
     def _remember(self, start: int, length: int) -> None:
         self._bins[length.bit_length()].put(start, length)
         self._after.put(start, length)

@@ -52,7 +52,11 @@ class Capture:
         handles, batches = await asyncio.to_thread(in_order), []
         for start in range(0, len(handles) or 1, _BATCH):
             batch = handles[start : start + _BATCH]
-            batches.append(self._blocks(batch[ram.here[batch] | awaited[batch]]))
+            batch = batch[ram.here[batch] | awaited[batch]]
+            if purged := index.purged_namespaces():  # Their keys must not reach the drive again.
+                numbers = [each.number for each in purged]
+                batch = batch[~np.isin(index.namespace_numbers(batch), numbers)]
+            batches.append(self._blocks(batch))
             await pause()
         labels, pins = await self._pins()
         groups = {"blocks": await asyncio.to_thread(_joined, batches), "pins": pins}
@@ -104,7 +108,7 @@ class Capture:
         pins, labels = self._ram.pins, []
         parts = [key_columns("keys", []) | {"ends": np.zeros(0)}]
         for namespace, label in list(pins.groups):
-            if group := pins.groups.get((namespace, label)):
+            if not namespace.purged and (group := pins.groups.get((namespace, label))):
                 labels.append((self._number(namespace), label, len(group.handles)))
                 ends = group.expiries + (time.time() - time.monotonic())
                 parts.append(key_columns("keys", self._index.keys(group.handles)) | {"ends": ends})

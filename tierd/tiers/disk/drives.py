@@ -25,7 +25,7 @@ from tierd.settings.schema import DiskSettings
 from tierd.tiers.disk.catalog import PLACE_BITS
 from tierd.tiers.disk.drive import Blocks, Checks, Codec, Drive, Gone
 from tierd.tiers.ram.tier import RamTier
-from tierd.tiers.residency import _ZONE_BITS, Residency, Space
+from tierd.tiers.residency import Residency, Space
 
 T = TypeVar("T")
 
@@ -35,30 +35,13 @@ _TURN_SECONDS = 0.1
 _MAX_REST_SECONDS = 1.0
 
 
-class DriveSpace(Space):
-    """One drive's free space, which a wipe goes through."""
-
-    def holes(self, start: int, stop: int, most_bytes: int, most: int) -> list[Extent]:
-        """The first free extents between two places, in order. Both must be in one region."""
-        found: list[Extent] = []
-        zones = self._before.zones  # A hole's end, unlike its start, cannot move behind `start`.
-        for zone in range(start >> _ZONE_BITS, max(zones, default=-1) + 1):
-            for end in sorted(end for end in zones.get(zone, ()) if end > start):
-                if (first := max(start, end - zones[zone][end])) >= stop:
-                    return found
-                found.append((first, length := min(end - first, stop - first, most_bytes)))
-                if not (most_bytes := most_bytes - length) or len(found) == most:
-                    return found
-        return found
-
-
 class DriveSpaces:
     """The free space of all drives, as one. A place here has its drive's number in the top bits.
 
     Each request is met by one drive, and the drives that have room take turns.
     """
 
-    def __init__(self, spaces: list[DriveSpace]) -> None:
+    def __init__(self, spaces: list[Space]) -> None:
         self.spaces = spaces
         self.usable = list(range(len(spaces)))  # Only these drives may be given new blocks.
         self.capacity = sum(space.capacity for space in spaces)
@@ -167,7 +150,7 @@ class Drives:
         self.settings, self.arena, self.codec = settings, ram.arena.view, codec
         paths = enumerate(settings.path or ())
         self.each = [AsyncDrive(number, path, settings, self._sum_up) for number, path in paths]
-        self.space = DriveSpaces([DriveSpace(0, []) for _ in self.each])
+        self.space = DriveSpaces([Space(0, []) for _ in self.each])
         policy = POLICIES[settings.policy]
         self.residency = Residency(Tier.DISK, self.space, policy, quotas, index, events)
         self.health = Health(Tier.DISK)  # It has an error while any drive has one.

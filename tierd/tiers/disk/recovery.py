@@ -34,9 +34,9 @@ from tierd.runtime.health import PROGRESS
 from tierd.tiers.disk import catalog
 from tierd.tiers.disk.catalog import OFFSET_BITS, BlockRows, NamespaceRow, PurgeTimes
 from tierd.tiers.disk.drive import Checks, DiskError
-from tierd.tiers.disk.drives import AsyncDrive, Drives, DriveSpace, DriveSpaces
+from tierd.tiers.disk.drives import AsyncDrive, Drives, DriveSpaces
 from tierd.tiers.disk.writer import CatalogWriter
-from tierd.tiers.residency import OLDEST, TICKS_PER_SECOND
+from tierd.tiers.residency import OLDEST, TICKS_PER_SECOND, Space
 
 _BATCH = 2048
 _MOVE_BYTES = 4 << 20
@@ -206,7 +206,7 @@ class Recovery:
 
     async def _evict_excess(self) -> None:
         residency, drives = self._residency, self._drives.opened
-        self._set_spaces({drive: DriveSpace(drive.blocking.capacity, []) for drive in drives})
+        self._set_spaces({drive: Space(drive.blocking.capacity, []) for drive in drives})
         while residency.evict_over_quota():
             await asyncio.sleep(0)
         while (excess := residency.used_bytes - residency.space.capacity) > 0:
@@ -222,15 +222,13 @@ class Recovery:
                     used[drive].append(places[mine].shifted(-drive.base))
                 await asyncio.sleep(0)
         spaces = {
-            drive: await asyncio.to_thread(
-                DriveSpace.around, drive.blocking.files.regions, used[drive]
-            )
+            drive: await asyncio.to_thread(Space.around, drive.blocking.files.regions, used[drive])
             for drive in self._drives.opened
         }
         self._set_spaces(spaces)
 
-    def _set_spaces(self, spaces: dict[AsyncDrive, DriveSpace]) -> None:
-        each = [spaces.get(drive) or DriveSpace(0, []) for drive in self._drives.each]
+    def _set_spaces(self, spaces: dict[AsyncDrive, Space]) -> None:
+        each = [spaces.get(drive) or Space(0, []) for drive in self._drives.each]
         self._drives.space = DriveSpaces(each)
         self._residency.set_space(self._drives.space)
 
