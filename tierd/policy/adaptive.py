@@ -28,10 +28,10 @@ _FEW_VICTIMS = 32  # Up to this many, a loop over blocks is faster than NumPy.
 _SPARE_SHARE = 0.003  # This share of LRU's hits may be lost.
 _MAX_WON = 4  # Winnings count up to this many times the tier's contents, so old ones excuse little.
 _FADE = 1 - 1 / 5000  # Each use fades the trial's record by this factor.
-# The trial's lead counts beyond this many standard deviations. It takes more where one use decides
+# The trial's lead counts beyond this many standard deviations. It takes more where one use fills
 # much of the tier, since a few lucky uses then make a lead, and one bad use loses a loan.
-_DEVIATIONS, _DEVIATIONS_PER_TIER = 2, 4
-_MAX_LOAN = 16  # A loan is at most this many times the part of the lead that counts.
+_DEVIATIONS, _DEVIATIONS_PER_TIER = 1.75, 16
+_MAX_LOAN = 32  # A loan is at most this many times the part of the lead that counts.
 
 
 class Adaptive:
@@ -219,6 +219,7 @@ class Adaptive:
     ) -> None:
         """Moves blocks from their former runs to the use, and settles which of them are shared."""
         history, done = self.history, 0
+        self._guard.grew(progress, len(handles))
         history.grow(progress.body, len(handles))
         shared: list[Handles] = []
         counts: dict[Run, tuple[int, int]] = {}  # It has the blocks taken, and those from above.
@@ -442,8 +443,9 @@ class Guard:
         self._in_heap: set[int] = set()
         self._cheapest = Queue(history)  # This has the trial's runs.
         self._won = 0.0  # The tier's hits less LRU's, plus the spare share.
-        # These sum what the trial won or lost against LRU in each use, its square and its size.
-        self._lead = self._variance = self._swings = 0.0
+        # These sum what the trial won or lost against LRU in each use, and its square.
+        self._lead = self._variance = 0.0
+        self._used = self._used_squared = 0.0  # These sum the size of each use, and its square.
         self._lru_hit = self._lru_dropped = 0.0  # These tell how the bodies in LRU have ended.
 
     def begin(self, tier_bytes: int) -> None:
@@ -453,9 +455,17 @@ class Guard:
         self._won = min(self._won, _MAX_WON * tier_bytes)
         self._lead = max(self._lead * _FADE, -tier_bytes)
         self._variance *= _FADE * _FADE
-        self._swings *= _FADE * _FADE
+        self._used *= _FADE
+        self._used_squared *= _FADE
         self._lru_hit *= _FADE
         self._lru_dropped *= _FADE
+
+    def grew(self, progress: Progress, count: int) -> None:
+        """Notes that a use is about to get this many more blocks."""
+        body = progress.body
+        before, more = (body.length + progress.shared.length) * body.size, count * body.size
+        self._used += more
+        self._used_squared += (before + more) ** 2 - before**2
 
     def arrived(self, run: Run) -> None:
         """Notes that the run has more blocks on the tier."""
@@ -479,7 +489,6 @@ class Guard:
             progress.trial_lead = new
             self._lead += lead
             self._variance += new * new - old * old
-            self._swings += abs(new) - abs(old)
         progress.trial_missed |= trial < count and above < count
 
     def evicted(self, run: Run, count: int) -> None:
@@ -519,22 +528,20 @@ class Guard:
     def most_at_stake(self, tier_bytes: int) -> float:
         if self._lead < 0:  # Then LRU's order is the better one.
             return 0
-        if self._swings <= 0 or self._variance <= 0:
-            return self._won
-        swing = self._variance / self._swings / max(1, tier_bytes)
-        luck = (_DEVIATIONS + _DEVIATIONS_PER_TIER * swing) * math.sqrt(self._variance)
+        filled = min(1, self._used_squared / max(1, self._used * tier_bytes))  # By a typical use.
+        luck = (_DEVIATIONS + _DEVIATIONS_PER_TIER * filled) * math.sqrt(max(0, self._variance))
         # The fewer of its blocks LRU hits, the less of a stake is lost. At half, the loan is 0.
         odds = (self._lru_dropped - self._lru_hit) / (2 * self._lru_hit + 1)
         return self._won + max(0, self._lead - luck) * min(max(0, odds), _MAX_LOAN)
 
     def save(self) -> NDArray[Any]:
-        record = self._lead, self._variance, self._swings, self._lru_hit, self._lru_dropped
-        return np.array([self._won, *record])
+        trial, uses = (self._lead, self._variance), (self._used, self._used_squared)
+        return np.array([self._won, *trial, *uses, self._lru_hit, self._lru_dropped])
 
     def load(self, saved: NDArray[Any]) -> None:
         """The shadows start again from the blocks that the tier gets back."""
-        self._won, *record = saved.tolist()
-        self._lead, self._variance, self._swings, self._lru_hit, self._lru_dropped = record
+        self._won, self._lead, self._variance, *rest = saved.tolist()
+        self._used, self._used_squared, self._lru_hit, self._lru_dropped = rest
 
 
 def _gain(hits: int, lru: int, above: int) -> int:
