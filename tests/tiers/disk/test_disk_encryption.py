@@ -236,6 +236,29 @@ def test_rotation_uses_another_drives_room_before_it_evicts(daemon):
     assert sum(get(blocks, chain(at, 1)) for at in range(60)) == count < 60
 
 
+def fill(daemon, drive, chains):
+    """Stores chains of one block on this drive alone, and stops the daemon."""
+    blocks = blocks_of(daemon.start(disk_path=daemon.folder / drive), 256 * KI, drive)
+    for at in range(chains):
+        store(blocks, chain(at, 1))
+    assert daemon.stop() == 0
+    return blocks
+
+
+@pytest.mark.abuse
+def test_rotation_evicts_nothing_while_a_drive_cannot_be_written(daemon):
+    oldest = fill(daemon, "b", 20)
+    time.sleep(1)  # Times of last use are in seconds.
+    fill(daemon, "a", 60)
+    with daemon.fault("write_error b+slow a"):
+        keyed = with_keys(daemon.folder, "a")
+        daemon.start(disk_path=on_two_drives(daemon), disk_size="32Mi", **keyed)
+        eventually(lambda: "cannot write" in tier_status(daemon, "disk").error)
+        time.sleep(1.5)
+        assert sum(get(oldest, chain(at, 1)) for at in range(20)) == 20
+    wait_until_clean(daemon)
+
+
 @pytest.mark.abuse
 def test_hung_drive_delays_no_other_drives_rotation_or_wipe(daemon):
     daemon.start(disk_path=on_two_drives(daemon), disk_size="64Mi", disk_timeout="1s")

@@ -91,14 +91,35 @@ class Rekeyer:
             keys = self._index.keys(handles[self._is_movable(namespace, handles)])
             step = max(1, self._step_bytes // namespace.stride)
             for start in range(0, len(keys), step):
-                while not self._writer.has_spare_budget:
-                    await asyncio.sleep(_COUNT_SECONDS)
-                    if time.monotonic() > self._count_due and not await self.count():
-                        return
-                await self._rewrite(namespace, keys[start : start + step])
+                part = keys[start : start + step]
+                if not await self._wait_to_move(len(part) * namespace.stride):
+                    return
+                await self._rewrite(namespace, part)
                 if time.monotonic() > self._count_due:
                     await self.count()
             await pause()
+
+    async def _wait_to_move(self, size: int) -> bool:
+        """Waits until `size` bytes may move. Returns False if nothing is left to move by then."""
+        while not self._may_move(size):
+            await self._drives.health.changed.wait(time.monotonic() + _COUNT_SECONDS)
+            is_due = time.monotonic() > self._count_due
+            if not self._drive.opened or (is_due and not await self.count()):
+                return False
+        return True
+
+    def _may_move(self, size: int) -> bool:
+        spaces = self._drives.space.spaces
+        has_room = any(
+            each.health.writable and not spaces[each.number].shortfall(size)
+            for each in self._drives.each
+        )
+        return self._writer.has_spare_budget and (has_room or self._may_evict)
+
+    @property
+    def _may_evict(self) -> bool:
+        """The policy picks from all drives, and could empty a failed one without making room."""
+        return all(each.health.writable for each in self._drives.opened)
 
     def _is_movable(self, namespace: Namespace, handles: Handles) -> Mask:
         """Which are old blocks of this drive. One that is being read waits for a later try."""
@@ -142,7 +163,8 @@ class Rekeyer:
         while spaces[self._drive.number].shortfall(size):
             working = [each for each in self._drives.each if each.health.writable] or [self._drive]
             best = max(working, key=lambda each: spaces[each.number].free_bytes)
-            if not (needed := spaces[best.number].shortfall(size)) or all(
+            needed = spaces[best.number].shortfall(size)
+            if not (needed and self._may_evict) or all(
                 residency.evict(needed, sys.maxsize, "full", tenant) is None
                 for tenant in residency.shares.donors()
             ):
