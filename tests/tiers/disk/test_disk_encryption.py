@@ -260,6 +260,19 @@ def test_rotation_evicts_nothing_while_a_drive_cannot_be_written(daemon):
 
 
 @pytest.mark.abuse
+def test_full_drives_rotation_goes_on_once_a_hung_drive_answers(daemon):
+    blocks, keyed = fill(daemon, "a", 60), with_keys(daemon.folder, "a")
+    with daemon.fault("slow a"):
+        daemon.start(disk_path=on_two_drives(daemon), disk_size="32Mi", disk_timeout="1s", **keyed)
+        count = tier_status(daemon, "disk").blocks
+        daemon.set_fault("slow a+hung b")
+        eventually(lambda: "has not answered" in tier_status(daemon, "disk").error)
+        assert tier_status(daemon, "disk").old_blocks
+    wait_until_clean(daemon)
+    assert sum(get(blocks, chain(at, 1)) for at in range(60)) == count
+
+
+@pytest.mark.abuse
 def test_hung_drive_delays_no_other_drives_rotation_or_wipe(daemon):
     daemon.start(disk_path=on_two_drives(daemon), disk_size="64Mi", disk_timeout="1s")
     blocks, other = store(blocks_of(daemon, MI)), daemon.folder / "b"
