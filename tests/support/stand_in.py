@@ -19,6 +19,7 @@ import lmdb
 
 from tierd.cli.main import main
 from tierd.index.fleet.member import Changes
+from tierd.index.node import NodeIndex
 from tierd.settings import memory
 from tierd.tiers.disk import drive
 from tierd.tiers.ram.holds import PrefetchHolds
@@ -64,6 +65,12 @@ def expire(holds, real):
 def note(changes, real, *arguments):
     if "unlisted" not in faults():  # The fleet index is far behind.
         real(changes, *arguments)
+
+
+def scan(index, real, *arguments):
+    if "log_scans" in faults():
+        print("scanning the index", file=sys.stderr, flush=True)
+    return real(index, *arguments)
 
 
 def delay(fd):
@@ -157,6 +164,7 @@ if __name__ == "__main__":
     ctypes.memmove = partial(memmove, ctypes.memmove)
     PrefetchHolds.expire = partialmethod(expire, PrefetchHolds.expire)
     Changes.note = partialmethod(note, Changes.note)
+    NodeIndex.scan = partialmethod(scan, NodeIndex.scan)
     if (FOLDER / "clock").exists():
         time.time = partial(shifted, time.time, 1)
         time.time_ns = partial(shifted, time.time_ns, 10**9)

@@ -273,6 +273,18 @@ def test_full_drives_rotation_goes_on_once_a_hung_drive_answers(daemon):
 
 
 @pytest.mark.abuse
+def test_rotation_rests_while_its_drive_cannot_be_written(daemon):
+    store(blocks_of(daemon.start()))
+    with daemon.fault("write_error+log_scans"):
+        daemon.crash_and_restart(**with_keys(daemon.folder, "a"))
+        eventually(lambda: "cannot write" in tier_status(daemon, "disk").error)
+        scans = daemon.log.count("scanning the index")
+        time.sleep(2.5)
+        assert daemon.log.count("scanning the index") == scans > 0
+    wait_until_clean(daemon)
+
+
+@pytest.mark.abuse
 def test_hung_drive_delays_no_other_drives_rotation_or_wipe(daemon):
     daemon.start(disk_path=on_two_drives(daemon), disk_size="64Mi", disk_timeout="1s")
     blocks, other = store(blocks_of(daemon, MI)), daemon.folder / "b"

@@ -57,13 +57,12 @@ class Rekeyer:
 
     async def run(self) -> None:
         drive = self._drive
-        if self.left:
-            log.info(
-                "rewriting %d blocks in %s, which have an old key or none", self.left, drive.path
-            )
-        while drive.opened and await self.count():
+        if count := await self.count():
+            log.info("rewriting %d blocks in %s, which have an old key or none", count, drive.path)
+        while count and drive.opened and await self._wait_to_move(0):
             await self._rewrite_all()
-            await asyncio.sleep(_RETRY_SECONDS * bool(await self.count()))
+            if count := await self.count():
+                await asyncio.sleep(self._count_due - time.monotonic())
         self._memory = memoryview(b"")
         while drive.opened and drive.blocking.has_old_keys and not await self._finish():
             await asyncio.sleep(_RETRY_SECONDS)
@@ -95,6 +94,8 @@ class Rekeyer:
                 if not await self._wait_to_move(len(part) * namespace.stride):
                     return
                 await self._rewrite(namespace, part)
+                if not self._drive.health.writable:  # The next pass starts once it works again.
+                    return
                 if time.monotonic() > self._count_due:
                     await self.count()
             await pause()
@@ -114,7 +115,8 @@ class Rekeyer:
             each.health.writable and not spaces[each.number].shortfall(size)
             for each in self._drives.each
         )
-        return self._writer.has_spare_budget and (has_room or self._may_evict)
+        may_write = self._drive.health.writable and self._writer.has_spare_budget
+        return may_write and (has_room or self._may_evict)
 
     @property
     def _may_evict(self) -> bool:
