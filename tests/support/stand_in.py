@@ -136,6 +136,11 @@ def on_volume(real, path, *arguments, **options):
     return real(path, *arguments, **options)
 
 
+def forget_old_keys(blocking, real):
+    hang_while("hung_format")
+    return real(blocking)
+
+
 def posix_fallocate(real, *arguments):
     fail_if("plain_file_system", errno.EOPNOTSUPP)
     return real(*arguments)
@@ -160,6 +165,7 @@ if __name__ == "__main__":
         setattr(module, name, partial(on_volume, getattr(module, name)))
     os.posix_fallocate = partial(posix_fallocate, os.posix_fallocate)
     drive.punch_hole = partial(punch_hole, drive.punch_hole)
+    drive.Drive.forget_old_keys = partialmethod(forget_old_keys, drive.Drive.forget_old_keys)
     lmdb.open = partial(Environment, lmdb.open)
     ctypes.memmove = partial(memmove, ctypes.memmove)
     PrefetchHolds.expire = partialmethod(expire, PrefetchHolds.expire)

@@ -118,6 +118,15 @@ def test_wrong_or_missing_key_is_refused_and_changes_nothing(daemon):
     assert get(blocks, KEYS) == 12
 
 
+def test_count_of_old_blocks_is_not_zero_while_a_start_needs_the_old_key(daemon):
+    wait_until_clean(daemon.start(**with_keys(daemon.folder, "a")))
+    with daemon.fault("hung_format"):
+        daemon.crash_and_restart(**with_keys(daemon.folder, "b", "a"))
+        assert tier_status(daemon, "disk").old_blocks == 1
+    wait_until_clean(daemon)
+    daemon.crash_and_restart(**with_keys(daemon.folder, "b"))
+
+
 def test_forged_swapped_or_damaged_block_is_a_miss(daemon):
     blocks = store(blocks_of(daemon.start(**with_keys(daemon.folder, "a", strict=True)), 4 * KI))
     daemon.kill()

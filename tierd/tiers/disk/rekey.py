@@ -36,7 +36,8 @@ class Rekeyer:
     def __init__(
         self, drive: AsyncDrive, drives: Drives, writer: DiskWriter, index: NodeIndex
     ) -> None:
-        self.left = 0  # It falls to 0 only once a start would no longer ask for the old keys.
+        # It falls to 0 only once a start would no longer ask for the old keys.
+        self.left = int(drive.blocking.has_old_keys)
         self._drive, self._drives, self._residency = drive, drives, drives.residency
         self._writer, self._catalogs, self._index = writer, writer.catalogs, index
         self._step_bytes = min(_STEP_BYTES, int(drive.blocking.capacity * _STEP_SHARE))
