@@ -169,6 +169,8 @@ def test_cpu_limit_and_security_contexts_reach_the_pod(install):
 
 _REQUIRED = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{}]}}
 _PREFERRED = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1}]}
+_GRPC_TLS = {"grpc": {"enabled": True, "tls": {"existingSecret": "tls"}}}
+_OWN_GRPC_TLS = {"grpc": {"enabled": True}, "settings": {"tls": {"cert_file": "/own/both.pem"}}}
 
 
 def _quotas(**tenants):
@@ -192,6 +194,10 @@ def _quotas(**tenants):
         (_quotas(a={"ramQuota": "3Gi"}, b={"ramQuota": "2Gi"}), "add up to more than ram.size"),
         ({"encryption": {"existingSecret": "k", "oldKeys": ["a"]}}, "stored in clear text"),
         ({"grpc": {"tls": {"existingSecret": "tls"}}}, "protects nothing"),
+        (_GRPC_TLS, None),
+        (_GRPC_TLS | {"cluster": {"enabled": True}}, "between peers in clear text"),
+        (_OWN_GRPC_TLS | {"cluster": {"enabled": True}}, "between peers in clear text"),
+        (_GRPC_TLS | {"cluster": {"enabled": True, "tls": {"existingSecret": "peers"}}}, None),
         ({"index": {"maxBlocks": 4095}}, "room for 4096 of 1Mi"),
     ],
 )

@@ -238,6 +238,19 @@ def test_certificate_without_a_tcp_port_draws_a_warning():
     assert ["protects nothing" in each for each in warnings] == [True]
 
 
+def test_tls_for_grpc_but_not_between_peers_draws_a_warning():
+    served, fleet = {"grpc": "127.0.0.1:0", "tls.cert_file": "/a"}, {"cluster.secret_file": "/s"}
+    for flags, count in (
+        (served | fleet, 1),
+        (served | fleet | {"cluster.listen": "127.0.0.1:0"}, 1),
+        (served | fleet | {"cluster.tls_cert_file": "/a"}, 0),
+        (served, 0),
+        (fleet, 0),
+    ):
+        load(None, {}, flags, (warnings := []).append)
+        assert ["between peers in clear text" in each for each in warnings] == [True] * count
+
+
 def test_client_refuses_bad_options_at_once(ca):
     a, b = ca.issue("a"), ca.issue("b")
     for options, fault in (

@@ -72,6 +72,15 @@ def load(
             "tls.cert_file is set but grpc is not, so it protects nothing; TLS between peers is "
             "cluster.tls_cert_file"
         )
+    elif (
+        settings.tls.cert_file
+        and settings.cluster.secret_file
+        and not settings.cluster.tls_cert_file
+    ):
+        warn(
+            "tls.cert_file protects only gRPC, so blocks cross between peers in clear text: set "
+            "cluster.tls_cert_file on all nodes"
+        )
     return settings
 
 

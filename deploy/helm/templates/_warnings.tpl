@@ -14,6 +14,9 @@ WARNING: encryption.key is blank, so new blocks are stored in clear text. Those 
 {{- if and $v.grpc.tls.existingSecret (not $v.grpc.enabled) }}
 WARNING: grpc.tls.existingSecret protects nothing without grpc.enabled. TLS between peers is cluster.tls.existingSecret.
 {{- end }}
+{{- if and $v.grpc.enabled (or $v.grpc.tls.existingSecret ($v.settings.tls).cert_file) $v.cluster.enabled (not $v.cluster.tls.existingSecret) }}
+WARNING: gRPC has TLS, but blocks cross between peers in clear text. Set cluster.tls.existingSecret.
+{{- end }}
 {{- if lt (int64 (include "tierd.maxBlocks" .)) (int64 (include "tierd.fittingBlocks" .)) }}
 WARNING: the index holds {{ include "tierd.maxBlocks" . }} blocks, but the tiers have room for {{ include "tierd.fittingBlocks" . }} of {{ $v.index.blockSize }}. Set index.maxBlocks="" to size it for them, or raise index.blockSize.
 {{- end }}
