@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import shutil
 import socket
 import ssl
@@ -17,7 +18,7 @@ from tests.support.daemon import eventually, free_port, tierd
 from tests.support.data import KI, chain, content, get, put
 from tierd.core.errors import StartError
 from tierd.server.daemon import check
-from tierd.settings.load import load
+from tierd.settings.load import Source, load
 from tierd_client import Client, InvalidArgument, Unavailable
 from tierd_client.adapter.options import EngineSettings
 
@@ -249,6 +250,20 @@ def test_tls_for_grpc_but_not_between_peers_draws_a_warning():
     ):
         load(None, {}, flags, (warnings := []).append)
         assert ["between peers in clear text" in each for each in warnings] == [True] * count
+
+
+@pytest.mark.parametrize("name", ["CERT_FILE", "KEY_FILE"])
+def test_clients_variable_draws_a_warning_only_from_a_daemon_in_clear_text(monkeypatch, name):
+    clear, warnings = {"grpc": "127.0.0.1:0"}, []
+    monkeypatch.setenv(f"TIERD_{name}", " ")
+    Source(None, clear).load(warnings.append)
+    monkeypatch.setenv(f"TIERD_{name}", "/a")
+    for flags in {}, clear | {"tls.cert_file": "/b"}:
+        Source(None, flags).load(warnings.append)
+    load(None, os.environ, clear, warnings.append)  # This is how a command reads the settings.
+    assert not warnings
+    Source(None, clear).load(warnings.append)
+    assert [f"TIERD_TLS_{name}" in each for each in warnings] == [True]
 
 
 def test_client_refuses_bad_options_at_once(ca):

@@ -116,7 +116,17 @@ class Source:
         return None
 
     def load(self, warn: Callable[[str], object]) -> Settings:
-        return load(self._config, os.environ, self._flags, warn)
+        settings = load(self._config, os.environ, self._flags, warn)
+        # Only a daemon checks this, since a command such as `doctor` is also a client.
+        for name in (
+            ("CERT_FILE", "KEY_FILE") if settings.grpc and not settings.tls.cert_file else ()
+        ):
+            if not is_blank(os.environ.get(f"TIERD_{name}", "")):
+                warn(
+                    f"TIERD_{name} is for clients, so gRPC over TCP stays in clear text; the "
+                    f"daemon's variable is TIERD_TLS_{name}"
+                )
+        return settings
 
     def reload(self, warn: Callable[[str], object]) -> Settings:
         """Like `load`, but refuses a file that has been emptied, as a failed write leaves it."""
