@@ -1,5 +1,6 @@
 """TLS for gRPC over TCP, between real daemons, the client and the commands."""
 
+import asyncio
 import codecs
 import json
 import os
@@ -17,8 +18,11 @@ from tests.support.certificates import Authority, Pair
 from tests.support.daemon import eventually, free_port, tierd
 from tests.support.data import KI, chain, content, get, put
 from tierd.core.errors import StartError
+from tierd.runtime import certificates
 from tierd.server.daemon import check
+from tierd.server.tls import load_credentials
 from tierd.settings.load import Source, load
+from tierd.settings.schema import TlsSettings
 from tierd_client import Client, InvalidArgument, Unavailable
 from tierd_client.adapter.options import EngineSettings
 
@@ -173,6 +177,21 @@ def test_renewals_need_no_restart_and_bad_ones_keep_the_last_good_files(start_da
     assert name_shown(address) == "CN=second" and not is_served(address, **old)
     put(connected.namespace("m", KI), KEYS)  # A connection that was open goes on.
     assert next(events) and daemon.log.count("the last good certificates stay in use") == 2
+
+
+def test_certificate_that_expires_in_use_is_logged_once(ca, monkeypatch, caplog):
+    async def serve():
+        await load_credentials(TlsSettings(*ca.issue("brief", days=(-1, 1.7 / 86400))))
+        assert not caplog.messages
+        async with asyncio.timeout(10):
+            while not caplog.messages:
+                await asyncio.sleep(0.02)
+        await asyncio.sleep(0.2)
+
+    monkeypatch.setattr(certificates, "_EXPIRY_SECONDS", 0.02)
+    asyncio.run(serve())
+    (message,) = caplog.messages
+    assert "tls.cert_file" in message and "has expired" in message
 
 
 def test_long_lived_client_reconnects_with_its_renewed_files(start_daemon, ca, tmp_path):

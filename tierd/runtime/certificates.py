@@ -17,6 +17,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5  # The files must also stay the same for this long, so that a copy can finish.
+_EXPIRY_SECONDS = 60.0  # The certificate in use is checked this often.
 _END = b"-----END CERTIFICATE-----"
 
 
@@ -32,6 +33,7 @@ class Certificates(Generic[T]):
         self._files, self._build = files, build
         self._thread = Workers("tls", 1)
         self._in_use: Pems | None = None
+        self._is_valid = False  # Whether the certificate in use was valid at the last look.
 
     async def load_and_follow(self, must_be_valid: bool) -> None:
         """Reads the files now, which may raise StartError, and then whenever they change.
@@ -43,6 +45,19 @@ class Certificates(Generic[T]):
         except BadFile as error:
             raise StartError(str(error)) from None
         spawn_vital(self._follow())
+        spawn_vital(self._watch_expiry())
+
+    async def _watch_expiry(self) -> None:
+        while True:
+            await asyncio.sleep(_EXPIRY_SECONDS)
+            with suppress(MemoryError, OSError):
+                await self._thread.run(self._check_in_use)
+
+    def _check_in_use(self) -> None:
+        assert self._in_use
+        if (objection := _objection(self._in_use)) and self._is_valid:
+            log.error("%s can no longer serve: %s; renew it", self._files.cert, objection)
+        self._is_valid = not objection
 
     async def _follow(self) -> None:
         before: Pems | str | None = None
@@ -88,6 +103,7 @@ class Certificates(Generic[T]):
                     raise BadFile(problem)
                 log.warning("%s", problem)
             self.current, self._in_use = self._build(pems), pems
+            self._is_valid = not objection
         except OSError as error:
             raise BadFile(f"cannot use {self._files.cert}: {error}") from None
 
