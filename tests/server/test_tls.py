@@ -294,6 +294,8 @@ def test_client_refuses_bad_options_at_once(ca):
         ({"ca_file": a.key}, "holds no certificate"),
         ({"key_file": a.key}, "cert_file"),
         ({"cert_file": a.cert, "key_file": b.key}, "key that matches"),
+        (ca.issue("ed", key=ed25519.Ed25519PrivateKey.generate()).options, "kind of key"),
+        (ca.issue("p521", key=ec.generate_private_key(ec.SECP521R1())).options, "kind of key"),
     ):
         with pytest.raises(InvalidArgument, match=fault):
             Client(**{"address": "127.0.0.1:1", **options})

@@ -11,14 +11,13 @@ from typing import Generic, TypeVar
 from tierd.core.errors import StartError
 from tierd.runtime.tasks import spawn_vital
 from tierd.runtime.workers import Workers
-from tierd.v1.tls import BadFile, File, Files, Pems
+from tierd.v1.tls import BadFile, File, Files, Pems, first_certificate
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5  # The files must also stay the same for this long, so that a copy can finish.
 _EXPIRY_SECONDS = 60.0  # The certificate in use is checked this often.
-_END = b"-----END CERTIFICATE-----"
 
 
 class Certificates(Generic[T]):
@@ -110,15 +109,6 @@ class Certificates(Generic[T]):
 
 def file_of(setting: str, path: Path | None) -> File | None:
     return File(setting, str(path)) if path else None
-
-
-def first_certificate(pems: Pems) -> bytes:
-    """Returns the daemon's own certificate, without the rest of its chain, in DER."""
-    first = pems.chain[pems.chain.find(b"-----BEGIN CERTIFICATE") :].partition(_END)[0] + _END
-    try:
-        return ssl.PEM_cert_to_DER_cert(first.decode())
-    except ValueError:
-        raise ssl.SSLError("it has no plain CERTIFICATE block") from None
 
 
 def _objection(pems: Pems) -> str:

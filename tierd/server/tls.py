@@ -4,16 +4,9 @@ from functools import partial
 
 import grpc
 
-from tierd.runtime.certificates import Certificates, file_of, first_certificate
+from tierd.runtime.certificates import Certificates, file_of
 from tierd.settings.schema import TlsSettings
-from tierd.v1.tls import BadFile, Files, Pems
-
-# gRPC loads other kinds of key too, but then fails every handshake. These are object ids in DER.
-_KEY_KINDS = {
-    "RSA": bytes.fromhex("06092a864886f70d010101"),
-    "ECDSA P-256": bytes.fromhex("06082a8648ce3d030107"),
-    "ECDSA P-384": bytes.fromhex("06052b81040022"),
-}
+from tierd.v1.tls import Files, Pems
 
 
 async def load_credentials(settings: TlsSettings) -> grpc.ServerCredentials | None:
@@ -39,11 +32,6 @@ async def load_credentials(settings: TlsSettings) -> grpc.ServerCredentials | No
 
 
 def _configuration(files: Files, pems: Pems) -> grpc.ServerCertificateConfiguration:
-    certificate = first_certificate(pems)
-    if not any(kind in certificate for kind in _KEY_KINDS.values()):
-        raise BadFile(
-            f"{files.cert} has a kind of key that gRPC cannot serve with: use one of "
-            f"{', '.join(_KEY_KINDS)}"
-        )
+    files.check_for_grpc(pems)
     pairs = [(pems.key, pems.chain)]
     return grpc.ssl_server_certificate_configuration(pairs, pems.authorities or None)

@@ -16,6 +16,13 @@ SCHEME = "tls://"  # The address of a daemon that serves gRPC with TLS starts wi
 
 _MAX_FILE_BYTES = 4 << 20
 _BLOCK = re.compile(rb"-----BEGIN ([A-Z0-9 ]+)-----.*?-----END \1-----", re.DOTALL)
+_END = b"-----END CERTIFICATE-----"
+# gRPC loads other kinds of key too, but then fails every handshake. These are object ids in DER.
+_KEY_KINDS = {
+    "RSA": bytes.fromhex("06092a864886f70d010101"),
+    "ECDSA P-256": bytes.fromhex("06082a8648ce3d030107"),
+    "ECDSA P-384": bytes.fromhex("06052b81040022"),
+}
 
 
 class BadFile(ValueError):
@@ -85,6 +92,29 @@ class Files(NamedTuple):
                 raise BadFile(f"{file} is damaged: {error}") from None
             except OSError as error:
                 raise BadFile(f"cannot check {file}: {error.strerror}") from error
+
+    def check_for_grpc(self, pems: Pems) -> None:
+        """Raises BadFile if there is a certificate, and gRPC cannot sign with its kind of key."""
+        if not pems.chain:
+            return
+        try:
+            certificate = first_certificate(pems)
+        except ssl.SSLError as error:
+            raise BadFile(f"cannot use {self.cert}: {error}") from None
+        if not any(kind in certificate for kind in _KEY_KINDS.values()):
+            raise BadFile(
+                f"{self.cert} has a kind of key that gRPC cannot use: use one of "
+                f"{', '.join(_KEY_KINDS)}"
+            )
+
+
+def first_certificate(pems: Pems) -> bytes:
+    """Returns this end's own certificate, without the rest of its chain, in DER."""
+    first = pems.chain[pems.chain.find(b"-----BEGIN CERTIFICATE") :].partition(_END)[0] + _END
+    try:
+        return ssl.PEM_cert_to_DER_cert(first.decode())
+    except ValueError:
+        raise ssl.SSLError("it has no plain CERTIFICATE block") from None
 
 
 def _read(file: File | None, label: bytes) -> bytes:

@@ -27,6 +27,7 @@ class Tls:
         try:
             if (pems := self._files.read()) != self._good:
                 self._files.check(pems)
+                self._files.check_for_grpc(pems)
                 self._good = pems
             return pems
         except BadFile as error:

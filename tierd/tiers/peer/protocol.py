@@ -33,7 +33,7 @@ from tierd.core.blocks import (
 from tierd.core.errors import Invalid
 from tierd.core.units import Address
 from tierd.runtime import metrics
-from tierd.runtime.certificates import Certificates, file_of, first_certificate
+from tierd.runtime.certificates import Certificates, file_of
 from tierd.runtime.secret import Secret, load_and_follow
 from tierd.runtime.tasks import until_ready
 from tierd.runtime.workers import Workers
@@ -42,7 +42,7 @@ from tierd.tiers.peer import records
 from tierd.v1 import wire
 from tierd.v1.frames import frame
 from tierd.v1.peer_pb2 import PeerChain, PeerHello, PeerRequest, PeerResponse
-from tierd.v1.tls import Files, Pems
+from tierd.v1.tls import Files, Pems, first_certificate
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
