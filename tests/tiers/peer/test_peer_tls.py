@@ -81,8 +81,21 @@ def test_peers_take_renewed_certificates_and_outlast_a_bad_one(fleet, ca, tmp_pa
     eventually(lambda: "renewed files" in a.log)
     on_c = blocks_of(c := fleet.node("c", **reading))
     assert get(on_c, KEYS) == 0 and "CERTIFICATE_VERIFY_FAILED" in c.log
+    assert "on all nodes or on none" not in c.log
     trusted.write_bytes(new_ca.file.read_bytes())
     eventually(lambda: get(on_c, KEYS) == 6)
+
+
+def test_both_nodes_name_the_setting_if_only_one_has_tls(fleet, tls):
+    def is_told(reader, name):
+        assert get(blocks_of(reader, name=name), KEYS) == 0
+        return "cluster.tls_cert_file is set on all nodes or on none" in reader.log
+
+    a, b = fleet.node("a", **tls), fleet.node("b", cluster_timeout="500ms")
+    put(blocks_of(a, name="on-a"), KEYS)
+    put(blocks_of(b, name="on-b"), KEYS)
+    eventually(lambda: is_told(a, "on-b") and is_told(b, "on-a"))
+    assert b.metric("peer_errors_total", reason="timeout")
 
 
 def test_expired_certificate_does_not_stop_a_start(fleet, ca):

@@ -218,11 +218,26 @@ class Handshake:
             raise WrongSecret("its cluster secret is not this node's")
         await channel.send(PeerHello(proof=self._proof(b"listener", transcript)))
 
-    async def as_caller(self, channel: Channel) -> None:
-        if self._tls:
-            await channel.start_tls(self._tls.current.caller, server_side=False)
+    async def as_caller(self, channel: Channel, seconds: float) -> None:
+        hello = None
+        try:
+            with channel.within(seconds):
+                if self._tls:
+                    await channel.start_tls(self._tls.current.caller, server_side=False)
+                hello = await _hello(channel)
+                await self._answer(channel, hello)
+        except OSError as error:
+            # A listener with TLS waits in silence, and one without it greets in clear text.
+            signs = ssl.SSLError if self._tls else (TimeoutError, ConnectionResetError)
+            if hello or not isinstance(error, signs) or isinstance(error, ssl.CertificateError):
+                raise
+            raise (TimeoutError if isinstance(error, TimeoutError) else OSError)(
+                f"{error}; check that cluster.tls_cert_file is set on all nodes or on none"
+            ) from None
+
+    async def _answer(self, channel: Channel, hello: PeerHello) -> None:
         nonce = secrets.token_bytes(_NONCE_BYTES)
-        transcript = (await _hello(channel)).nonce + nonce
+        transcript = hello.nonce + nonce
         if isinstance(channel.socket, ssl.SSLSocket):  # This way the proof cannot be relayed.
             transcript += channel.socket.getpeercert(binary_form=True) or b""
         proof = self._proof(b"caller", transcript)

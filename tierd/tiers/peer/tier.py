@@ -85,8 +85,7 @@ class Peer:
                 else:
                     timeout = seconds if kind == "migration" else self._settings.timeout
                     channel = await Channel.dial(self.address, timeout)
-                    with channel.within(timeout):
-                        await self._handshake.as_caller(channel)
+                    await self._handshake.as_caller(channel, timeout)
                 with channel.within(seconds):
                     yield channel
                 self.last_use, self.suspect = time.monotonic(), False
