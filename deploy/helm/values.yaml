@@ -24,7 +24,7 @@ ram:
   hugePages: "" # With a path on hugetlbfs, its page size, such as 2Mi or 1Gi.
 
 index:
-  # On all of the node's tiers. Each adds 400 bytes to the memory limit.
+  # On all of the node's tiers. Each adds 400 bytes to the memory limit, or 450 with encryption.
   maxBlocks: "" # Default: RAM's and the disk's size over blockSize, and at least 1000000.
   blockSize: 1Mi # The engines' mean block size, or less. It may be in Ki.
 

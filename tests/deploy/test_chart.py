@@ -11,7 +11,7 @@ from tests.support.daemon import eventually
 from tests.support.tools import CHART, EXAMPLES, attempt, run
 from tierd.core.units import parse_duration, parse_size
 from tierd.settings.load import load
-from tierd.settings.memory import BASE_BYTES, BYTES_PER_BLOCK
+from tierd.settings.memory import BASE_BYTES, BYTES_PER_BLOCK, SEAL_BYTES
 from tierd.v1 import wire
 
 KINDS = {
@@ -119,6 +119,20 @@ def test_index_follows_the_tiers_unless_it_is_set(values, blocks):
     assert settings["index"]["max_blocks"] == blocks
     limit = parse_size(pod["containers"][0]["resources"]["limits"]["memory"])
     assert limit > parse_size(settings["ram"]["size"]) + BASE_BYTES + blocks * BYTES_PER_BLOCK
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"encryption": {"existingSecret": "keys", "key": "a"}},
+        {"encryption": {"existingSecret": "keys", "oldKeys": ["a"]}},
+        {"settings": {"encryption": {"key_file": "/own/key"}}},
+        {"settings": {"encryption": {"old_key_files": ["/own/key"]}}},
+    ],
+)
+def test_memory_counts_a_seal_for_each_block_if_there_are_keys(keys):
+    index = {"index": {"maxBlocks": 512 << 20}}  # Each byte of an entry is 513Mi, with page tables.
+    assert resources(index | keys)[1]["memory"] - resources(index)[1]["memory"] == 513 * SEAL_BYTES
 
 
 def test_memory_counts_a_context_for_each_gpu():

@@ -34,7 +34,8 @@ counts the arena: any pod may be the one that allocates it, and some nodes charg
 */}}
 {{- define "tierd.memoryLimit" -}}
 {{- $v := .Values -}}
-{{- $entry := add 400 (ternary 50 0 (ne $v.encryption.existingSecret "")) -}}
+{{- $keys := or $v.encryption.existingSecret ($v.settings.encryption).key_file ($v.settings.encryption).old_key_files -}}
+{{- $entry := add 400 (ternary 0 50 (empty $keys)) -}}
 {{- $mapped := add (include "tierd.bytes" $v.ram.size) (mul $entry (include "tierd.maxBlocks" .)) -}}
 {{- $pageTables := div $mapped 512 -}}
 {{- $bytes := add $mapped $pageTables (mul 150 1048576) (include "tierd.sealBytes" .) (include "tierd.bytes" $v.resources.extraMemory) -}}
