@@ -29,6 +29,8 @@ _CHUNK_BYTES = 256 << 10  # Decrypted bytes stay in the processor's cache until 
 
 
 class _Scratch(threading.local):
+    """Each thread's own buffer for one chunk."""
+
     def __init__(self) -> None:
         self.view = memoryview(bytearray(_CHUNK_BYTES))
 
