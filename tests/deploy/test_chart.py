@@ -11,7 +11,7 @@ from tests.support.daemon import eventually
 from tests.support.tools import CHART, EXAMPLES, attempt, run
 from tierd.core.units import parse_duration, parse_size
 from tierd.settings.load import load
-from tierd.settings.memory import BASE_BYTES, BYTES_PER_BLOCK
+from tierd.settings.memory import BASE_BYTES, BYTES_PER_BLOCK, SEAL_BYTES
 from tierd.v1 import wire
 
 KINDS = {
@@ -121,6 +121,20 @@ def test_index_follows_the_tiers_unless_it_is_set(values, blocks):
     assert limit > parse_size(settings["ram"]["size"]) + BASE_BYTES + blocks * BYTES_PER_BLOCK
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"encryption": {"existingSecret": "keys", "key": "a"}},
+        {"encryption": {"existingSecret": "keys", "oldKeys": ["a"]}},
+        {"settings": {"encryption": {"key_file": "/own/key"}}},
+        {"settings": {"encryption": {"old_key_files": ["/own/key"]}}},
+    ],
+)
+def test_memory_counts_a_seal_for_each_block_if_there_are_keys(keys):
+    index = {"index": {"maxBlocks": 512 << 20}}  # Each byte of an entry is 513Mi, with page tables.
+    assert resources(index | keys)[1]["memory"] - resources(index)[1]["memory"] == 513 * SEAL_BYTES
+
+
 def test_memory_counts_a_context_for_each_gpu():
     def added(**gpu):
         return resources({"gpu": {"enabled": True, **gpu}})[1]["memory"] - without
@@ -169,6 +183,8 @@ def test_cpu_limit_and_security_contexts_reach_the_pod(install):
 
 _REQUIRED = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{}]}}
 _PREFERRED = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1}]}
+_GRPC_TLS = {"grpc": {"enabled": True, "tls": {"existingSecret": "tls"}}}
+_OWN_GRPC_TLS = {"grpc": {"enabled": True}, "settings": {"tls": {"cert_file": "/own/both.pem"}}}
 
 
 def _quotas(**tenants):
@@ -192,6 +208,10 @@ def _quotas(**tenants):
         (_quotas(a={"ramQuota": "3Gi"}, b={"ramQuota": "2Gi"}), "add up to more than ram.size"),
         ({"encryption": {"existingSecret": "k", "oldKeys": ["a"]}}, "stored in clear text"),
         ({"grpc": {"tls": {"existingSecret": "tls"}}}, "protects nothing"),
+        (_GRPC_TLS, None),
+        (_GRPC_TLS | {"cluster": {"enabled": True}}, "between peers in clear text"),
+        (_OWN_GRPC_TLS | {"cluster": {"enabled": True}}, "between peers in clear text"),
+        (_GRPC_TLS | {"cluster": {"enabled": True, "tls": {"existingSecret": "peers"}}}, None),
         ({"index": {"maxBlocks": 4095}}, "room for 4096 of 1Mi"),
     ],
 )

@@ -1,7 +1,9 @@
 """TLS for gRPC over TCP, between real daemons, the client and the commands."""
 
+import asyncio
 import codecs
 import json
+import os
 import shutil
 import socket
 import ssl
@@ -16,8 +18,11 @@ from tests.support.certificates import Authority, Pair
 from tests.support.daemon import eventually, free_port, tierd
 from tests.support.data import KI, chain, content, get, put
 from tierd.core.errors import StartError
+from tierd.runtime import certificates
 from tierd.server.daemon import check
-from tierd.settings.load import load
+from tierd.server.tls import load_credentials
+from tierd.settings.load import Source, load
+from tierd.settings.schema import TlsSettings
 from tierd_client import Client, InvalidArgument, Unavailable
 from tierd_client.adapter.options import EngineSettings
 
@@ -174,6 +179,21 @@ def test_renewals_need_no_restart_and_bad_ones_keep_the_last_good_files(start_da
     assert next(events) and daemon.log.count("the last good certificates stay in use") == 2
 
 
+def test_certificate_that_expires_in_use_is_logged_once(ca, monkeypatch, caplog):
+    async def serve():
+        await load_credentials(TlsSettings(*ca.issue("brief", days=(-1, 1.7 / 86400))))
+        assert not caplog.messages
+        async with asyncio.timeout(10):
+            while not caplog.messages:
+                await asyncio.sleep(0.02)
+        await asyncio.sleep(0.2)
+
+    monkeypatch.setattr(certificates, "_EXPIRY_SECONDS", 0.02)
+    asyncio.run(serve())
+    (message,) = caplog.messages
+    assert "tls.cert_file" in message and "has expired" in message
+
+
 def test_long_lived_client_reconnects_with_its_renewed_files(start_daemon, ca, tmp_path):
     own, trusted = ca.issue("router"), shutil.copy(ca.file, tmp_path / "trusted")
     daemon = start_daemon(grpc=tcp(), tls_client_ca_file=ca.file, **ca.issue("first").settings())
@@ -238,6 +258,33 @@ def test_certificate_without_a_tcp_port_draws_a_warning():
     assert ["protects nothing" in each for each in warnings] == [True]
 
 
+def test_tls_for_grpc_but_not_between_peers_draws_a_warning():
+    served, fleet = {"grpc": "127.0.0.1:0", "tls.cert_file": "/a"}, {"cluster.secret_file": "/s"}
+    for flags, count in (
+        (served | fleet, 1),
+        (served | fleet | {"cluster.listen": "127.0.0.1:0"}, 1),
+        (served | fleet | {"cluster.tls_cert_file": "/a"}, 0),
+        (served, 0),
+        (fleet, 0),
+    ):
+        load(None, {}, flags, (warnings := []).append)
+        assert ["between peers in clear text" in each for each in warnings] == [True] * count
+
+
+@pytest.mark.parametrize("name", ["CERT_FILE", "KEY_FILE"])
+def test_clients_variable_draws_a_warning_only_from_a_daemon_in_clear_text(monkeypatch, name):
+    clear, warnings = {"grpc": "127.0.0.1:0"}, []
+    monkeypatch.setenv(f"TIERD_{name}", " ")
+    Source(None, clear).load(warnings.append)
+    monkeypatch.setenv(f"TIERD_{name}", "/a")
+    for flags in {}, clear | {"tls.cert_file": "/b"}:
+        Source(None, flags).load(warnings.append)
+    load(None, os.environ, clear, warnings.append)  # This is how a command reads the settings.
+    assert not warnings
+    Source(None, clear).load(warnings.append)
+    assert [f"TIERD_TLS_{name}" in each for each in warnings] == [True]
+
+
 def test_client_refuses_bad_options_at_once(ca):
     a, b = ca.issue("a"), ca.issue("b")
     for options, fault in (
@@ -247,6 +294,8 @@ def test_client_refuses_bad_options_at_once(ca):
         ({"ca_file": a.key}, "holds no certificate"),
         ({"key_file": a.key}, "cert_file"),
         ({"cert_file": a.cert, "key_file": b.key}, "key that matches"),
+        (ca.issue("ed", key=ed25519.Ed25519PrivateKey.generate()).options, "kind of key"),
+        (ca.issue("p521", key=ec.generate_private_key(ec.SECP521R1())).options, "kind of key"),
     ):
         with pytest.raises(InvalidArgument, match=fault):
             Client(**{"address": "127.0.0.1:1", **options})

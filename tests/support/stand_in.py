@@ -19,6 +19,7 @@ import lmdb
 
 from tierd.cli.main import main
 from tierd.index.fleet.member import Changes
+from tierd.index.node import NodeIndex
 from tierd.settings import memory
 from tierd.tiers.disk import drive
 from tierd.tiers.ram.holds import PrefetchHolds
@@ -64,6 +65,12 @@ def expire(holds, real):
 def note(changes, real, *arguments):
     if "unlisted" not in faults():  # The fleet index is far behind.
         real(changes, *arguments)
+
+
+def scan(index, real, *arguments):
+    if "log_scans" in faults():
+        print("scanning the index", file=sys.stderr, flush=True)
+    return real(index, *arguments)
 
 
 def delay(fd):
@@ -129,6 +136,11 @@ def on_volume(real, path, *arguments, **options):
     return real(path, *arguments, **options)
 
 
+def forget_old_keys(blocking, real):
+    hang_while("hung_format")
+    return real(blocking)
+
+
 def posix_fallocate(real, *arguments):
     fail_if("plain_file_system", errno.EOPNOTSUPP)
     return real(*arguments)
@@ -153,10 +165,12 @@ if __name__ == "__main__":
         setattr(module, name, partial(on_volume, getattr(module, name)))
     os.posix_fallocate = partial(posix_fallocate, os.posix_fallocate)
     drive.punch_hole = partial(punch_hole, drive.punch_hole)
+    drive.Drive.forget_old_keys = partialmethod(forget_old_keys, drive.Drive.forget_old_keys)
     lmdb.open = partial(Environment, lmdb.open)
     ctypes.memmove = partial(memmove, ctypes.memmove)
     PrefetchHolds.expire = partialmethod(expire, PrefetchHolds.expire)
     Changes.note = partialmethod(note, Changes.note)
+    NodeIndex.scan = partialmethod(scan, NodeIndex.scan)
     if (FOLDER / "clock").exists():
         time.time = partial(shifted, time.time, 1)
         time.time_ns = partial(shifted, time.time_ns, 10**9)

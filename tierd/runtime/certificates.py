@@ -11,13 +11,13 @@ from typing import Generic, TypeVar
 from tierd.core.errors import StartError
 from tierd.runtime.tasks import spawn_vital
 from tierd.runtime.workers import Workers
-from tierd.v1.tls import BadFile, File, Files, Pems
+from tierd.v1.tls import BadFile, File, Files, Pems, first_certificate
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5  # The files must also stay the same for this long, so that a copy can finish.
-_END = b"-----END CERTIFICATE-----"
+_EXPIRY_SECONDS = 60.0  # The certificate in use is checked this often.
 
 
 class Certificates(Generic[T]):
@@ -32,6 +32,7 @@ class Certificates(Generic[T]):
         self._files, self._build = files, build
         self._thread = Workers("tls", 1)
         self._in_use: Pems | None = None
+        self._is_valid = False  # Whether the certificate in use was valid at the last look.
 
     async def load_and_follow(self, must_be_valid: bool) -> None:
         """Reads the files now, which may raise StartError, and then whenever they change.
@@ -43,6 +44,19 @@ class Certificates(Generic[T]):
         except BadFile as error:
             raise StartError(str(error)) from None
         spawn_vital(self._follow())
+        spawn_vital(self._watch_expiry())
+
+    async def _watch_expiry(self) -> None:
+        while True:
+            await asyncio.sleep(_EXPIRY_SECONDS)
+            with suppress(MemoryError, OSError):
+                await self._thread.run(self._check_in_use)
+
+    def _check_in_use(self) -> None:
+        assert self._in_use
+        if (objection := _objection(self._in_use)) and self._is_valid:
+            log.error("%s can no longer serve: %s; renew it", self._files.cert, objection)
+        self._is_valid = not objection
 
     async def _follow(self) -> None:
         before: Pems | str | None = None
@@ -88,21 +102,13 @@ class Certificates(Generic[T]):
                     raise BadFile(problem)
                 log.warning("%s", problem)
             self.current, self._in_use = self._build(pems), pems
+            self._is_valid = not objection
         except OSError as error:
             raise BadFile(f"cannot use {self._files.cert}: {error}") from None
 
 
 def file_of(setting: str, path: Path | None) -> File | None:
     return File(setting, str(path)) if path else None
-
-
-def first_certificate(pems: Pems) -> bytes:
-    """Returns the daemon's own certificate, without the rest of its chain, in DER."""
-    first = pems.chain[pems.chain.find(b"-----BEGIN CERTIFICATE") :].partition(_END)[0] + _END
-    try:
-        return ssl.PEM_cert_to_DER_cert(first.decode())
-    except ValueError:
-        raise ssl.SSLError("it has no plain CERTIFICATE block") from None
 
 
 def _objection(pems: Pems) -> str:

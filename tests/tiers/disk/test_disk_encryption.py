@@ -118,6 +118,15 @@ def test_wrong_or_missing_key_is_refused_and_changes_nothing(daemon):
     assert get(blocks, KEYS) == 12
 
 
+def test_count_of_old_blocks_is_not_zero_while_a_start_needs_the_old_key(daemon):
+    wait_until_clean(daemon.start(**with_keys(daemon.folder, "a")))
+    with daemon.fault("hung_format"):
+        daemon.crash_and_restart(**with_keys(daemon.folder, "b", "a"))
+        assert tier_status(daemon, "disk").old_blocks == 1
+    wait_until_clean(daemon)
+    daemon.crash_and_restart(**with_keys(daemon.folder, "b"))
+
+
 def test_forged_swapped_or_damaged_block_is_a_miss(daemon):
     blocks = store(blocks_of(daemon.start(**with_keys(daemon.folder, "a", strict=True)), 4 * KI))
     daemon.kill()
@@ -234,6 +243,54 @@ def test_rotation_uses_another_drives_room_before_it_evicts(daemon):
     wait_until_clean(daemon)
     daemon.crash_and_restart(**with_keys(daemon.folder, "a", strict=True))
     assert sum(get(blocks, chain(at, 1)) for at in range(60)) == count < 60
+
+
+def fill(daemon, drive, chains):
+    """Stores chains of one block on this drive alone, and stops the daemon."""
+    blocks = blocks_of(daemon.start(disk_path=daemon.folder / drive), 256 * KI, drive)
+    for at in range(chains):
+        store(blocks, chain(at, 1))
+    assert daemon.stop() == 0
+    return blocks
+
+
+@pytest.mark.abuse
+def test_rotation_evicts_nothing_while_a_drive_cannot_be_written(daemon):
+    oldest = fill(daemon, "b", 20)
+    time.sleep(1)  # Times of last use are in seconds.
+    fill(daemon, "a", 60)
+    with daemon.fault("write_error b+slow a"):
+        keyed = with_keys(daemon.folder, "a")
+        daemon.start(disk_path=on_two_drives(daemon), disk_size="32Mi", **keyed)
+        eventually(lambda: "cannot write" in tier_status(daemon, "disk").error)
+        time.sleep(1.5)
+        assert sum(get(oldest, chain(at, 1)) for at in range(20)) == 20
+    wait_until_clean(daemon)
+
+
+@pytest.mark.abuse
+def test_full_drives_rotation_goes_on_once_a_hung_drive_answers(daemon):
+    blocks, keyed = fill(daemon, "a", 60), with_keys(daemon.folder, "a")
+    with daemon.fault("slow a"):
+        daemon.start(disk_path=on_two_drives(daemon), disk_size="32Mi", disk_timeout="1s", **keyed)
+        count = tier_status(daemon, "disk").blocks
+        daemon.set_fault("slow a+hung b")
+        eventually(lambda: "has not answered" in tier_status(daemon, "disk").error)
+        assert tier_status(daemon, "disk").old_blocks
+    wait_until_clean(daemon)
+    assert sum(get(blocks, chain(at, 1)) for at in range(60)) == count
+
+
+@pytest.mark.abuse
+def test_rotation_rests_while_its_drive_cannot_be_written(daemon):
+    store(blocks_of(daemon.start()))
+    with daemon.fault("write_error+log_scans"):
+        daemon.crash_and_restart(**with_keys(daemon.folder, "a"))
+        eventually(lambda: "cannot write" in tier_status(daemon, "disk").error)
+        scans = daemon.log.count("scanning the index")
+        time.sleep(2.5)
+        assert daemon.log.count("scanning the index") == scans > 0
+    wait_until_clean(daemon)
 
 
 @pytest.mark.abuse

@@ -36,7 +36,8 @@ class Rekeyer:
     def __init__(
         self, drive: AsyncDrive, drives: Drives, writer: DiskWriter, index: NodeIndex
     ) -> None:
-        self.left = 0  # It falls to 0 only once a start would no longer ask for the old keys.
+        # It falls to 0 only once a start would no longer ask for the old keys.
+        self.left = int(drive.blocking.has_old_keys)
         self._drive, self._drives, self._residency = drive, drives, drives.residency
         self._writer, self._catalogs, self._index = writer, writer.catalogs, index
         self._step_bytes = min(_STEP_BYTES, int(drive.blocking.capacity * _STEP_SHARE))
@@ -57,13 +58,12 @@ class Rekeyer:
 
     async def run(self) -> None:
         drive = self._drive
-        if self.left:
-            log.info(
-                "rewriting %d blocks in %s, which have an old key or none", self.left, drive.path
-            )
-        while drive.opened and await self.count():
+        if count := await self.count():
+            log.info("rewriting %d blocks in %s, which have an old key or none", count, drive.path)
+        while count and drive.opened and await self._wait_to_move(0):
             await self._rewrite_all()
-            await asyncio.sleep(_RETRY_SECONDS * bool(await self.count()))
+            if count := await self.count():
+                await asyncio.sleep(self._count_due - time.monotonic())
         self._memory = memoryview(b"")
         while drive.opened and drive.blocking.has_old_keys and not await self._finish():
             await asyncio.sleep(_RETRY_SECONDS)
@@ -91,14 +91,38 @@ class Rekeyer:
             keys = self._index.keys(handles[self._is_movable(namespace, handles)])
             step = max(1, self._step_bytes // namespace.stride)
             for start in range(0, len(keys), step):
-                while not self._writer.has_spare_budget:
-                    await asyncio.sleep(_COUNT_SECONDS)
-                    if time.monotonic() > self._count_due and not await self.count():
-                        return
-                await self._rewrite(namespace, keys[start : start + step])
+                part = keys[start : start + step]
+                if not await self._wait_to_move(len(part) * namespace.stride):
+                    return
+                await self._rewrite(namespace, part)
+                if not self._drive.health.writable:  # The next pass starts once it works again.
+                    return
                 if time.monotonic() > self._count_due:
                     await self.count()
             await pause()
+
+    async def _wait_to_move(self, size: int) -> bool:
+        """Waits until `size` bytes may move. Returns False if nothing is left to move by then."""
+        while not self._may_move(size):
+            await self._drives.health.changed.wait(time.monotonic() + _COUNT_SECONDS)
+            is_due = time.monotonic() > self._count_due
+            if not self._drive.opened or (is_due and not await self.count()):
+                return False
+        return True
+
+    def _may_move(self, size: int) -> bool:
+        spaces = self._drives.space.spaces
+        has_room = any(
+            each.health.writable and not spaces[each.number].shortfall(size)
+            for each in self._drives.each
+        )
+        may_write = self._drive.health.writable and self._writer.has_spare_budget
+        return may_write and (has_room or self._may_evict)
+
+    @property
+    def _may_evict(self) -> bool:
+        """The policy picks from all drives, and could empty a failed one without making room."""
+        return all(each.health.writable for each in self._drives.opened)
 
     def _is_movable(self, namespace: Namespace, handles: Handles) -> Mask:
         """Which are old blocks of this drive. One that is being read waits for a later try."""
@@ -142,7 +166,8 @@ class Rekeyer:
         while spaces[self._drive.number].shortfall(size):
             working = [each for each in self._drives.each if each.health.writable] or [self._drive]
             best = max(working, key=lambda each: spaces[each.number].free_bytes)
-            if not (needed := spaces[best.number].shortfall(size)) or all(
+            needed = spaces[best.number].shortfall(size)
+            if not (needed and self._may_evict) or all(
                 residency.evict(needed, sys.maxsize, "full", tenant) is None
                 for tenant in residency.shares.donors()
             ):
