@@ -102,9 +102,9 @@ class DiskSettings:
         "with disk.path.",
     )
     policy: str = setting(
-        "lru",
+        "adaptive",
         Choice("adaptive", "lru"),
-        "How the disk picks what to evict: adaptive, which learns, or lru. Default: lru.",
+        "How the disk picks what to evict: adaptive, which learns, or lru. Default: adaptive.",
     )
     read_threads: int = setting(4, count(1, 256), "Reads in flight on each drive. Default: 4.")
     timeout: float = setting(
