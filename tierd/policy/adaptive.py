@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tierd.core.blocks import Fingerprints, Handles, Mask, every, some, unique, without_repeats
+from tierd.core.blocks import Fingerprints, Handles, every, leading, some, unique, without_repeats
 from tierd.core.columns import column
 from tierd.policy.base import Facts, Learned, Marks, Use
 from tierd.policy.history import NO_BLOCKS, ROWS, Ghosts, History, Numbers, Progress, Queue, Run
@@ -54,11 +54,11 @@ class Adaptive:
         self._resident = self._bytes = self._expendables = 0
         self._expected = 0  # Until the tier is full again, the history covers this many blocks.
         self._keeps_ghosts = number == 0  # The tier's policies share them, so only one saves them.
-        self._held: set[int] = set()  # These runs left the queue because of holds.
+        self._held: set[int] = set()  # These runs left the queue because of holds, or RAM's copies.
         self._trunks: set[int] = set()  # These left it because their blocks have children.
         self._latest: Use | None = None
 
-    def learn(self, use: Use, handles: Handles, above: Mask | None = None) -> None:
+    def learn(self, use: Use, handles: Handles) -> None:
         history, self._latest = self.history, use
         progress: Progress | None = use.states.get(self)
         if progress and progress.body.number not in history.runs:
@@ -82,7 +82,7 @@ class Adaptive:
             self._set_expendable(resident, False)
             body.blocks = _joined(body.blocks, resident)
         owners = history.owners(numbers) if len(resident) or not progress.new else []
-        self._take_over(progress, handles, owners, above)
+        self._take_over(progress, handles, owners)
         history.classify(progress)
         self._arrived(body)
         self._forget_oldest()
@@ -211,14 +211,10 @@ class Adaptive:
         return handles
 
     def _take_over(
-        self,
-        progress: Progress,
-        handles: Handles,
-        owners: list[tuple[Run, int, int]],
-        above: Mask | None,
+        self, progress: Progress, handles: Handles, owners: list[tuple[Run, int, int]]
     ) -> None:
         """Moves blocks from their former runs to the use, and settles which of them are shared."""
-        history, done = self.history, 0
+        history, above, done = self.history, self._facts.above, 0
         self._guard.grew(progress, len(handles))
         history.grow(progress.body, len(handles))
         shared: list[Handles] = []
@@ -318,11 +314,15 @@ class Adaptive:
     def _evict_leaves(self, run: Run, size: int, count: int) -> tuple[Handles, int]:
         """Takes leaves off the run and the LRU, and returns them with their size.
 
-        A run that has none to give leaves the queue.
+        A run that has none to give leaves the queue. A lower tier keeps what RAM has, since a
+        restart, and a get that is longer than RAM, must be able to read those blocks again.
         """
         facts, children, blocks = self._facts, self._lru.children, run.blocks
-        if children.item(last := blocks.item(-1)) or facts.holds.item(last):
+        last, in_ram = blocks.item(-1), facts.above
+        if children.item(last) or facts.holds.item(last) or (in_ram is not None and in_ram[last]):
             leaves, held = children[blocks] == 0, facts.holds[blocks] != 0
+            if in_ram is not None:
+                held |= in_ram[blocks]
             if not len(free := (leaves & ~held).nonzero()[0]):
                 self._queue.update(run, 0)
                 self._trunks.add(run.number)
@@ -331,6 +331,8 @@ class Adaptive:
                 return NO_BLOCKS, 0
             blocks = blocks[: free[-1] + 1]
         upward = blocks[: -1 - min(count, -(-size // run.size)) : -1]
+        if in_ram is not None:
+            upward = upward[: leading(~in_ram[upward])]
         if len(upward) <= _FEW_VICTIMS:
             count, freed = self._lru.remove_leaves(upward.tolist(), size)
         else:

@@ -39,6 +39,8 @@ class Facts:
         self.parent = parent  # It is 0 for none, and stays the same while a block is on the tier.
         self.size = size
         self.holds = holds  # A block with holds must not be evicted.
+        # On a lower tier, this marks the blocks that RAM has too. `released` tells when they go.
+        self.above: Mask | None = None
         self.policies = policies  # The tier never has more than this many.
         # This gives numbers that identify blocks after their eviction, and after a restart. A
         # replay never reuses a handle, so there the handles themselves serve.
@@ -85,11 +87,8 @@ class Policy(Protocol):
     asked for a `chance`, and for `marks`.
     """
 
-    def learn(self, use: Use, handles: Handles, above: Mask | None = None) -> None:
-        """Reports the next blocks of a use. Those that the tier lacks may come later, or never.
-
-        `above` is a column that marks the blocks that a faster tier has, if there is such a tier.
-        """
+    def learn(self, use: Use, handles: Handles) -> None:
+        """Reports the next blocks of a use. Those that the tier lacks may come later, or never."""
 
     def chance(self, handles: Handles) -> float:
         """How likely the chain that holds these just-added blocks is to be used again."""
@@ -110,7 +109,10 @@ class Policy(Protocol):
         """Reports blocks that left the tier for a reason other than eviction."""
 
     def released(self, handles: Handles) -> None:
-        """Reports ended holds. The blocks may repeat, have other holds, or be off the tier."""
+        """Reports ended holds and, on a lower tier, blocks that RAM has dropped.
+
+        The blocks may repeat, have other holds, or be off the tier.
+        """
 
     def evict(self, size: int, count: int) -> Handles | None:
         """Picks and forgets victims, leaves before trunks, until `size` bytes or `count` blocks.

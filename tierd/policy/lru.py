@@ -32,7 +32,7 @@ class Lru:
         for sentinel in (self._list, self._trunks):
             self._older[sentinel] = self._newer[sentinel] = sentinel
 
-    def learn(self, use: Use, handles: Handles, above: Mask | None = None) -> None:
+    def learn(self, use: Use, handles: Handles) -> None:
         """Recency needs only `add` and `use`."""
 
     def chance(self, handles: Handles) -> float:

@@ -26,31 +26,17 @@ class Cache:
     def __init__(self, trace: Trace, policy: str, capacity: int) -> None:
         self._parent, size, holds = np.zeros((3, trace.unique + 1), np.int32)
         size[:] = 1
-        self._policy = POLICIES[policy](Facts(self._parent, size, holds), 0)
-        self.has, self._stranded = np.zeros((2, trace.unique + 1), bool)
+        self._facts = Facts(self._parent, size, holds)
+        self._policy = POLICIES[policy](self._facts, 0)
+        self.has = np.zeros(trace.unique + 1, bool)
         self._excess = -capacity
 
-    def request(self, chain: Handles) -> None:
-        """Uses a chain of distinct blocks, and stores those that it lacks."""
+    def request(self, chain: Handles) -> list[Handles]:
+        """Uses a chain of distinct blocks, and stores those that it lacks. Returns the victims."""
         self._policy.learn(Use(), chain)
         self._add(chain, ~self.has[chain], stranded=False)
         self._policy.use(chain)
-        self._evict()
-
-    def request_below(self, chain: Handles, hits: int, above: Mask) -> None:
-        """Like `request`, for a tier that gets only the blocks after the hits.
-
-        If it has evicted the block before those, they are of little use, and are the next to go.
-        """
-        self._policy.learn(Use(), chain, above)
-        kept, missing = chain[self.has[chain]], ~self.has[chain]
-        missing[:hits] = self._stranded[kept] = False
-        stranded = bool(hits and self._stranded[chain[hits - 1]])
-        self._stranded[chain[missing]] = stranded
-        self._add(chain, missing, stranded)
-        self._policy.use(kept if stranded else chain[self.has[chain]])
-        for victims in self._evict():
-            self._stranded[victims] = True
+        return self._evict()
 
     def _add(self, chain: Handles, missing: Mask, stranded: bool) -> None:
         new = chain[missing]
@@ -70,6 +56,32 @@ class Cache:
         return evicted
 
 
+class Disk(Cache):
+    """A tier below RAM. As in the daemon, a get fills only RAM, and a put goes to both tiers."""
+
+    def __init__(self, trace: Trace, policy: str, capacity: int, ram: Cache) -> None:
+        super().__init__(trace, policy, capacity)
+        self._ram, self._facts.above = ram, ram.has
+        self._stranded = np.zeros(trace.unique + 1, bool)
+
+    def request_both(self, chain: Handles, hits: int) -> None:
+        """Gets the first `hits` of these distinct blocks, and puts the rest."""
+        self._policy.learn(Use(), chain)
+        for_ram = self._ram.has[chain] | ~self.has[chain]  # A put skips what only the disk has.
+        for_ram[:hits] = True
+        for victims in self._ram.request(chain[for_ram]):
+            self._policy.released(victims)
+        kept, missing = chain[self.has[chain]], ~self.has[chain]
+        missing[:hits] = self._stranded[kept] = False
+        # If it has evicted the block before the new ones, they are the next to go.
+        stranded = bool(hits and self._stranded[chain[hits - 1]])
+        self._stranded[chain[missing]] = stranded
+        self._add(chain, missing, stranded)
+        self._policy.use(kept if stranded else chain[self.has[chain]])
+        for victims in self._evict():
+            self._stranded[victims] = True
+
+
 def simulate(trace: Trace, policy: str, capacity: int) -> Hits:
     if policy == "belady":
         return _belady(trace, capacity)
@@ -83,22 +95,18 @@ def simulate(trace: Trace, policy: str, capacity: int) -> Hits:
 def simulate_tiers(trace: Trace, ram: tuple[str, int], disk: tuple[str, int]) -> tuple[Hits, Hits]:
     """Takes each tier's policy and capacity. Returns the hits that each tier serves.
 
-    As in the daemon, a get loads the leading blocks that either tier has, and fills only RAM. The
-    rest of the chain is put, and goes to both. A put does not copy a block that the disk has.
+    A request hits the leading blocks that either tier has.
     """
     if ram[0] == "belady":  # It plans for one tier that stores every block, so each runs alone.
         from_ram = simulate(trace, *ram)
         return from_ram, np.maximum(0, simulate(trace, *disk) - from_ram)
-    upper, lower, served = Cache(trace, *ram), Cache(trace, *disk), []
+    upper, served = Cache(trace, *ram), []
+    lower = Disk(trace, *disk, upper)
     for chain in trace.chains:
         in_ram = upper.has[chain]
         hits = leading(in_ram | lower.has[chain])
         served.append((count := int(np.count_nonzero(in_ram[:hits])), hits - count))
-        hits, chain = len(without_repeats(chain[:hits])), without_repeats(chain)
-        for_ram = upper.has[chain] | ~lower.has[chain]
-        for_ram[:hits] = True
-        lower.request_below(chain, hits, upper.has)
-        upper.request(chain[for_ram])
+        lower.request_both(without_repeats(chain), len(without_repeats(chain[:hits])))
     from_ram, from_disk = np.array(served, np.int64).reshape(-1, 2).T
     return from_ram, from_disk
 

@@ -159,7 +159,7 @@ class Usage:
         in_ram = whole if for_ram is None or every(for_ram) else without_repeats(chain[for_ram])
         self._tiers.ram.policies[namespace.tenant].learn(request, in_ram)
         for tier in self._tiers.local:
-            tier.residency.policies[namespace.tenant].learn(request, whole, self._tiers.ram.here)
+            tier.residency.policies[namespace.tenant].learn(request, whole)
         return request
 
     def set_owner(self, namespace: Namespace, handles: Handles, pod: str) -> None:

@@ -51,6 +51,7 @@ class Hierarchy:
         for residency in self.residencies:
             residency.on_dropped = partial(self._dropped, residency.tier)
         for each in self.local:
+            each.residency.facts.above = self.ram.here
             others = [tier for tier in self.local if tier.name is each.name and tier is not each]
             each.residency.namesakes = [tier.has for tier in others]
         self.health_changes = [tier.health.changed for tier in tiers]
@@ -230,6 +231,8 @@ class Hierarchy:
     def _dropped(self, name: Tier, handles: Handles, reason: str) -> None:
         if not every(stored := self._index.is_stored(handles)):
             self.on_left(handles[~stored], name, reason)
+        for local in self.local if name is Tier.RAM else ():
+            local.residency.reconsider(handles)
         if name is Tier.RAM and self.writable and reason in ("full", "quota", "requested"):
             below = self.is_safe(handles)
             for tier in self.writable:

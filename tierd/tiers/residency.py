@@ -262,8 +262,8 @@ class Residency(Holds):
         self.holds = column(np.int32, index.length)
         self.freed = Signal()  # It fires when `reserve` may have room that it lacked before.
         prints, cleared = index.lasting_fingerprints, index.new_column
-        facts = Facts(index.parent, index.stride, self.holds, MAX_TENANTS + 1, prints, cleared)
-        self._new_policy = partial(policy, facts)
+        self.facts = Facts(index.parent, index.stride, self.holds, MAX_TENANTS + 1, prints, cleared)
+        self._new_policy = partial(policy, self.facts)
         self.policies = list(map(self._new_policy, range(len(quotas) + 1)))
         self.is_open = True  # While it is not, `reserve` has no room, so no byte here changes.
         # Watchers see tiers of one name as a single tier. These say what the others can load.
@@ -359,11 +359,15 @@ class Residency(Holds):
     def release(self, handles: Handles, wake: bool = True) -> None:
         """Drops one hold on each block. Pass wake=False to undo a hold that no waiter has seen."""
         np.subtract.at(self.holds, handles, ONE)
-        for tenant, mine in self._index.by_tenant(handles):
-            self.policies[tenant].released(mine)
+        self.reconsider(handles)
         self._index.release(handles)
         if wake and len(handles):
             self.freed.fire()
+
+    def reconsider(self, handles: Handles) -> None:
+        """Tells the policies that a reason to keep these blocks has ended."""
+        for tenant, mine in self._index.by_tenant(handles):
+            self.policies[tenant].released(mine)
 
     def use(self, handles: Handles) -> None:
         if not every(here := self.here[handles]):
