@@ -9,6 +9,7 @@ leave LRU's order. `history.py` keeps the runs, and `model.py` estimates their w
 """
 
 import math
+from collections import deque
 from heapq import heappop, heappush
 from typing import Any
 
@@ -39,6 +40,9 @@ class Adaptive:
 
     An LRU underneath knows every resident block. It evicts the expendable blocks first: those that
     are stranded, or are in no known run. It also decides when no run has a leaf to give.
+
+    A lower tier keeps a block that RAM has too for as long as LRU would. If it went sooner, a
+    restart or a get that is longer than RAM would lose it. If it went later, it would waste room.
     """
 
     def __init__(self, facts: Facts, number: int = 0) -> None:
@@ -302,9 +306,14 @@ class Adaptive:
 
     def _next_victims(self, most_at_stake: float) -> tuple[Run, int] | None:
         """The cheapest run that the guard lets it evict from, and how many blocks may go."""
+        lru, cut, in_ram = self._guard.lru, self._guard.cut, self._facts.above
+        while cut and in_ram is not None:
+            run = cut.popleft()
+            if len(run.blocks) and lru.extra_of[run.row] < 0 and in_ram[run.blocks.item(-1)]:
+                return run, -lru.extra_of[run.row]
         if not (cheapest := self._queue.cheapest()):
             return None
-        (run, is_tip), lru = cheapest, self._guard.lru
+        run, is_tip = cheapest
         allowed = max(0, int((most_at_stake - lru.only_here) // run.size))
         if allowed := allowed + max(0, -lru.extra_of[run.row]):
             return run, 1 if is_tip else allowed
@@ -314,11 +323,12 @@ class Adaptive:
     def _evict_leaves(self, run: Run, size: int, count: int) -> tuple[Handles, int]:
         """Takes leaves off the run and the LRU, and returns them with their size.
 
-        A run that has none to give leaves the queue. A lower tier keeps what RAM has, since a
-        restart, and a get that is longer than RAM, must be able to read those blocks again.
+        A run that has none to give leaves the queue.
         """
         facts, children, blocks = self._facts, self._lru.children, run.blocks
         last, in_ram = blocks.item(-1), facts.above
+        if in_ram is not None and (dropped := -self._guard.lru.extra_of[run.row]) > 0:
+            count, in_ram = min(count, dropped), None
         if children.item(last) or facts.holds.item(last) or (in_ram is not None and in_ram[last]):
             leaves, held = children[blocks] == 0, facts.holds[blocks] != 0
             if in_ram is not None:
@@ -440,6 +450,7 @@ class Guard:
 
     def __init__(self, history: History) -> None:
         self.lru, self._trial = Shadow(), Shadow()
+        self.cut = deque[Run](maxlen=_MAX_STEPS)  # LRU has lately evicted from these runs.
         self._history = history
         self._oldest: list[int] = []  # This is a heap of the numbers of the runs that LRU has.
         self._in_heap: set[int] = set()
@@ -519,6 +530,7 @@ class Guard:
             if (count := min(has, -(-excess // run.size))) > 0:
                 lru.shift(run, -count)
                 self._lru_dropped += count * run.size
+                self.cut.append(run)
             if count == has:
                 self._in_heap.remove(heappop(self._oldest))
         while (excess := trial.excess + size) > 0 and (cheapest := self._cheapest.cheapest()):
