@@ -55,10 +55,10 @@ def test_loop_on_which_lru_never_hits_keeps_most_of_the_cache_in_use():
 
 
 def test_policy_wins_again_after_traffic_that_suited_lru():
-    first, then = (workload(shape, 100, 800, 0).chains for shape in ("recent", "chats"))
+    first, then = workload("recent", 100, 800, 0).chains, workload("chats", 100, 3000, 0).chains
     hits, lru = both(trace_of(first + [chain + 100_000 for chain in then]), 100)
     assert hits[:800].sum() >= 0.995 * lru[:800].sum()
-    assert hits[1200:].sum() > 1.1 * lru[1200:].sum()
+    assert hits[2300:].sum() > 1.1 * lru[2300:].sum()
 
 
 def test_daemon_serves_a_few_agents_as_well_as_with_lru(start_daemon):

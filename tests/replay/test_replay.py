@@ -83,6 +83,18 @@ def test_sizing_gives_hits_by_tier_and_time_saved_and_draws_a_chart(write):
     assert "--bytes-per-token" in tierd("replay", path, "--ram-size=1Gi").stderr
 
 
+def test_sizing_runs_the_disk_under_its_own_policy(write, tmp_path):
+    path, sizes = write(chat(500)), ["--bytes-per-token=8", "--ram-size=128Ki", "--disk-size=1Mi"]
+    (config := tmp_path / "tierd.yaml").write_text("disk: {policy: lru}")
+
+    def sized(*flags):
+        data = json.loads(tierd("replay", path, "--policy=lru", "--json", *sizes, *flags).stdout)
+        return data["disk_policy"], data["sizing"][0]["disk_hits"]
+
+    (default, learned), lru = sized(), sized("--disk-policy=lru")
+    assert default == "adaptive" and learned > 1.1 * lru[1] and sized(f"--config={config}") == lru
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_byte_order_mark_crlf_blank_lines_and_repeated_ids_are_fine(write, pack):
     text = "\ufeff\n" + jsonl([[7, 1 << 70], [], [7, 7, -1]]).replace("\n", "\r\n \r\n")

@@ -131,7 +131,8 @@ def replay(
     if node.ram_size:
         savings = _savings(node, trace, hits, policies, block_bytes)
         data["sizing"] = [{"policy": name, **each._asdict()} for name, each in savings.items()]
-        data["disk_policy"] = node.disk_policy
+        if node.disk_size:
+            data["disk_policy"] = node.disk_policy
         parts.append(_sizing(node, savings))
     output.report(as_json, data, "\n\n".join(parts))
 

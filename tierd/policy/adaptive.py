@@ -41,8 +41,8 @@ class Adaptive:
     An LRU underneath knows every resident block. It evicts the expendable blocks first: those that
     are stranded, or are in no known run. It also decides when no run has a leaf to give.
 
-    A lower tier keeps a block that RAM has too for as long as LRU would. If it went sooner, a
-    restart or a get that is longer than RAM would lose it. If it went later, it would waste room.
+    A lower tier keeps its copy of a block in RAM for as long as LRU would, or while it is pinned.
+    A restart, and a get that is longer than RAM, need that copy. Keeping it longer wastes room.
     """
 
     def __init__(self, facts: Facts, number: int = 0) -> None:
@@ -117,7 +117,14 @@ class Adaptive:
         self._lru.use(handles)
 
     def backdate(self, handles: Handles, after: int) -> None:
+        """They leave their runs, which would make them look new. The LRU then decides."""
         self._lru.backdate(handles, after)
+        runs = self._runs_of(self._run[handles])
+        self._run[handles] = 0
+        self._set_expendable(handles, True)
+        for run in runs:
+            self._drop_departed(run)
+            self._guard.removed(run)
 
     def remove(self, handles: Handles) -> None:
         self._lru.remove(handles)
@@ -235,7 +242,7 @@ class Adaptive:
                 progress.taken.append(handles[done:stop])
                 done = stop
             count, served = counts.get(run, (0, 0))
-            served += 0 if above is None else int(np.count_nonzero(above[handles[start:stop]]))
+            served += 0 if above is None else int(np.count_nonzero(above.here[handles[start:stop]]))
             counts[run] = count + stop - start, served
         progress.new += len(handles) - done
         if progress.new:
@@ -306,10 +313,10 @@ class Adaptive:
 
     def _next_victims(self, most_at_stake: float) -> tuple[Run, int] | None:
         """The cheapest run that the guard lets it evict from, and how many blocks may go."""
-        lru, cut, in_ram = self._guard.lru, self._guard.cut, self._facts.above
-        while cut and in_ram is not None:
+        lru, cut, above = self._guard.lru, self._guard.cut, self._facts.above
+        while cut and above:
             run = cut.popleft()
-            if len(run.blocks) and lru.extra_of[run.row] < 0 and in_ram[run.blocks.item(-1)]:
+            if len(run.blocks) and lru.extra_of[run.row] < 0 and above.here[run.blocks[-1]]:
                 return run, -lru.extra_of[run.row]
         if not (cheapest := self._queue.cheapest()):
             return None
@@ -326,13 +333,15 @@ class Adaptive:
         A run that has none to give leaves the queue.
         """
         facts, children, blocks = self._facts, self._lru.children, run.blocks
-        last, in_ram = blocks.item(-1), facts.above
-        if in_ram is not None and (dropped := -self._guard.lru.extra_of[run.row]) > 0:
-            count, in_ram = min(count, dropped), None
-        if children.item(last) or facts.holds.item(last) or (in_ram is not None and in_ram[last]):
+        last, for_ram = blocks.item(-1), None  # The second marks the blocks that stay for RAM.
+        if facts.above and (dropped := -self._guard.lru.extra_of[run.row]) > 0:
+            count, for_ram = min(count, dropped), facts.above.holds
+        elif facts.above:
+            for_ram = facts.above.here
+        if children.item(last) or facts.holds.item(last) or (for_ram is not None and for_ram[last]):
             leaves, held = children[blocks] == 0, facts.holds[blocks] != 0
-            if in_ram is not None:
-                held |= in_ram[blocks]
+            if for_ram is not None:
+                held |= for_ram[blocks] != 0
             if not len(free := (leaves & ~held).nonzero()[0]):
                 self._queue.update(run, 0)
                 self._trunks.add(run.number)
@@ -341,8 +350,8 @@ class Adaptive:
                 return NO_BLOCKS, 0
             blocks = blocks[: free[-1] + 1]
         upward = blocks[: -1 - min(count, -(-size // run.size)) : -1]
-        if in_ram is not None:
-            upward = upward[: leading(~in_ram[upward])]
+        if for_ram is not None:
+            upward = upward[: leading(for_ram[upward] == 0)]
         if len(upward) <= _FEW_VICTIMS:
             count, freed = self._lru.remove_leaves(upward.tolist(), size)
         else:
@@ -364,13 +373,16 @@ class Adaptive:
 
     def _left(self, handles: Handles) -> list[tuple[Run, int]]:
         """Records that the LRU has dropped these blocks. Returns how many each run has lost."""
-        numbers, known = self._run[handles], self.history.runs
+        numbers = self._run[handles]
         self._make_ghosts(handles, numbers)
         self._bytes -= self._size_of(handles)
         if self._trunks:
             self._requeue(self._trunks, self._run[self._facts.parent[handles]].tolist())
-        runs = (known[number] for number in set(numbers.tolist()) if number in known)
-        return [(run, self._drop_departed(run)) for run in runs]
+        return [(run, self._drop_departed(run)) for run in self._runs_of(numbers)]
+
+    def _runs_of(self, numbers: Numbers) -> list[Run]:
+        known = self.history.runs
+        return [known[number] for number in set(numbers.tolist()) if number in known]
 
     def _make_ghosts(self, handles: Handles, numbers: Numbers) -> None:
         self._ghosts.add(self._facts.fingerprints(handles), numbers)

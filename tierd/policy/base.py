@@ -7,7 +7,7 @@ trees. A leaf is a block with no child on the tier, and a trunk is a block with 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,6 +18,13 @@ from tierd.core.columns import column
 T = TypeVar("T")
 Learned = Mapping[str, NDArray[Any]]  # What a policy keeps across a restart, as named arrays.
 Marks = NDArray[np.int64]  # A policy's own note about each block. 0 says that it knows nothing.
+
+
+class Above(NamedTuple):
+    """What a lower tier's policies may know about RAM. `released` tells when it drops a block."""
+
+    here: Mask
+    holds: NDArray[Any]  # A pin is a hold.
 
 
 class Facts:
@@ -39,8 +46,7 @@ class Facts:
         self.parent = parent  # It is 0 for none, and stays the same while a block is on the tier.
         self.size = size
         self.holds = holds  # A block with holds must not be evicted.
-        # On a lower tier, this marks the blocks that RAM has too. `released` tells when they go.
-        self.above: Mask | None = None
+        self.above: Above | None = None  # Only a lower tier has this.
         self.policies = policies  # The tier never has more than this many.
         # This gives numbers that identify blocks after their eviction, and after a restart. A
         # replay never reuses a handle, so there the handles themselves serve.

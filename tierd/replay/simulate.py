@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tierd.core.blocks import Handles, Mask, distinct, leading, runs, without_repeats
 from tierd.policy import POLICIES
-from tierd.policy.base import Facts, Use
+from tierd.policy.base import Above, Facts, Use
 from tierd.replay.trace import Trace
 
 Hits = NDArray[np.int64]  # It holds the number of blocks that each request hit.
@@ -61,7 +61,7 @@ class Disk(Cache):
 
     def __init__(self, trace: Trace, policy: str, capacity: int, ram: Cache) -> None:
         super().__init__(trace, policy, capacity)
-        self._ram, self._facts.above = ram, ram.has
+        self._ram, self._facts.above = ram, Above(ram.has, ram._facts.holds)
         self._stranded = np.zeros(trace.unique + 1, bool)
 
     def request_both(self, chain: Handles, hits: int) -> None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tierd.core.blocks import RAM_RANK, Handles, Mask, Places, Ranks, Tier, every, some
 from tierd.index.engines import Engines
 from tierd.index.node import Namespace, NodeIndex
+from tierd.policy.base import Above
 from tierd.runtime import metrics
 from tierd.runtime.tasks import Waiter, pause, spawn_vital
 from tierd.settings.tenants import TenantSettings
@@ -51,7 +52,7 @@ class Hierarchy:
         for residency in self.residencies:
             residency.on_dropped = partial(self._dropped, residency.tier)
         for each in self.local:
-            each.residency.facts.above = self.ram.here
+            each.residency.facts.above = Above(self.ram.here, self.ram.holds)
             others = [tier for tier in self.local if tier.name is each.name and tier is not each]
             each.residency.namesakes = [tier.has for tier in others]
         self.health_changes = [tier.health.changed for tier in tiers]

@@ -11,6 +11,7 @@ from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, get, put
 from tests.support.faulty import FaultyDaemon
 from tests.support.fleet import blocks_of, wait_for_peer
+from tests.support.traffic import both_policies
 from tierd_client import Refused
 
 in_fleet = pytest.mark.fleet
@@ -196,6 +197,21 @@ def test_drained_blocks_keep_their_age(fleet):
     cold.kill()
     hot.kill()
     assert [get(own, keys) for keys in CHAINS[:2]] == [16, 16]
+
+
+@in_fleet
+@both_policies
+def test_new_puts_evict_cold_drained_blocks_before_the_peers_own(fleet, policy):
+    fill(blocks_of(cold := fleet.node("cold"), name="cold"), CHAINS[:4])
+    peer = fleet.node("peer", ram_size="2Mi", disk_size="10Mi", disk_policy=policy)
+    own = fill(blocks_of(peer, name="own"), CHAINS[:3])
+    eventually(lambda: len(cold.client().status(fleet=True).nodes) == 2)
+    assert drain(cold.client()).blocks == 64
+    cold.kill()
+    fill(blocks_of(peer, name="new"), CHAINS[:5])
+    peer.wait_until_written()
+    assert [get(own, keys) for keys in CHAINS[:3]] == [16] * 3
+    assert not get(blocks_of(peer, name="cold"), CHAINS[0])
 
 
 @in_fleet

@@ -9,6 +9,7 @@ from tests.support.daemon import eventually, tierd
 from tests.support.data import KI, MI, chain, get, put
 from tests.support.forked import ForkedFaultyDaemon
 from tests.support.keys import findable, secrets_of, tier_status, wait_until_clean, with_keys
+from tierd.store.restart.snapshot import Snapshot
 from tierd_client import Refused
 
 KEYS, OTHERS = chain("a", 12), chain("b", 12)
@@ -47,6 +48,19 @@ def test_purge_leaves_no_bytes_keys_or_names(daemon, fault):
     assert left_of(daemon, doomed) == set() and get(kept, OTHERS) == 12
     daemon.crash_and_restart()
     assert get(kept, OTHERS) == 12 and not daemon.metric("unwiped_bytes")
+
+
+def test_policys_hashes_of_evicted_keys_are_not_saved_after_a_purge(daemon):
+    def saved_hashes():
+        daemon.stop()
+        groups = Snapshot.decode((daemon.disk_path / "state").read_bytes()).groups
+        daemon.start()
+        return sum(len(group.get("_ghosts", ())) for group in groups.values())
+
+    doomed, _ = store_in_turns(daemon.start())
+    assert saved_hashes() == 24
+    doomed.purge()
+    assert saved_hashes() == 0
 
 
 def test_purge_gives_back_the_space_of_encrypted_blocks(daemon):

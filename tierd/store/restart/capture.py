@@ -37,10 +37,10 @@ class Capture:
         self._namespaces = {each: at for at, each in enumerate(index.namespaces.values())}
         self._owners: dict[str, int] = {}
 
-    async def run(self, awaited: Mask, is_last: bool) -> Snapshot:
+    async def run(self, awaited: Mask, with_history: bool) -> Snapshot:
         """`awaited` marks the blocks that RAM has yet to read back since the last start.
 
-        Only the last snapshot before a stop has all that the policies have learned.
+        `with_history` adds the chains that RAM's policies have seen to the odds that they learned.
         """
         index, ram, tiers = self._index, self._ram, self._tiers
 
@@ -64,7 +64,7 @@ class Capture:
         for at, number in enumerate([UNLISTED, *index.tenants.values()]):
             for rank, residency in enumerate(tiers.residencies, start=RAM_RANK):
                 # A lower tier's blocks have no marks here, so its history would be of no use.
-                learned = residency.policies[number].save(is_last and residency is ram)
+                learned = residency.policies[number].save(with_history and residency is ram)
                 groups[policy_group(rank, at)] = dict(learned)
                 await pause()
         namespaces = [None if each.purged else _saved(each) for each in self._namespaces]

@@ -41,6 +41,7 @@ class Keeper:
         self._index, self._tiers, self._ram, self._purges = index, tiers, tiers.ram, purges
         self._active_at = active_at
         self._owed_since: float | None = None
+        self._history_since = 0  # This was the last purge when the policies' history began.
         self._saving: asyncio.Task[None] | None = None
 
     async def restore(self) -> None:
@@ -54,6 +55,7 @@ class Keeper:
             states = [state for tier in tiers.local for state in await tier.load_states()]
             found = [each for state in states if (each := await _decode(state, "a state file"))]
             snapshot = max(found, key=lambda each: each.about.saved_at, default=None)
+        self._history_since = snapshot.about.last_purge if snapshot else tiers.last_purge
         if snapshot:
             self._owed_since = snapshot.about.owed_since
             await Restore(self._index, tiers, self._purges, snapshot, is_sealed).run(self.refill)
@@ -132,8 +134,10 @@ class Keeper:
                 await pause()
 
     async def _capture(self, sealing: bool) -> Snapshot:
+        # The history has hashes of evicted keys. Nothing says which of them a purge has covered.
+        is_purged = self._tiers.last_purge > self._history_since
         return await Capture(self._index, self._tiers, self._purges, sealing).run(
-            self.refill.awaited, is_last=self.refill.stopped
+            self.refill.awaited, with_history=self.refill.stopped and not is_purged
         )
 
     async def _state(self) -> tuple[bytes, int]:

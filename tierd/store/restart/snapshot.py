@@ -112,10 +112,7 @@ def _namespace(id: list[Any], *rest: Any) -> SavedNamespace:
 
 
 def policy_group(rank: int, tenant: int) -> str:
-    """The group with what one tenant's policy has learned on the tier of this rank.
-
-    Older versions saved another model in groups named policy-N. Each ignores the other's groups.
-    """
+    """The group with what one tenant's policy has learned on the tier of this rank."""
     return f"policy-{tenant}-tier-{rank}"
 
 
