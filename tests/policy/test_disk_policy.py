@@ -58,8 +58,10 @@ def test_disk_keeps_what_it_has_learned_and_what_ram_has_across_a_restart(start_
 def test_pinned_blocks_stay_on_a_disk_that_turns_over(start_daemon):
     daemon = start_daemon(**SETTINGS)
     put(blocks := daemon.client().namespace("m", SIZE), pinned := chain("pinned", 8))
+    assert blocks.pin(pinned) == 8
     for turn in range(6):
-        assert blocks.pin(pinned, label=str(turn)) == 8  # A new pin has the state saved soon.
+        put(blocks, other := chain(turn, 1))
+        assert blocks.pin(other) == 1  # The daemon then soon marks all pinned blocks as used.
         time.sleep(0.7)
         for number in range(8):
             put(blocks, chain(f"{turn} {number}", 8))
