@@ -8,7 +8,7 @@ import pytest
 from tests.support.traffic import chat
 from tierd.policy import history
 from tierd.policy.adaptive import Adaptive
-from tierd.policy.base import Facts, Use
+from tierd.policy.base import Above, Facts, Use
 
 
 def handles(blocks):
@@ -19,7 +19,8 @@ class Cache:
     def __init__(self, capacity, length=20_000):
         self.parent, self.size, self.holds = np.zeros((3, length), np.int32)
         self.size[:] = 1
-        self.policy = Adaptive(Facts(self.parent, self.size, self.holds))
+        self.facts = Facts(self.parent, self.size, self.holds)
+        self.policy = Adaptive(self.facts)
         self.capacity, self.stored = capacity, set()
 
     def touch(self, use, blocks, stranded=False):
@@ -38,13 +39,15 @@ class Cache:
         return handles(chain)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_block_is_lost_held_ones_stay_and_free_leaves_go_first(seed, monkeypatch):
     monkeypatch.setattr(history, "MAX_RUNS", (12, 1000)[seed % 2])
     chance, cache, uses = random.Random(seed), Cache(0, 41), [Use(), Use()]
     policy, stored, holds = cache.policy, cache.stored, cache.holds
     cache.parent[1:] = [chance.choice((at, at, chance.randint(0, at))) for at in range(40)]
     cache.size[:] = [chance.choice((1, 5)) for _ in range(41)]
+    if seed >= 6:  # It is a lower tier, and RAM has some of the blocks, a few of them pinned.
+        cache.facts.above = Above(np.arange(41) % 3 == 0, np.arange(41) % 9 == 0)
 
     def evict(size, count):
         victims = policy.evict(size, count)
