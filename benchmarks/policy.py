@@ -13,7 +13,7 @@ import random
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import cycle, product
@@ -25,7 +25,7 @@ from tests.support.workloads import SHAPES, trace_of, workload
 from tierd.cli.child import ChildDaemon
 from tierd.cli.measure.harness import HEADER, Row, check
 from tierd.core.blocks import Handles
-from tierd.replay.simulate import simulate, simulate_tiers
+from tierd.replay.simulate import Hits, simulate, simulate_tiers
 from tierd.replay.trace import Trace, read
 from tierd.tiers.disk.drive import data_bytes
 from tierd_client import Blocks
@@ -45,7 +45,7 @@ GAINS = {
     ("agent", 2): 1.4,
 }
 LEAST_GAIN, MOST_MS = 0.995, 0.5
-LIVE_BLOCKS, BLOCK, PUT_BLOCKS, LIVE_GAIN = 3655, 64 << 10, 16, 1.7
+LIVE_BLOCKS, BLOCK, PUT_BLOCKS, LIVE_GAIN = 3655, 64 << 10, 16, 1.85
 COST_REQUESTS = 2000
 CAPACITIES, REQUESTS = (64, 100, 256, 1024), (150, 500, 1500)  # The sweep takes them in turn.
 SLICES = 40
@@ -69,10 +69,20 @@ def replayed(name: str, trace: Trace) -> Iterator[Row]:
     yield Row(what, slowest, "the budget", MOST_MS, "ms", slowest / MOST_MS, at_most=1)
 
 
-def worst_of(what: str, cases: Iterable[tuple[Trace, int]]) -> Iterator[Row]:
+def on_disk(trace: Trace, policy: str, capacity: int) -> Hits:
+    """The hits of both tiers, where the disk has this policy and RAM is a quarter of its size."""
+    from_ram, from_disk = simulate_tiers(trace, ("adaptive", capacity // 4), (policy, capacity))
+    return from_ram + from_disk
+
+
+def worst_of(
+    what: str,
+    cases: Iterable[tuple[Trace, int]],
+    replay: Callable[[Trace, str, int], Hits] = simulate,
+) -> Iterator[Row]:
     """Replays each trace at its capacity, and reports the one that is worst against LRU."""
     results = [
-        [int(simulate(trace, policy, capacity).sum()) for policy in ("adaptive", "lru")]
+        [int(replay(trace, policy, capacity).sum()) for policy in ("adaptive", "lru")]
         for trace, capacity in cases
     ]
     ratios = [hits / lru if lru else math.inf for hits, lru in results]
@@ -83,10 +93,14 @@ def worst_of(what: str, cases: Iterable[tuple[Trace, int]]) -> Iterator[Row]:
 
 
 def sweep(seeds: range) -> Iterator[Row]:
+    def cases(*shapes: str) -> Iterator[tuple[Trace, int]]:
+        for shape in shapes:
+            for seed, (count, size) in zip(seeds, cycle(product(REQUESTS, CAPACITIES))):
+                yield workload(shape, size, count, seed), size
+
     for shape in SHAPES:
-        cases = zip(seeds, cycle(product(REQUESTS, CAPACITIES)))
-        traces = ((workload(shape, size, count, seed), size) for seed, (count, size) in cases)
-        yield from worst_of(shape, traces)
+        yield from worst_of(shape, cases(shape))
+    yield from worst_of("all, on the disk", cases(*SHAPES), on_disk)
 
 
 def few_agents(trace: Trace, seed: int) -> Iterator[Row]:
