@@ -41,7 +41,7 @@ test: $(VENV)/.installed
 soak: $(VENV)/.installed
 	$(BIN)/python -m tests.soak --kills $(KILLS) --seed $(SEED)
 
-# Fuzzing, power loss, faults of a shared volume, and every limit.
+# Fuzzing, power loss, slow faults and races, and every limit.
 test-abuse: $(VENV)/.installed
 	$(BIN)/pytest --quiet --numprocesses 2 -m abuse
 

@@ -95,6 +95,7 @@ def cpu_seconds(daemon):
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
+@pytest.mark.abuse
 def test_daemon_with_no_descriptors_serves_attached_clients_and_recovers(start_daemon, tmp_path):
     (secret := tmp_path / "secret").write_text("s" * 32)
     ports = [f"127.0.0.1:{free_port()}" for _ in range(2)]

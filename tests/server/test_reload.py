@@ -98,6 +98,7 @@ def test_stream_ends_when_its_token_is_no_longer_the_admins(start_daemon):
         next(events)
 
 
+@pytest.mark.abuse
 def test_accounts_stay_right_when_tenants_change_under_load(start_daemon, volume):
     flags = {"shared_url": volume.path.as_uri(), "shared_size": "64Mi"}
     live, done = Live(start_daemon, ram_size="8Mi", disk_size="16Mi", **flags), threading.Event()

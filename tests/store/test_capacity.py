@@ -38,6 +38,7 @@ def test_ram_stays_ninety_percent_full_and_memory_levels_off_under_churn(start_d
     assert daemon.resident_bytes() < warm + 16 * MI
 
 
+@pytest.mark.abuse
 def test_disk_stays_three_quarters_full_and_within_its_size_under_churn(start_daemon):
     daemon = start_daemon(ram_size="4Mi", disk_size="16Mi")
     for _ in churn(daemon.client(), 160 * MI):
@@ -131,6 +132,7 @@ def test_full_index_evicts_like_a_full_tier(start_daemon, lower):
         blocks.report("holds", chain("more", 1))
 
 
+@pytest.mark.abuse
 def test_index_takes_at_most_400_bytes_for_each_block(start_daemon):
     daemon = start_daemon(ram_size="4Mi", disk_size="1Gi")
     blocks, keys = daemon.client().namespace("m", 1), chain("a", 120_000)

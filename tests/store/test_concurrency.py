@@ -12,6 +12,7 @@ from tierd_client import Refused
 
 
 @pytest.mark.parametrize("index", [{}, {"index_max_blocks": 64}], ids=["tiers", "index"])
+@pytest.mark.abuse
 def test_racing_calls_give_right_bytes_and_leak_nothing(start_daemon, index):
     daemon = start_daemon(ram_size="4Mi", disk_size="12Mi", **index)
 

@@ -89,6 +89,7 @@ def test_interrupted_drain_stops_and_can_run_again_and_a_failed_tier_is_named(vo
     assert drain(client).blocks == len(volume.files()) == 128
 
 
+@pytest.mark.abuse
 def test_puts_that_outpace_the_shared_tier_do_not_stall_a_drain(volume, start_daemon):
     lone = start_daemon(kind=FaultyDaemon, fault="slow_mount_writes", disk_size="256Mi")
     fill(blocks_of(lone))

@@ -24,6 +24,7 @@ def sealed(start_daemon, ram_path):
     return daemon, blocks
 
 
+@pytest.mark.abuse
 def test_every_block_pin_and_owner_is_back_in_a_full_and_shredded_arena(start_daemon, ram_path):
     daemon = start_daemon(ram_path=ram_path, ram_size="4Mi")
     client = daemon.client(pod="old")
@@ -182,6 +183,7 @@ def test_blocks_that_only_ram_has_reach_a_new_disk_and_a_smaller_index_keeps_the
     assert get(blocks, KEYS) == 8
 
 
+@pytest.mark.abuse
 def test_arena_is_not_sealed_while_a_copy_into_it_hangs(start_faulty_daemon, ram_path):
     daemon = start_faulty_daemon(ram_path=ram_path, disk_size="64Mi", flush_timeout="100ms")
     put(blocks := daemon.client().namespace("m", MI), KEYS)

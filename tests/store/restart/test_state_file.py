@@ -74,6 +74,7 @@ def test_pins_hold_even_if_the_disk_had_evicted_their_blocks(start_daemon):
     assert daemon.metric("pinned_bytes") == SIZE
 
 
+@pytest.mark.abuse
 def test_state_fits_a_disk_that_is_small_beside_ram(start_daemon):
     daemon = start_daemon(ram_size="128Mi", disk_size="4Mi", disk_when_behind="skip")
     blocks = daemon.client().namespace("m", 1)
@@ -99,6 +100,7 @@ def test_pins_outlast_a_kill_unless_their_blocks_are_damaged(start_daemon):
     assert get(blocks, CHAINS[3]) == 0
 
 
+@pytest.mark.abuse
 def test_old_or_damaged_state_costs_only_warmth(start_daemon):
     daemon = start_daemon(disk_size="64Mi")
     blocks = filled(daemon)

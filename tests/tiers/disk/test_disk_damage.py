@@ -113,6 +113,7 @@ def test_damaged_catalog_costs_the_cache_and_not_the_daemon(start_daemon, damage
 
 
 @pytest.mark.parametrize("damage", ["fails every commit", "cut short"])
+@pytest.mark.abuse
 def test_catalog_that_breaks_in_use_is_set_aside_without_a_restart(start_faulty_daemon, damage):
     daemon = start_faulty_daemon(disk_size="16Mi")
     blocks, old, _, _ = on_disk(daemon)

@@ -99,6 +99,7 @@ def test_writes_go_to_the_other_drives_until_a_failed_one_works_again(start_daem
     assert get(drives.blocks, drives.keys + more) == 36 + 48
 
 
+@pytest.mark.abuse
 def test_hung_read_stalls_no_other_drive_and_never_lands_in_reused_ram(start_daemon):
     drives = Drives(start_daemon, ram_size="16Mi", disk_timeout="2s", disk_read_threads=1)
     blocks, stuck, fine = drives.blocks, list(drives.on["b"]), list(drives.on["a"])
@@ -142,6 +143,7 @@ def test_drive_that_is_removed_stays_missing_or_is_replaced_costs_its_own_blocks
     assert not drives.error and drives.hits() == rest and get(drives.blocks, more) == 24
 
 
+@pytest.mark.abuse
 def test_drive_that_hangs_at_start_is_left_behind(start_daemon):
     drives = Drives(start_daemon, "ab", disk_timeout="500ms")
     with drives.daemon.fault("hung a"):

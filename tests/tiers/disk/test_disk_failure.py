@@ -63,6 +63,7 @@ def test_slow_disk_pushes_back_and_loses_no_accepted_block(start_faulty_daemon):
     assert get(blocks, keys) == 64
 
 
+@pytest.mark.abuse
 def test_hung_disk_refuses_a_flood_and_spares_what_is_hot(start_faulty_daemon):
     daemon = start_faulty_daemon(ram_size="8Mi", disk_size="256Mi", disk_timeout="1h")
     client = daemon.client(timeout=1.5)
@@ -114,6 +115,7 @@ def test_concurrent_loads_of_a_cold_block_cause_one_read(start_faulty_daemon):
     assert daemon.metric("transfer_bytes_sum", op="read", tier="disk") == 64 * KI
 
 
+@pytest.mark.abuse
 def test_unexpected_error_from_a_drive_fails_it_only_while_it_lasts(start_faulty_daemon):
     daemon = start_faulty_daemon(disk_size="64Mi")
     blocks, keys = (client := daemon.client()).namespace("m", 64 * KI), chain("a", 4)
