@@ -208,6 +208,10 @@ def test_long_lived_client_reconnects_with_its_renewed_files(start_daemon, ca, t
     own.take(new_ca.issue("renewed"))
     shutil.copy(new_ca.file, trusted)
     daemon.crash_and_restart(tls_client_ca_file=new_ca.file, **new_ca.issue("second").settings())
+    try:
+        client.status()
+    except Unavailable as error:  # An older gRPC finds a dead connection only by using it.
+        assert error.reason != "tls" and "failed to connect" not in str(error)
     assert client.status().version and next(unused.watch())
 
 
