@@ -164,8 +164,8 @@ def play(
         return [(count, end - start) for count, start, end in zip(hits, starts, ends)]
 
 
-def ram_only(policy: str, blocks: int = LIVE_BLOCKS) -> ChildDaemon:
-    return ChildDaemon(blocks * BLOCK, 0, None, "--ram-policy", policy)
+def ram_only(policy: str) -> ChildDaemon:
+    return ChildDaemon(LIVE_BLOCKS * BLOCK, 0, None, "--ram-policy", policy)
 
 
 def request(blocks: Blocks, buffer: memoryview, keys: list[bytes], id: str | None) -> int:

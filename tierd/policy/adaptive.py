@@ -355,8 +355,8 @@ class Adaptive:
         if len(upward) <= _FEW_VICTIMS:
             count, freed = self._lru.remove_leaves(upward.tolist(), size)
         else:
-            above, sizes = upward[1:], facts.size[upward].cumsum()
-            needed = (children[above] - (facts.parent[upward[:-1]] == above)) | facts.holds[above]
+            rest, sizes = upward[1:], facts.size[upward].cumsum()
+            needed = (children[rest] - (facts.parent[upward[:-1]] == rest)) | facts.holds[rest]
             stops = (needed | (sizes[:-1] >= size)).nonzero()[0]
             count = stops.item(0) + 1 if len(stops) else len(upward)
             freed = sizes.item(count - 1)
@@ -437,7 +437,7 @@ class Shadow:
 
     def take(self, run: Run, count: int, resident: int) -> int:
         """A use has taken the run's first blocks, `resident` from the tier. Returns the hits."""
-        hits = max(0, min(count, len(run.blocks) + resident + self.extra_of[run.row]))
+        hits = max(0, min(count, self.count(run) + resident))
         if hits != resident:
             self.shift(run, resident - hits)
         return hits
@@ -497,7 +497,7 @@ class Guard:
         if run.number not in self._in_heap:
             self._in_heap.add(run.number)
             heappush(self._oldest, run.number)
-        self._cheapest.add(run, len(run.blocks) + self._trial.extra_of[run.row])
+        self._cheapest.add(run, self._trial.count(run))
 
     def reused(self, progress: Progress, run: Run, count: int, resident: int, above: int) -> None:
         """Notes that a use has taken `count` blocks from the run, of which the tier had some.

@@ -74,7 +74,7 @@ class Run:
     @property
     def share(self) -> float:
         """How much of it, apart from its tip, still awaits a reuse."""
-        tip = self.kind != SHARED and self.length > 1
+        tip = self.has_tip
         return (self.owned - tip) / (self.length - tip) if self.owned else 0.0
 
 

@@ -118,10 +118,9 @@ class Source:
     def load(self, warn: Callable[[str], object]) -> Settings:
         settings = load(self._config, os.environ, self._flags, warn)
         # Only a daemon checks this, since a command such as `doctor` is also a client.
-        for name in (
-            ("CERT_FILE", "KEY_FILE") if settings.grpc and not settings.tls.cert_file else ()
-        ):
-            if not is_blank(os.environ.get(f"TIERD_{name}", "")):
+        is_clear = settings.grpc and not settings.tls.cert_file
+        for name in ("CERT_FILE", "KEY_FILE"):
+            if is_clear and not is_blank(os.environ.get(f"TIERD_{name}", "")):
                 warn(
                     f"TIERD_{name} is for clients, so gRPC over TCP stays in clear text; the "
                     f"daemon's variable is TIERD_TLS_{name}"
